@@ -1,0 +1,42 @@
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+PROMPT ?= Explain in a few sentences why the sky is blue.
+
+# Paddle has wheels for Python 3.10 to 3.13.
+PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11 python3.10; do \
+	$$python -c 'import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 13))' 2>/dev/null \
+	&& echo $$python && break; done)
+BIN := .venv/bin
+OPS := fastdeploy_mtp/_custom_ops.so
+OP_SOURCES := $(shell find custom_ops -type f)
+
+.PHONY: run test lint clean
+
+run: $(OPS)
+	$(BIN)/fastdeploy-mtp chat --model $(MODEL) --temperature 0 --max-tokens 200 "$(PROMPT)"
+
+test: $(OPS) .venv/dev-tools
+	$(BIN)/pytest -q -rs
+
+lint: $(OPS) .venv/dev-tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(OP_SOURCES)
+	$(BIN)/lint-imports
+
+clean:
+	rm -rf .venv build *.egg-info $(OPS)
+
+$(BIN)/pip:
+	@test -n "$(PYTHON)" || { echo "Python 3.10 to 3.13 is needed: install one or set PYTHON."; exit 1; }
+	$(PYTHON) -m venv .venv
+
+# Without build isolation, the ops are built against the very Paddle that will load them.
+$(OPS): $(OP_SOURCES) setup.py pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet "setuptools>=77,<100" "paddlepaddle>=3.2.2,<3.4"
+	$(BIN)/pip install --quiet --no-build-isolation --editable .
+	@touch $@
+
+.venv/dev-tools: pyproject.toml | $(OPS)
+	$(BIN)/pip install --quiet --no-build-isolation --editable ".[dev]"
+	@touch $@

@@ -1,0 +1,155 @@
+// The model's ops. Each writes into its first argument and handles the first `count[0]` rows.
+// Only backends/cpu.py calls them, with buffers of the right shapes.
+#include <cstring>
+
+#include "../cpu/kv_layout.h"
+#include "runtime.h"
+
+namespace fdmtp {
+namespace {
+
+using Ints = std::vector<int>;
+using OptionalTensor = paddle::optional<Tensor>;
+
+MatrixShape matrix_shape(const Ints& v) { return {v[0], v[1], v[2] != 0, v[3] != 0}; }
+
+KvCache cache_of(const Tensor& cache, const Ints& shape) {
+  return kv_cache(writable<uint8_t>(cache), shape[0], shape[1], shape[2]);
+}
+
+// bf16 arrives as int16.
+void PackMatrix(Tensor& packed, const Tensor& values, const OptionalTensor& bias, int isa,
+                const Ints& shape) {
+  const WeightSource source = {values.data(), values.dtype() == paddle::DataType::INT16,
+                               bias ? bias->data<float>() : nullptr};
+  launch(isa, [source, shape = matrix_shape(shape), packed = packed.data<uint8_t>()](Cpu cpu) {
+    pack_matrix(cpu, shape, source, packed);
+  });
+}
+
+void Embed(Tensor& out, const Tensor& count, const Tensor& weights, const Tensor& ids, int isa,
+           const Ints& shape) {
+  launch(isa, [out = out.data<float>(), count = count.data<int32_t>(), shape = matrix_shape(shape),
+               weights = weights.data<uint8_t>(), ids = ids.data<int32_t>()](Cpu cpu) {
+    embed(cpu, *count, shape, weights, ids, out);
+  });
+}
+
+void Linear(Tensor& out, const Tensor& count, const Tensor& x, const Tensor& weights,
+            const OptionalTensor& gain, int isa, const Ints& shape, float epsilon,
+            bool accumulate) {
+  const Norm norm = {gain ? gain->data<float>() : nullptr, epsilon};
+  const Product product = {matrix_shape(shape), weights.data<uint8_t>(), nullptr, out.data<float>(),
+                           accumulate};
+  launch(isa, [count = count.data<int32_t>(), x = x.data<float>(), norm, product](Cpu cpu) {
+    linear(cpu, *count, x, norm, product);
+  });
+}
+
+void RmsNorm(Tensor& out, const Tensor& count, const Tensor& x, const Tensor& gain, int isa,
+             float epsilon) {
+  launch(isa, [out = out.data<float>(), count = count.data<int32_t>(), x = x.data<float>(),
+               width = int(gain.numel()), norm = Norm{gain.data<float>(), epsilon}](Cpu cpu) {
+    rms_norm(cpu, *count, width, x, norm, out);
+  });
+}
+
+void GatherRows(Tensor& out, const Tensor& count, const Tensor& x, const Tensor& rows, int isa) {
+  launch(isa, [out = out.data<float>(), count = count.data<int32_t>(), x = x.data<float>(),
+               rows = rows.data<int32_t>(), width = x.shape()[1]](Cpu) {
+    for (int i = 0; i < *count; ++i)
+      std::memcpy(out + i * width, x + rows[i] * width, width * sizeof(float));
+  });
+}
+
+void MtpNormConcat(Tensor& out, const Tensor& count, const Tensor& embeddings,
+                   const Tensor& embedding_gain, const Tensor& hidden, const Tensor& hidden_rows,
+                   const Tensor& hidden_gain, int isa, float embedding_epsilon,
+                   float hidden_epsilon) {
+  const Norm embedding_norm = {embedding_gain.data<float>(), embedding_epsilon};
+  const Norm hidden_norm = {hidden_gain.data<float>(), hidden_epsilon};
+  launch(isa, [embedding_norm, hidden_norm, out = out.data<float>(), count = count.data<int32_t>(),
+               embeddings = embeddings.data<float>(), hidden = hidden.data<float>(),
+               rows = hidden_rows.data<int32_t>(), width = int(hidden_gain.numel())](Cpu cpu) {
+    mtp_norm_concat(cpu, *count, width, embeddings, embedding_norm, hidden, rows, hidden_norm, out);
+  });
+}
+
+void RopeAndCache(Tensor& qkv, const Tensor& count, const Tensor& rope_table, const Tensor& cache,
+                  const Tensor& positions, const Tensor& slots, int isa, const Ints& cache_shape) {
+  const KvCache kv = cache_of(cache, cache_shape);
+  const int heads = qkv.shape()[1] / kv.head_dim - 2 * kv.kv_heads;
+  launch(isa, [kv, heads, qkv = qkv.data<float>(), count = count.data<int32_t>(),
+               table = rope_table.data<float>(), positions = positions.data<int32_t>(),
+               slots = slots.data<int32_t>()](Cpu cpu) {
+    rope_and_cache(cpu, *count, qkv, heads, table, kv, positions, slots);
+  });
+}
+
+void PagedAttention(Tensor& out, const Tensor& count, const Tensor& qkv, const Tensor& cache,
+                    const Tensor& key_ranges, const Tensor& positions, const Tensor& slots,
+                    const Tensor& parents, const Tensor& table_of_row, const Tensor& block_tables,
+                    int isa, const Ints& cache_shape) {
+  const KvCache kv = cache_of(cache, cache_shape);
+  const Attention args = {qkv.data<float>(),
+                          int(out.shape()[1] / kv.head_dim),
+                          kv,
+                          key_ranges.data<int32_t>(),
+                          positions.data<int32_t>(),
+                          slots.data<int32_t>(),
+                          parents.data<int32_t>(),
+                          out.data<float>()};
+  const BlockTables tables = {block_tables.data<int32_t>(), int(block_tables.shape()[1]),
+                              table_of_row.data<int32_t>()};
+  launch(isa, [args, tables, count = count.data<int32_t>()](Cpu cpu) {
+    attention(cpu, *count, args, tables);
+  });
+}
+
+void MoveKv(Tensor& cache, const Tensor& count, const Tensor& sources, const Tensor& destinations,
+            int isa, const Ints& cache_shape) {
+  launch(isa, [kv = cache_of(cache, cache_shape), count = count.data<int32_t>(),
+               sources = sources.data<int32_t>(), destinations = destinations.data<int32_t>()](
+                  Cpu) { move_kv(*count, kv, sources, destinations); });
+}
+
+}  // namespace
+}  // namespace fdmtp
+
+FDMTP_IN_PLACE_OP(fdmtp_pack_matrix, "values", paddle::Optional("bias"))
+    .Attrs({"isa: int", "shape: std::vector<int>"})
+    .SetKernelFn(PD_KERNEL(fdmtp::PackMatrix));
+
+FDMTP_IN_PLACE_OP(fdmtp_embed, "count", "weights", "ids")
+    .Attrs({"isa: int", "shape: std::vector<int>"})
+    .SetKernelFn(PD_KERNEL(fdmtp::Embed));
+
+FDMTP_IN_PLACE_OP(fdmtp_linear, "count", "x", "weights", paddle::Optional("gain"))
+    .Attrs({"isa: int", "shape: std::vector<int>", "epsilon: float", "accumulate: bool"})
+    .SetKernelFn(PD_KERNEL(fdmtp::Linear));
+
+FDMTP_IN_PLACE_OP(fdmtp_rms_norm, "count", "x", "gain")
+    .Attrs({"isa: int", "epsilon: float"})
+    .SetKernelFn(PD_KERNEL(fdmtp::RmsNorm));
+
+FDMTP_IN_PLACE_OP(fdmtp_gather_rows, "count", "x", "rows")
+    .Attrs({"isa: int"})
+    .SetKernelFn(PD_KERNEL(fdmtp::GatherRows));
+
+FDMTP_IN_PLACE_OP(fdmtp_mtp_norm_concat, "count", "embeddings", "embedding_gain", "hidden",
+                  "hidden_rows", "hidden_gain")
+    .Attrs({"isa: int", "embedding_epsilon: float", "hidden_epsilon: float"})
+    .SetKernelFn(PD_KERNEL(fdmtp::MtpNormConcat));
+
+FDMTP_IN_PLACE_OP(fdmtp_rope_and_cache, "count", "rope_table", "cache", "positions", "slots")
+    .Attrs({"isa: int", "cache_shape: std::vector<int>"})
+    .SetKernelFn(PD_KERNEL(fdmtp::RopeAndCache));
+
+FDMTP_IN_PLACE_OP(fdmtp_attention, "count", "qkv", "cache", "key_ranges", "positions", "slots",
+                  "parents", "table_of_row", "block_tables")
+    .Attrs({"isa: int", "cache_shape: std::vector<int>"})
+    .SetKernelFn(PD_KERNEL(fdmtp::PagedAttention));
+
+FDMTP_IN_PLACE_OP(fdmtp_move_kv, "count", "sources", "destinations")
+    .Attrs({"isa: int", "cache_shape: std::vector<int>"})
+    .SetKernelFn(PD_KERNEL(fdmtp::MoveKv));

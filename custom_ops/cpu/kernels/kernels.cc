@@ -1,0 +1,16 @@
+// The translation unit that setup.py compiles once per instruction set.
+#include "kernels.h"
+
+#include "attention.h"
+#include "panel.h"
+#include "product.h"
+#include "rowwise.h"
+#include "vocabulary.h"
+
+namespace fdmtp::FDMTP_ISA {
+
+const Kernels kKernels = {matrix_layout,  pack_panel,   unpack_row,      prepare_row,
+                          multiply_panel, rms_norm,     rope_and_cache,  attend,
+                          argmax,         exponentials, select_at_least, draw};
+
+}  // namespace fdmtp::FDMTP_ISA

@@ -1,0 +1,110 @@
+// What a set of vector kernels offers. The sources in this folder are compiled once per
+// instruction set; they start no threads, allocate nothing and know no framework.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace fdmtp {
+
+// Matrices are padded to this many inputs, which every activation group size divides.
+constexpr int kInputPadding = 64;
+// K is stored transposed in chunks of this many keys, so block sizes are multiples of it.
+constexpr int kKeyChunk = 16;
+// V rows are padded to this many elements: two of the widest vectors.
+constexpr int kValuePadding = 32;
+// Softmax is reduced over tiles of this many logical positions. Changing it changes the bits.
+constexpr int kKeyTile = 128;
+// No kernel holds more rows than this in registers.
+constexpr int kMaxTileRows = 12;
+
+struct MatrixShape {
+  int outputs;  // after gating: a gated matrix is built from twice as many rows
+  int inputs;
+  bool int8;
+  bool gated;
+};
+
+struct WeightSource {
+  const void* values;  // row-major; a gated matrix has all gate rows, then all up rows
+  bool bfloat16;       // otherwise float
+  const float* bias;   // may be null
+};
+
+// How one instruction set lays out a matrix and the rows that multiply it.
+struct MatrixLayout {
+  int panels;
+  size_t panel_bytes;
+  size_t prepared_row_bytes;
+  int tile_rows;
+};
+
+struct Product {
+  MatrixShape shape;
+  const uint8_t* weights;
+  const uint8_t* prepared_rows;
+  float* out;
+  bool accumulate;
+};
+
+// One layer's cache: fp16, indexed [block][kv head], each holding K and then V.
+struct KvCache {
+  uint16_t* data;
+  int kv_heads;
+  int head_dim;
+  int block_size;
+  int value_stride;
+  size_t head_stride;
+};
+
+struct Attention {
+  const float* qkv;
+  int heads;
+  KvCache cache;
+  const int32_t* key_ranges;
+  const int32_t* positions;
+  const int32_t* slots;
+  const int32_t* parents;
+  float* out;
+};
+
+// Neighbouring rows that share a block table and the start of their key range.
+struct QueryGroup {
+  int first_row;
+  int rows;
+  const int32_t* block_table;
+};
+
+struct Kernels {
+  MatrixLayout (*matrix_layout)(MatrixShape);
+  void (*pack_panel)(MatrixShape, WeightSource, int panel, float* scratch, uint8_t* weights);
+  void (*unpack_row)(MatrixShape, const uint8_t* weights, int row, float* out);
+  // `padded_row` holds `inputs` values and has room for the padding.
+  void (*prepare_row)(MatrixShape, float* padded_row, uint8_t* prepared);
+  void (*multiply_panel)(const Product&, int panel, int first_row, int rows);
+
+  void (*rms_norm)(const float* x, const float* gain, float epsilon, int size, float* out);
+  void (*rope_and_cache)(float* qkv_row, int heads, const float* cos_sin, const KvCache&, int slot);
+  // `scratch` holds (queries + kMaxTileRows) * (2 * value_stride + 4) floats.
+  void (*attend)(const Attention&, QueryGroup, int kv_head, float* scratch);
+
+  int (*argmax)(const float* values, int size);
+  // Writes exp((value - peak) * scale) and returns the sum.
+  float (*exponentials)(const float* values, int size, float peak, float scale, float* out);
+  // Writes the indices of the values that reach `floor`, and returns their number.
+  int (*select_at_least)(const float* values, int size, float floor, int32_t* indices);
+  // Draws a column in proportion to its weight, among those that reach `floor`.
+  int (*draw)(const float* weights, const int32_t* token_ids, int size, float floor, uint64_t key);
+};
+
+namespace plain {
+extern const Kernels kKernels;
+}
+namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace avx512 {
+extern const Kernels kKernels;
+}
+
+}  // namespace fdmtp

@@ -1,0 +1,172 @@
+// Rows times a packed matrix, with bias, gating and the residual addition fused in.
+// Up to a tile of rows share one pass over a panel, so a few rows cost about what one costs.
+#pragma once
+
+#include "panel.h"
+
+namespace fdmtp::FDMTP_ISA {
+
+constexpr int kPrefetchBytes = 2048;
+
+inline void quantize_group(float* x, QuantizedGroup* group) {
+  rotate_group(x);
+  F32 peaks = {};
+  for (int i = 0; i < kGroupSize; i += kLanes) {
+    const F32 values = load<F32>(x + i);
+    peaks = max(peaks, abs(values));
+    if constexpr (kPairSumsSaturate) {
+      // Two neighbours that round to a sum within 128 cannot overflow 16 bits against weights of
+      // up to 255. This costs a third of a bit and saves a sign operation per product.
+      peaks = max(peaks, abs(values + swap_lanes(values, 1)));
+    }
+  }
+  const float peak = max(max_lane(peaks), 1e-30f), inverse = 127 / peak;
+  int32_t rounded[kGroupSize];
+  I32 sums = {};
+  for (int i = 0; i < kGroupSize; i += kLanes) {
+    const I32 values = round_to_int(load<F32>(x + i) * inverse);
+    store(rounded + i, values);
+    sums += values;
+  }
+  for (int i = 0; i < kGroupSize; ++i) group->values[i] = rounded[i];
+  group->scale = peak / 127;
+  group->offset = uint32_t(sum_lanes((U32)sums)) * uint32_t(-128);
+}
+
+inline void prepare_row(MatrixShape shape, float* row, uint8_t* prepared) {
+  const int inputs = padded_inputs(shape);
+  for (int i = shape.inputs; i < inputs; ++i) row[i] = 0.0f;
+  if (shape.int8) {
+    auto* group = reinterpret_cast<QuantizedGroup*>(prepared);
+    for (int i = 0; i < inputs; i += kGroupSize) quantize_group(row + i, group++);
+    return;
+  }
+#ifdef FDMTP_HAS_BF16_DOT
+  for (int i = 0; i < inputs; ++i) store(prepared + 2 * i, to_bfloat16(row[i]));
+#else
+  std::memcpy(prepared, row, inputs * sizeof(float));
+#endif
+}
+
+struct Tile {
+  const uint8_t* weights;
+  const uint8_t* rows;
+  size_t row_bytes;
+  int inputs;
+  size_t prefetch_bytes;
+};
+
+FDMTP_INLINE void prefetch_step(const uint8_t* step) {
+  FDMTP_UNROLL
+  for (int line = 0; line < kStepBytes; line += 64) __builtin_prefetch(step + line, 0, 2);
+}
+
+template <int kRows>
+void multiply_bfloat16(const Tile& tile, F32 (*totals)[2]) {
+  F32 sums[kRows][2] = {};
+  const uint8_t* step = tile.weights;
+  for (int i = 0; i < tile.inputs; i += 2, step += kStepBytes) {
+    prefetch_step(step + tile.prefetch_bytes);
+#ifdef FDMTP_HAS_BF16_DOT
+    const I32 left = load<I32>(step), right = load<I32>(step + kStepBytes / 2);
+    FDMTP_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const I32 x = splat(load<int32_t>(tile.rows + r * tile.row_bytes + 2 * i));
+      sums[r][0] = dot2(sums[r][0], left, x);
+      sums[r][1] = dot2(sums[r][1], right, x);
+    }
+#else
+    FDMTP_UNROLL
+    for (int odd = 0; odd < 2; ++odd) {
+      // Loading two bytes early puts the even weights in the lanes' high halves. Reading the step
+      // twice this way, rather than holding it, leaves enough registers for six rows.
+      const uint8_t* high_halves = odd ? step : step - 2;
+      const F32 left = (F32)(load<U32>(high_halves) & 0xffff0000);
+      const F32 right = (F32)(load<U32>(high_halves + kStepBytes / 2) & 0xffff0000);
+      FDMTP_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const F32 x = splat(load<float>(tile.rows + r * tile.row_bytes + 4 * (i + odd)));
+        sums[r][0] = fma(left, x, sums[r][0]);
+        sums[r][1] = fma(right, x, sums[r][1]);
+      }
+    }
+#endif
+  }
+  FDMTP_UNROLL
+  for (int r = 0; r < kRows; ++r) totals[r][0] = sums[r][0], totals[r][1] = sums[r][1];
+}
+
+template <int kRows>
+void multiply_int8(const Tile& tile, F32 (*totals)[2]) {
+  FDMTP_UNROLL
+  for (int r = 0; r < kRows; ++r) totals[r][0] = totals[r][1] = F32{};
+  const uint8_t* step = tile.weights;
+  for (int g = 0; g < tile.inputs / kGroupSize; ++g) {
+    const QuantizedGroup* groups[kRows];
+    I32 sums[kRows][2];
+    FDMTP_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      groups[r] = reinterpret_cast<const QuantizedGroup*>(tile.rows + r * tile.row_bytes) + g;
+      sums[r][0] = sums[r][1] = splat(groups[r]->offset);
+    }
+    FDMTP_UNROLL
+    for (int i = 0; i < kGroupSize; i += 4, step += kStepBytes) {
+      prefetch_step(step + tile.prefetch_bytes);
+      const I32 left = load<I32>(step), right = load<I32>(step + kStepBytes / 2);
+      FDMTP_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const I32 x = splat(load<int32_t>(groups[r]->values + i));
+        sums[r][0] = dot4(sums[r][0], left, x);
+        sums[r][1] = dot4(sums[r][1], right, x);
+      }
+    }
+    FDMTP_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const F32 scale = splat(groups[r]->scale);
+      totals[r][0] = fma(to_float(sums[r][0]), scale, totals[r][0]);
+      totals[r][1] = fma(to_float(sums[r][1]), scale, totals[r][1]);
+    }
+  }
+}
+
+FDMTP_INLINE void emit(F32 value, float* out, int count, bool accumulate) {
+  store_some(out, accumulate ? value + load_some(out, count) : value, count);
+}
+
+inline void multiply_panel(const Product& product, int panel, int first_row, int rows) {
+  const MatrixShape shape = product.shape;
+  const MatrixLayout layout = matrix_layout(shape);
+  const uint8_t* packed = product.weights + panel * layout.panel_bytes;
+  // One tile waits on memory and wants its own next lines. Several have time to fetch a panel
+  // ahead.
+  Tile tile = {packed + sizeof(PanelHeader), nullptr, layout.prepared_row_bytes,
+               padded_inputs(shape), rows > layout.tile_rows ? layout.panel_bytes : kPrefetchBytes};
+  const auto* header = reinterpret_cast<const PanelHeader*>(packed);
+  const int first_output = panel * panel_outputs(shape), outputs = shape.outputs - first_output;
+
+  for (int row = first_row; row < first_row + rows; row += layout.tile_rows) {
+    const int height = min(layout.tile_rows, first_row + rows - row);
+    tile.rows = product.prepared_rows + row * tile.row_bytes;
+    F32 totals[kMaxTileRows][2];
+    if (shape.int8) {
+      with_constant<kInt8TileRows>(height, [&](auto n) { multiply_int8<n.value>(tile, totals); });
+    } else {
+      with_constant<kFloatTileRows>(height,
+                                    [&](auto n) { multiply_bfloat16<n.value>(tile, totals); });
+    }
+    for (int r = 0; r < height; ++r) {
+      const F32 left = fma(totals[r][0], load<F32>(header->scales), load<F32>(header->biases));
+      const F32 right =
+          fma(totals[r][1], load<F32>(header->scales + kLanes), load<F32>(header->biases + kLanes));
+      float* out = product.out + size_t(row + r) * shape.outputs + first_output;
+      if (shape.gated) {
+        emit(left / (1.0f + exp(-left)) * right, out, outputs, product.accumulate);
+      } else {
+        emit(left, out, outputs, product.accumulate);
+        if (outputs > kLanes) emit(right, out + kLanes, outputs - kLanes, product.accumulate);
+      }
+    }
+  }
+}
+
+}  // namespace fdmtp::FDMTP_ISA

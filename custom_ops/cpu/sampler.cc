@@ -1,0 +1,128 @@
+#include "sampler.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "scratch.h"
+
+namespace fdmtp {
+namespace {
+
+// Weights are relative to the likeliest token's. The kernels round anything below e^-80 to zero.
+constexpr float kSmallestWeight = 1e-36f;
+
+thread_local Scratch logit_scratch, weight_scratch, index_scratch;
+
+struct Row {
+  const Kernels& kernels;
+  int columns;
+  float* weights;
+  int32_t* indices;
+
+  // Lowers a floor until the weights above it are `enough`, so that the vocabulary is never sorted.
+  template <class Enough>
+  int collect_heaviest(Enough enough) const {
+    for (float floor = 1.0f / 64;; floor /= 16) {
+      const int count = kernels.select_at_least(weights, columns, floor, indices);
+      if (floor < kSmallestWeight || enough(count)) return count;
+    }
+  }
+
+  // Orders the first `wanted` of `count` indices by falling value, then by rising index.
+  void rank(const float* values, int wanted, int count) const {
+    const auto before = [&](int a, int b) {
+      return values[a] > values[b] || (!(values[a] < values[b]) && a < b);
+    };
+    std::partial_sort(indices, indices + wanted, indices + count, before);
+  }
+
+  double mass(int count) const {
+    double total = 0;
+    for (int i = 0; i < count; ++i) total += weights[indices[i]];
+    return total;
+  }
+
+  // The least weight that top_k, top_p and min_p keep. Ties at the edge are all kept.
+  float weight_floor(SampleFloats floats, int64_t top_k, double total) const {
+    const float floor = std::max(floats.min_p, kSmallestWeight);
+    int kept;
+    if (top_k > 0 && top_k < columns) {
+      const int count = collect_heaviest([&](int found) { return found >= top_k; });
+      kept = std::min<int>(top_k, count);
+      rank(weights, kept, count);
+      total = mass(kept);
+    } else if (floats.top_p < 1) {
+      kept = collect_heaviest([&](int found) { return mass(found) >= floats.top_p * total; });
+      rank(weights, kept, kept);
+    } else {
+      return floor;
+    }
+    if (kept == 0) return floor;
+    int last = 0;
+    for (double sum = weights[indices[0]]; last + 1 < kept && sum < floats.top_p * total;)
+      sum += weights[indices[++last]];
+    return std::max(floor, weights[indices[last]]);
+  }
+};
+
+const float* apply_edits(const Sampling& args, const float* logits, SampleInts ints) {
+  if (ints.first_edit == ints.end_edit) return logits;
+  float* edited = logit_scratch.get<float>(args.columns);
+  std::copy_n(logits, args.columns, edited);
+  for (int64_t i = ints.first_edit; i < ints.end_edit; ++i) {
+    float& logit = edited[args.edit_columns[i]];
+    const LogitEdit edit = args.edits[i];
+    logit =
+        (logit > 0 ? logit / edit.repetition_penalty : logit * edit.repetition_penalty) + edit.bias;
+  }
+  return edited;
+}
+
+int choose(const Sampling& args, const Row& row, const float* logits, SampleFloats floats,
+           SampleInts ints) {
+  const int likeliest = row.kernels.argmax(logits, row.columns);
+  if (floats.temperature == 0 || !std::isfinite(logits[likeliest])) return likeliest;
+  const float total = row.kernels.exponentials(logits, row.columns, logits[likeliest],
+                                               1 / floats.temperature, row.weights);
+  return row.kernels.draw(row.weights, args.token_of_column, row.columns,
+                          row.weight_floor(floats, ints.top_k, total), ints.noise_key);
+}
+
+void sample_row(const Kernels& kernels, const Sampling& args, size_t index) {
+  const Row row = {kernels, args.columns, weight_scratch.get<float>(args.columns),
+                   index_scratch.get<int32_t>(args.columns)};
+  const float* logits = args.logits + index * args.columns;
+  const SampleInts ints = args.ints[index];
+  int32_t* tokens = args.tokens + index * args.result_width;
+  float* logprobs = args.logprobs + index * args.result_width;
+  const auto token = [&](int column) {
+    return args.token_of_column ? args.token_of_column[column] : column;
+  };
+
+  const int chosen = choose(args, row, apply_edits(args, logits, ints), args.floats[index], ints);
+  tokens[0] = token(chosen);
+  if (ints.num_logprobs < 0) return;
+
+  // Logprobs describe the model: they come before edits, temperature and filters.
+  const float peak = logits[kernels.argmax(logits, args.columns)];
+  const float log_total =
+      std::log(kernels.exponentials(logits, args.columns, peak, 1, row.weights));
+  logprobs[0] = logits[chosen] - peak - log_total;
+  const int wanted = std::min<int>(ints.num_logprobs, args.columns);
+  if (wanted == 0) return;
+  int count = row.collect_heaviest([&](int found) { return found >= wanted; });
+  if (count < wanted) count = kernels.select_at_least(row.weights, args.columns, 0, row.indices);
+  row.rank(logits, wanted, count);
+  for (int i = 0; i < wanted; ++i) {
+    tokens[i + 1] = token(row.indices[i]);
+    logprobs[i + 1] = logits[row.indices[i]] - peak - log_total;
+  }
+}
+
+}  // namespace
+
+void sample(Cpu cpu, int rows, const Sampling& args) {
+  cpu.pool.for_each(rows, [&](int row) { sample_row(cpu.kernels, args, row); });
+}
+
+}  // namespace fdmtp
