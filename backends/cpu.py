@@ -1,0 +1,254 @@
+"""The CPU back end: our vector kernels, called as Paddle custom ops."""
+
+import contextlib
+import math
+import mmap
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import paddle
+
+from fastdeploy_mtp import host, native, ops
+from fastdeploy_mtp.backend import Buffer, CacheShape, MaskInputs, Norm, Rows, Samples, SampleSpec
+from fastdeploy_mtp.config import EngineConfig, refuse_unknown
+from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.native import run_op
+
+ISAS = ["plain", "avx2", "avx512"]  # in the order of enum Isa in custom_ops/cpu/isa.h
+# Arithmetic rate over memory bandwidth, in rows. See docs/architecture.md.
+_CHEAP_ROWS = {"plain": 2, "avx2": 5, "avx512": 8}
+_ARENA_BYTES = 64 << 20
+_MAX_THREADS = 1024
+
+
+def available_isas() -> list[str]:
+    return [isa for number, isa in enumerate(ISAS) if native.load().fdmtp_supports_isa(number)]
+
+
+def _untouched_memory(size: int) -> np.ndarray:
+    """Zeros that take no memory until they are written."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    # Streaming weights through small pages is limited by address translation.
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
+
+
+class SharedBuffer:
+    """One piece of memory, seen as an array by Python and as a tensor by the ops."""
+
+    __slots__ = ("array", "tensor")
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+        self.tensor = paddle.Tensor(value=array, place=paddle.CPUPlace(), zero_copy=True)
+
+    def write(self, values: Sequence[Any] | np.ndarray) -> None:
+        self.array[: len(values)] = values
+
+    def write_row(self, row: int, values: Sequence[int] | np.ndarray) -> None:
+        self.array[row, : len(values)] = values
+
+    def read(self, rows: int) -> np.ndarray:
+        return self.array[:rows]
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A matrix or a cache in the kernels' own layout, with the numbers that describe it."""
+
+    memory: SharedBuffer
+    shape: list[int]
+
+
+class CpuBackend:
+    exact = True
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._library = native.load()
+        isa = config.cpu_isa or available_isas()[-1]
+        refuse_unknown("cpu_isa", [isa], ISAS)
+        if isa not in available_isas():
+            raise InputError(
+                f"this processor cannot run cpu_isa {isa!r}, only {', '.join(available_isas())}"
+            )
+        threads = config.num_threads or host.usable_cores()
+        if threads > _MAX_THREADS:
+            raise InputError(f"num_threads must be at most {_MAX_THREADS}")
+        self._library.fdmtp_set_threads(threads)
+        self.description = f"cpu ({isa}, {threads} thread{'s' * (threads > 1)})"
+        self.cheap_rows = _CHEAP_ROWS[isa]
+        self._isa = ISAS.index(isa)
+        self._arena = np.empty(0, np.uint8)
+        self._sampler = _SamplerInputs(self, rows=1, edits=1)
+
+    def available_memory(self) -> int:
+        return host.available_memory()
+
+    def buffer(self, shape: Sequence[int], dtype: str) -> SharedBuffer:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size < mmap.PAGESIZE:
+            return SharedBuffer(np.zeros(shape, dtype))
+        return SharedBuffer(_untouched_memory(size).view(dtype).reshape(shape))
+
+    def matrix(
+        self, weight: np.ndarray, *, int8: bool, gated: bool = False, bias: np.ndarray | None = None
+    ) -> Packed:
+        shape = [len(weight) // (1 + gated), weight.shape[1], int(int8), int(gated)]
+        size = self._library.fdmtp_matrix_bytes(self._isa, *shape)
+        # Matrices share arenas, since most are smaller than a huge page.
+        if size > len(self._arena):
+            self._arena = _untouched_memory(max(size, _ARENA_BYTES))
+        size += -size % 64
+        packed, self._arena = SharedBuffer(self._arena[:size]), self._arena[size:]
+        is_bf16 = weight.dtype.name == "bfloat16"
+        values = weight.view(np.int16) if is_bf16 else weight.astype(np.float32, copy=False)
+        source = SharedBuffer(np.ascontiguousarray(values))
+        biases = None if bias is None else paddle.to_tensor(bias.astype(np.float32), place="cpu")
+        run_op("fdmtp_pack_matrix", packed.tensor, source.tensor, biases, self._isa, shape)
+        return Packed(packed, shape)
+
+    def kv_block_bytes(self, shape: CacheShape) -> int:
+        return self._library.fdmtp_kv_block_bytes(shape.kv_heads, shape.head_dim, shape.block_size)
+
+    def kv_cache(self, shape: CacheShape, num_blocks: int) -> Packed:
+        memory = SharedBuffer(_untouched_memory(num_blocks * self.kv_block_bytes(shape)))
+        return Packed(memory, [shape.kv_heads, shape.head_dim, shape.block_size])
+
+    def record(self, run_pass: Callable[[], None]) -> Callable[[], None]:
+        library = self._library
+        library.fdmtp_begin_recording()
+        try:
+            run_pass()
+        finally:
+            recording = library.fdmtp_end_recording()
+
+        # Holding run_pass keeps alive the buffers that the recording points into.
+        def replay(_owner: object = run_pass) -> None:
+            library.fdmtp_replay(recording)
+
+        weakref.finalize(replay, library.fdmtp_free_recording, recording)
+        return replay
+
+    def _run(self, name: str, buffers: Sequence[Any], *attributes: object) -> None:
+        tensors = [buffer and buffer.tensor for buffer in buffers]
+        run_op(name, *tensors, self._isa, *attributes)
+
+    def embed(self, count: Buffer, table: Packed, token_ids: Buffer, out: Buffer) -> None:
+        self._run("fdmtp_embed", [out, count, table.memory, token_ids], table.shape)
+
+    def linear(
+        self,
+        count: Buffer,
+        x: Buffer,
+        matrix: Packed,
+        out: Buffer,
+        *,
+        norm: Norm | None = None,
+        accumulate: bool = False,
+    ) -> None:
+        gain, epsilon = (norm.gain, norm.epsilon) if norm else (None, 0.0)
+        buffers = [out, count, x, matrix.memory, gain]
+        self._run("fdmtp_linear", buffers, matrix.shape, epsilon, accumulate)
+
+    def rms_norm(self, count: Buffer, x: Buffer, norm: Norm, out: Buffer) -> None:
+        self._run("fdmtp_rms_norm", [out, count, x, norm.gain], norm.epsilon)
+
+    def gather_rows(self, count: Buffer, x: Buffer, indices: Buffer, out: Buffer) -> None:
+        self._run("fdmtp_gather_rows", [out, count, x, indices])
+
+    def rope_and_cache(self, rows: Rows, qkv: Buffer, rope_table: Buffer, cache: Packed) -> None:
+        buffers = [qkv, rows.count, rope_table, cache.memory, rows.positions, rows.slots]
+        self._run("fdmtp_rope_and_cache", buffers, cache.shape)
+
+    def attention(self, rows: Rows, qkv: Buffer, cache: Packed, out: Buffer) -> None:
+        layout = [rows.positions, rows.slots, rows.parents, rows.table_of_row, rows.block_tables]
+        buffers = [out, rows.count, qkv, cache.memory, rows.key_ranges, *layout]
+        self._run("fdmtp_attention", buffers, cache.shape)
+
+    def move_kv(self, count: Buffer, cache: Packed, sources: Buffer, destinations: Buffer) -> None:
+        self._run("fdmtp_move_kv", [cache.memory, count, sources, destinations], cache.shape)
+
+    def mtp_norm_concat(
+        self,
+        count: Buffer,
+        embeddings: Buffer,
+        embedding_norm: Norm,
+        hidden: Buffer,
+        hidden_rows: Buffer,
+        hidden_norm: Norm,
+        out: Buffer,
+    ) -> None:
+        inputs = [embeddings, embedding_norm.gain, hidden, hidden_rows, hidden_norm.gain]
+        epsilons = embedding_norm.epsilon, hidden_norm.epsilon
+        self._run("fdmtp_mtp_norm_concat", [out, count, *inputs], *epsilons)
+
+    def build_mtp_rows(
+        self,
+        target: Rows,
+        next_tokens: Buffer,
+        num_drafting: Buffer,
+        drafting_rows: Buffer,
+        head: Rows,
+        hidden_rows: Buffer,
+    ) -> None:
+        outputs = [head.count, hidden_rows, head.token_ids, head.positions, head.slots]
+        inputs = [target.count, next_tokens, target.positions, target.slots]
+        self._run("fdmtp_build_mtp_rows", [*outputs, *inputs, num_drafting, drafting_rows])
+
+    def update_attn_mask_offsets(self, inputs: MaskInputs, key_ranges: Buffer) -> None:
+        buffers: Sequence[Any] = inputs
+        key_ranges.write(ops.update_attn_mask_offsets(*[each.tensor for each in buffers]).numpy())
+
+    def sample(
+        self,
+        logits: Buffer,
+        specs: Sequence[SampleSpec],
+        out: Samples,
+        token_of_column: Buffer | None = None,
+    ) -> None:
+        num_edits = sum(len(spec.edits.columns) for spec in specs if spec.edits)
+        inputs = self._sampler
+        if len(specs) > inputs.max_rows or num_edits > inputs.max_edits:
+            rows, edits = max(inputs.max_rows, 2 * len(specs)), max(inputs.max_edits, 2 * num_edits)
+            inputs = self._sampler = _SamplerInputs(self, rows, edits)
+        inputs.load(specs)
+        buffers = [out.token_ids, out.logprobs, inputs.count, logits, token_of_column]
+        recipes = [inputs.floats, inputs.ints, inputs.edit_columns, inputs.edits]
+        self._run("fdmtp_sample", buffers + recipes)
+
+    def verify_drafts(
+        self, count: Buffer, sampled_rows: Buffer, samples: Samples, rows: Rows, next_tokens: Buffer
+    ) -> None:
+        inputs = [count, sampled_rows, samples.token_ids, rows.token_ids, rows.parents]
+        self._run("fdmtp_verify_drafts", [next_tokens, *inputs])
+
+
+class _SamplerInputs:
+    """The records of custom_ops/cpu/sampler.h."""
+
+    def __init__(self, backend: CpuBackend, rows: int, edits: int) -> None:
+        self.max_rows, self.max_edits = rows, edits
+        self.count = backend.buffer((1,), "int32")
+        self.floats = backend.buffer((rows, 3), "float32")
+        self.ints = backend.buffer((rows, 5), "int64")
+        self.edit_columns = backend.buffer((edits,), "int32")
+        self.edits = backend.buffer((edits, 2), "float32")
+
+    def load(self, specs: Sequence[SampleSpec]) -> None:
+        ints, end = [], 0
+        for spec in specs:
+            first = end
+            if spec.edits:
+                end += len(spec.edits.columns)
+                self.edit_columns.array[first:end] = spec.edits.columns
+                self.edits.array[first:end, 0] = spec.edits.repetition_penalties
+                self.edits.array[first:end, 1] = spec.edits.biases
+            ints.append((spec.noise_key, spec.top_k, spec.num_logprobs, first, end))
+        self.count.write([len(specs)])
+        self.floats.write([(spec.temperature, spec.top_p, spec.min_p) for spec in specs])
+        self.ints.write(ints)

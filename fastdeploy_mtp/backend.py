@@ -1,0 +1,211 @@
+"""What a device must offer, and how its adapter is found.
+
+Ops write into buffers made at start. Each handles the first `count[0]` rows, read from a buffer, so
+that a pass can be recorded once and replayed for any batch. Activations are float32.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from fastdeploy_mtp.config import EngineConfig, refuse_unknown
+
+ENTRY_POINT_GROUP = "fastdeploy_mtp.backends"
+NO_PARENT = -1
+REJECTED = -1
+
+# A back end owns these layouts; everyone else only hands them back to it.
+Matrix = Any
+KVCache = Any
+
+
+class Buffer(Protocol):
+    """Device memory that the host can fill and read."""
+
+    def write(self, values: Sequence[Any] | np.ndarray) -> None:
+        """Fills the leading rows."""
+
+    def write_row(self, row: int, values: Sequence[int] | np.ndarray) -> None:
+        """Fills the start of one row."""
+
+    def read(self, rows: int) -> np.ndarray:
+        """The leading rows, valid until the buffer next changes."""
+
+
+@dataclass(frozen=True)
+class Norm:
+    gain: Buffer
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    kv_heads: int
+    head_dim: int
+    block_size: int
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The flat run of rows in one pass. Every field is int32."""
+
+    count: Buffer
+    token_ids: Buffer
+    positions: Buffer
+    slots: Buffer  # block * block_size + offset: where the row's K and V go
+    parents: Buffer  # the earlier row that a draft follows, else NO_PARENT
+    key_ranges: Buffer  # flat (start, end) pairs of visible logical positions
+    table_of_row: Buffer
+    block_tables: Buffer
+
+
+class MaskInputs(NamedTuple):
+    """The arguments of update_attn_mask_offsets, in order."""
+
+    ids_remove_padding: Buffer
+    seq_lens_this_time: Buffer
+    seq_lens_encoder: Buffer
+    seq_lens_decoder: Buffer
+    cu_seqlens_q: Buffer
+    attn_mask_offsets_full: Buffer
+    attn_mask_offsets_decoder: Buffer
+    is_block_step: Buffer
+    decode_states: Buffer
+    mask_rollback: Buffer
+
+
+class LogitEdits(NamedTuple):
+    """Changes to distinct columns: the repetition penalty is applied, then the bias is added."""
+
+    columns: np.ndarray
+    repetition_penalties: np.ndarray
+    biases: np.ndarray
+
+
+class SampleSpec(NamedTuple):
+    """How to sample one row. A token's noise depends only on `noise_key` and the token's id."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    top_k: int = 0
+    noise_key: int = 0  # below 2**63
+    num_logprobs: int = -1  # 0 gives only the sampled token's; -1 gives none
+    edits: LogitEdits | None = None
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Column 0 is the sampled token; the likeliest tokens follow."""
+
+    token_ids: Buffer
+    logprobs: Buffer
+
+
+class Backend(Protocol):
+    description: str
+    exact: bool
+    """Whether a row's bits are independent of the batch, the chunking and the thread count."""
+    cheap_rows: int
+    """About how many rows a pass computes in the time that it takes to read the weights."""
+
+    def available_memory(self) -> int: ...
+
+    def buffer(self, shape: Sequence[int], dtype: str) -> Buffer:
+        """A buffer of zeros."""
+
+    def matrix(
+        self, weight: np.ndarray, *, int8: bool, gated: bool = False, bias: np.ndarray | None = None
+    ) -> Matrix:
+        """Packs [outputs, inputs] weights. Gated ones hold gate rows, then up rows."""
+
+    def kv_block_bytes(self, shape: CacheShape) -> int: ...
+
+    def kv_cache(self, shape: CacheShape, num_blocks: int) -> KVCache:
+        """One layer's cache. Unwritten slots may hold anything."""
+
+    def record(self, run_pass: Callable[[], None]) -> Callable[[], None]:
+        """A quick way to repeat `run_pass`, which may only call the ops up to build_mtp_rows."""
+
+    def embed(self, count: Buffer, table: Matrix, token_ids: Buffer, out: Buffer) -> None: ...
+
+    def linear(
+        self,
+        count: Buffer,
+        x: Buffer,
+        matrix: Matrix,
+        out: Buffer,
+        *,
+        norm: Norm | None = None,
+        accumulate: bool = False,
+    ) -> None:
+        """norm(x) times the matrix, plus its bias. A gated matrix gives silu(gate) * up."""
+
+    def rms_norm(self, count: Buffer, x: Buffer, norm: Norm, out: Buffer) -> None: ...
+
+    def gather_rows(self, count: Buffer, x: Buffer, indices: Buffer, out: Buffer) -> None: ...
+
+    def rope_and_cache(self, rows: Rows, qkv: Buffer, rope_table: Buffer, cache: KVCache) -> None:
+        """Rotates Q in place, and stores rotated K and V. The table holds cosines, then sines."""
+
+    def attention(self, rows: Rows, qkv: Buffer, cache: KVCache, out: Buffer) -> None:
+        """Keys come through the block table, except that a draft's ancestors use their slots."""
+
+    def move_kv(self, count: Buffer, cache: KVCache, sources: Buffer, destinations: Buffer) -> None:
+        """Copies slots. No source is the destination of an earlier move."""
+
+    def mtp_norm_concat(
+        self,
+        count: Buffer,
+        embeddings: Buffer,
+        embedding_norm: Norm,
+        hidden: Buffer,
+        hidden_rows: Buffer,
+        hidden_norm: Norm,
+        out: Buffer,
+    ) -> None:
+        """out[i] = concat(norm(embeddings[i]), norm(hidden[hidden_rows[i]]))."""
+
+    def build_mtp_rows(
+        self,
+        target: Rows,
+        next_tokens: Buffer,
+        num_drafting: Buffer,
+        drafting_rows: Buffer,
+        head: Rows,
+        hidden_rows: Buffer,
+    ) -> None:
+        """Gives the head a row for each target row that was not rejected, drafting rows first.
+
+        Fills `hidden_rows` and the head's count, token ids, positions and slots.
+        """
+
+    def update_attn_mask_offsets(self, inputs: MaskInputs, key_ranges: Buffer) -> None: ...
+
+    def sample(
+        self,
+        logits: Buffer,
+        specs: Sequence[SampleSpec],
+        out: Samples,
+        token_of_column: Buffer | None = None,
+    ) -> None: ...
+
+    def verify_drafts(
+        self, count: Buffer, sampled_rows: Buffer, samples: Samples, rows: Rows, next_tokens: Buffer
+    ) -> None:
+        """Sets each sampled row's next token: its sample, or REJECTED for a draft that fell."""
+
+
+def create_backend(config: EngineConfig) -> Backend:
+    adapters = metadata.entry_points(group=ENTRY_POINT_GROUP)
+    refuse_unknown("backend", [config.backend], sorted(adapters.names))
+    return adapters[config.backend].load()(config)
+
+
+def filled_buffer(backend: Backend, values: np.ndarray) -> Buffer:
+    buffer = backend.buffer(values.shape, values.dtype.name)
+    buffer.write(values)
+    return buffer

@@ -1,0 +1,114 @@
+"""What every front end uses: a model's text handling, joined to its engine process."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import queue
+import time
+import weakref
+from collections.abc import AsyncGenerator, Generator, Sequence
+
+import msgspec
+
+from fastdeploy_mtp.client.choice import Choice
+from fastdeploy_mtp.client.connection import Connection
+from fastdeploy_mtp.client.outputs import RequestOutput
+from fastdeploy_mtp.client.requests import Prompt, RequestBuilder
+from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.errors import EngineError
+from fastdeploy_mtp.ipc.messages import Delta, Request
+from fastdeploy_mtp.models.config import read_model_config
+from fastdeploy_mtp.models.files import locate
+from fastdeploy_mtp.sampling_params import SamplingParams
+
+logger = logging.getLogger("fastdeploy_mtp")
+_Event = tuple[Delta | EngineError, float]
+
+
+class Generation:
+    """Checked requests. They start when iteration does, and are aborted if it ends early."""
+
+    def __init__(self, engine: "EngineClient", choices: Sequence[Choice]) -> None:
+        self._engine = engine  # The engine lives as long as someone may read from it.
+        self._connection = engine.connection
+        self._open = {choice.request.request_id: choice for choice in choices}
+        self.num_choices = len(choices)
+
+    def stream(self) -> Generator[RequestOutput, None, None]:
+        events: queue.SimpleQueue[_Event] = queue.SimpleQueue()
+        try:
+            self._connection.submit(
+                self._requests(), lambda event: events.put((event, time.monotonic()))
+            )
+            while self._open:
+                if piece := self._advance(*events.get()):
+                    yield piece
+        finally:
+            self._connection.abort(self._open)
+
+    async def stream_async(self) -> AsyncGenerator[RequestOutput, None]:
+        events: asyncio.Queue[_Event] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+
+        def listen(event: Delta | EngineError) -> None:
+            with contextlib.suppress(RuntimeError):  # The loop may have closed.
+                loop.call_soon_threadsafe(events.put_nowait, (event, time.monotonic()))
+
+        try:
+            self._connection.submit(self._requests(), listen)
+            while self._open:
+                if piece := self._advance(*await events.get()):
+                    yield piece
+        finally:
+            self._connection.abort(self._open)
+
+    def _requests(self) -> list[Request]:
+        return [choice.request for choice in self._open.values()]
+
+    def _advance(self, event: Delta | EngineError, received: float) -> RequestOutput | None:
+        if isinstance(event, EngineError):
+            raise event
+        if event.request_id not in self._open:
+            return None  # It met a stop string while this step was under way.
+        piece = self._open[event.request_id].advance(event, received)
+        if piece.finished:
+            del self._open[event.request_id]
+            self._connection.abort([event.request_id])
+        return piece
+
+
+class EngineClient:
+    def __init__(self, config: EngineConfig) -> None:
+        # A model that would be refused is refused before its weights are downloaded.
+        folder = locate(config.model, weights=False)
+        self.builder = RequestBuilder(folder, read_model_config(folder).vocab_size, config)
+        speculative = config.speculative_config
+        if speculative.model:
+            speculative = dataclasses.replace(speculative, model=str(locate(speculative.model)))
+        self.connection = Connection(
+            dataclasses.replace(
+                config, model=str(locate(config.model)), speculative_config=speculative
+            )
+        )
+        self.close = weakref.finalize(self, self.connection.close)
+        for warning in self.connection.ready.warnings:
+            logger.warning(warning)
+        logger.info("%s: %s", config.model, self.connection.ready.summary)
+
+    def prepare(self, prompts: Sequence[Prompt], params: Sequence[SamplingParams]) -> Generation:
+        """Checks every request before any is sent."""
+        choices = []
+        for prompt_index, (prompt, options) in enumerate(zip(prompts, params, strict=True)):
+            sampling = self.builder.sampling(options, prompt, self.connection.ready.max_model_len)
+            for index in range(options.n):
+                request = Request(
+                    next(self.connection.request_ids),
+                    prompt.token_ids,
+                    msgspec.structs.replace(sampling, choice=index),
+                    prompt.attention_mask_offset,
+                    prompt.cache_salt,
+                )
+                stops, tokenizer = options.stop_strings, self.builder.tokenizer
+                choices.append(Choice(request, prompt, prompt_index, stops, tokenizer))
+        return Generation(self, choices)

@@ -1,0 +1,115 @@
+"""Every engine option, defined once. The LLM keywords and the command-line flags come from here."""
+
+import dataclasses
+import difflib
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from fastdeploy_mtp.errors import InputError
+
+MAX_SPECULATIVE_TOKENS = 16
+BLOCK_SIZE_UNIT = 16
+
+
+def option(default: Any, description: str) -> Any:
+    return field(default=default, metadata={"help": description})
+
+
+def refuse_unknown(kind: str, given: Iterable[str], known: list[str]) -> None:
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"Known: {', '.join(known)}."
+            raise InputError(f"{kind} {name!r} is not supported. {hint}")
+
+
+@dataclass(frozen=True)
+class SpeculativeConfig:
+    method: str = "auto"
+    model: str | None = None
+    num_speculative_tokens: int = 4
+    adaptive: bool = True
+
+    def __post_init__(self) -> None:
+        refuse_unknown("speculative method", [self.method], ["auto", "mtp", "none"])
+        if not 1 <= self.num_speculative_tokens <= MAX_SPECULATIVE_TOKENS:
+            raise InputError(
+                f"num_speculative_tokens must be from 1 to {MAX_SPECULATIVE_TOKENS}, not "
+                f'{self.num_speculative_tokens}; {{"method": "none"}} turns speculation off'
+            )
+        if self.method == "none" and self.model is not None:
+            raise InputError('speculative_config names a model, but its method is "none"')
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    model: str = field(metadata={"help": "a Hugging Face model name, or a folder of safetensors"})
+    backend: str = option("cpu", "cpu, portable, or an installed plug-in")
+    cpu_isa: str | None = option(None, "avx512, avx2 or plain (default: the best available)")
+    num_threads: int | None = option(None, "kernel threads (default: the usable physical cores)")
+    quantization: str | None = option(None, "wint8 for 8-bit weights (default: bf16)")
+    speculative_config: SpeculativeConfig = option(
+        SpeculativeConfig(),
+        'JSON with "method" (auto, mtp, none), "model", "num_speculative_tokens" and "adaptive"',
+    )
+    max_model_len: int | None = option(None, "prompt plus output tokens (default: the model's)")
+    max_num_seqs: int = option(32, "requests that run at once")
+    max_num_batched_tokens: int = option(512, "rows in one step")
+    block_size: int = option(64, f"tokens in a KV block, a multiple of {BLOCK_SIZE_UNIT}")
+    gpu_memory_utilization: float = option(
+        0.5, "the share of the memory left free by the weights that the KV pool may take"
+    )
+    num_gpu_blocks_override: int | None = option(None, "the KV pool's size in blocks")
+    enable_prefix_caching: bool = option(True, "reuse the KV of prompts that begin alike")
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if type(value) is int and value < 1:
+                raise InputError(f"{name} must be at least 1, not {value}")
+        if self.max_model_len == 1:
+            raise InputError("max_model_len must be at least 2: a prompt token and an output token")
+        if self.block_size % BLOCK_SIZE_UNIT:
+            raise InputError(
+                f"block_size must be a multiple of {BLOCK_SIZE_UNIT}, not {self.block_size}"
+            )
+        if not 0 < self.gpu_memory_utilization <= 1:
+            raise InputError("gpu_memory_utilization must be above 0 and at most 1")
+        if self.quantization not in (None, "wint8"):
+            raise InputError(
+                f"quantization {self.quantization!r} is not supported: use 'wint8' or leave it out"
+            )
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> "EngineConfig":
+        """Checks names and types. None means the default; speculative_config may be JSON text."""
+        refuse_unknown("option", options, _field_names(cls))
+        values = _plain_values(options)
+        speculative = values.get("speculative_config", {})
+        if isinstance(speculative, str):
+            try:
+                speculative = msgspec.json.decode(speculative)
+            except msgspec.DecodeError as error:
+                raise InputError(f"speculative_config is not valid JSON: {error}") from None
+        if isinstance(speculative, Mapping):
+            refuse_unknown("speculative_config key", speculative, _field_names(SpeculativeConfig))
+            speculative = _plain_values(speculative)
+        try:
+            return msgspec.convert({**values, "speculative_config": speculative}, cls)
+        except msgspec.ValidationError as error:
+            raise InputError(str(error).replace("$.", "")) from None
+
+
+def _field_names(cls: type) -> list[str]:
+    return [each.name for each in dataclasses.fields(cls)]
+
+
+def _plain_values(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for name, value in options.items()
+        if value is not None
+    }

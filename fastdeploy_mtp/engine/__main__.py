@@ -1,0 +1,70 @@
+"""The engine process: takes requests from a front end and steps a worker."""
+
+import signal
+import sys
+
+import zmq
+
+from fastdeploy_mtp.engine.scheduler import Scheduler
+from fastdeploy_mtp.ipc.messages import (
+    Abort,
+    Delta,
+    Deltas,
+    Inspect,
+    Ready,
+    Start,
+    StepResult,
+    Submit,
+)
+from fastdeploy_mtp.ipc.process import Channel, Child, run_child
+
+
+def obey(command: Submit | Abort | Inspect, scheduler: Scheduler, front_end: Channel) -> None:
+    if isinstance(command, Submit):
+        for request in command.requests:
+            scheduler.add(request)
+    elif isinstance(command, Abort):
+        for request_id in command.request_ids:
+            scheduler.abort(request_id)
+    else:
+        if command.reset_caches:
+            scheduler.pool.forget_prefixes()
+        front_end.send(scheduler.stats())
+
+
+def step_forever(scheduler: Scheduler, front_end: Channel, worker: Child) -> None:
+    idle = zmq.Poller()
+    idle.register(front_end.receiver, zmq.POLLIN)
+    idle.register(worker.exit_fd, zmq.POLLIN)
+    deltas: list[Delta] = []
+    while True:
+        while front_end.has_message():
+            obey(front_end.receive(), scheduler, front_end)
+        plan = scheduler.schedule() if scheduler.has_work else None
+        if plan:
+            worker.channel.send(plan)
+        # After the plan, so that the worker does not wait for the front end's share of the cores.
+        if deltas:
+            front_end.send(Deltas(deltas))
+        deltas = scheduler.commit(plan, worker.receive()) if plan else []
+        if not plan and worker.exit_fd in dict(idle.poll()):
+            worker.receive()  # Raises, with the cause.
+
+
+def serve(front_end: Channel) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    worker = Child("worker", "fastdeploy_mtp.worker", Ready | StepResult)
+    try:
+        start: Start = front_end.receive()
+        worker.channel.send(start)
+        ready: Ready = worker.receive()
+        front_end.send(ready)
+        step_forever(Scheduler(start.config, ready.num_blocks, ready.max_drafts), front_end, worker)
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        worker.process.kill()  # It has nothing to save, and Paddle reports SIGTERM as a crash.
+        worker.close()
+
+
+if __name__ == "__main__":
+    run_child(Start | Submit | Abort | Inspect, serve)

@@ -1,0 +1,77 @@
+"""The engine's record of one request."""
+
+import hashlib
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+
+from fastdeploy_mtp.ipc.messages import FinishReason, Request
+
+
+def allowed_cuts(last_visible: Sequence[int]) -> list[int]:
+    """The prompt lengths at which no token has yet to see a later one, 0 included."""
+    reach = accumulate(last_visible, max)
+    return [0] + [position + 1 for position, seen in enumerate(reach) if seen == position]
+
+
+class RequestState:
+    def __init__(self, request: Request, block_size: int) -> None:
+        self.request = request
+        self.token_ids = list(request.prompt_token_ids)
+        self.num_computed = 0
+        self.num_cached_tokens = 0
+        self.block_ids: list[int] = []
+        self._block_size = block_size
+        self._block_keys: list[bytes] = []
+        self._cuts = allowed_cuts(request.attention_mask_offset or ())
+
+    @property
+    def num_outputs(self) -> int:
+        return len(self.token_ids) - len(self.request.prompt_token_ids)
+
+    @property
+    def num_owed(self) -> int:
+        return len(self.token_ids) - self.num_computed
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.num_owed == 1 and self.num_outputs > 0
+
+    def cut_at_or_before(self, length: int) -> int:
+        """No chunk or prefix hit may end inside a bidirectional block."""
+        if length >= self._cuts[-1]:
+            return length
+        return self._cuts[bisect_right(self._cuts, length) - 1]
+
+    def _cut_at_or_after(self, length: int) -> int:
+        return length if length >= self._cuts[-1] else self._cuts[bisect_left(self._cuts, length)]
+
+    def block_key(self, index: int) -> bytes | None:
+        """A hash of all that the block's KV depends on, or None while some of that is unknown.
+
+        That is everything up to the end of any bidirectional block that crosses its end, and one
+        token more, which the MTP head's last row reads.
+        """
+        keys = self._block_keys
+        while len(keys) <= index:
+            start = len(keys) * self._block_size
+            end = self._cut_at_or_after(start + self._block_size)
+            if end >= len(self.token_ids):
+                return None
+            offsets = (self.request.attention_mask_offset or [])[start:end]
+            contents = [
+                *self.token_ids[start : end + 1],
+                *offsets,
+                *range(start + len(offsets), end),
+            ]
+            parent = keys[-1] if keys else hashlib.sha256(self.request.cache_salt.encode()).digest()
+            keys.append(hashlib.sha256(parent + array("i", contents).tobytes()).digest())
+        return keys[index]
+
+    def append(self, token_id: int) -> FinishReason | None:
+        self.token_ids.append(token_id)
+        sampling = self.request.sampling
+        if token_id in sampling.stop_token_ids:
+            return "stop"
+        return "length" if self.num_outputs >= sampling.max_tokens else None

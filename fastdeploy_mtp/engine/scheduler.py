@@ -1,0 +1,190 @@
+"""Decides what each step computes. A request is owed a row for every token not yet computed."""
+
+from collections import OrderedDict
+
+from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.engine.block_pool import BlockPool
+from fastdeploy_mtp.engine.request import RequestState
+from fastdeploy_mtp.ipc.messages import (
+    Admission,
+    Delta,
+    Request,
+    Run,
+    RunResult,
+    Stats,
+    StepPlan,
+    StepResult,
+)
+
+
+class Scheduler:
+    """Requests must fit the pool with their max_tokens; the front end sees to that."""
+
+    def __init__(self, config: EngineConfig, num_blocks: int, max_drafts: int) -> None:
+        self.pool = BlockPool(num_blocks)
+        self._config = config
+        self._max_drafts = max_drafts
+        # Both are in order of arrival.
+        self._waiting: OrderedDict[int, RequestState] = OrderedDict()
+        self._running: dict[int, RequestState] = {}
+        self._released: list[int] = []
+        self._preemptions = 0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._running or self._waiting or self._released)
+
+    def stats(self) -> Stats:
+        used_blocks = self.pool.num_blocks - self.pool.num_free
+        return Stats(len(self._running), len(self._waiting), used_blocks, self._preemptions)
+
+    def add(self, request: Request) -> None:
+        self._waiting[request.request_id] = RequestState(request, self._config.block_size)
+
+    def abort(self, request_id: int) -> None:
+        self._waiting.pop(request_id, None)
+        if request_id in self._running:
+            self._release(request_id)
+
+    def schedule(self) -> StepPlan:
+        """Rows go to decoding requests, then to prompts, then to drafts."""
+        rows = self._config.max_num_batched_tokens
+        preemptions = self._preemptions
+        decoding = self._make_room_to_decode()[:rows]
+        runs = [self._run(state, 1) for state in decoding]
+        rows -= len(runs)
+
+        # A long prompt must not switch speculation off, nor speculation starve the prompt.
+        kept_for_drafts = min(len(decoding) * self._max_drafts, rows // 2)
+        chunks, admitted = self._prefill(rows - kept_for_drafts, preemptions == self._preemptions)
+        rows -= sum(chunk.num_tokens for chunk in chunks)
+
+        for index, (state, run) in enumerate(zip(decoding, runs, strict=True)):
+            fair_share = -(-rows // (len(runs) - index))
+            run.max_drafts = self._grant_drafts(state, fair_share)
+            rows -= run.max_drafts
+        released, self._released = self._released, []
+        return StepPlan(released, admitted, runs + chunks)
+
+    def commit(self, plan: StepPlan, result: StepResult) -> list[Delta]:
+        pairs = zip(plan.runs, result.results, strict=True)
+        return [delta for run, outcome in pairs if (delta := self._commit_run(run, outcome))]
+
+    def _run(self, state: RequestState, num_tokens: int) -> Run:
+        return Run(state.request.request_id, state.num_computed, num_tokens, 0, state.block_ids)
+
+    def _blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self._config.block_size)
+
+    def _grow(self, state: RequestState, num_tokens: int) -> bool:
+        """Takes as many of the blocks for `num_tokens` as there are; says if that was all."""
+        missing = self._blocks_for(num_tokens) - len(state.block_ids)
+        taken = min(missing, self.pool.num_free)
+        state.block_ids.extend(self.pool.allocate() for _ in range(taken))
+        return taken == missing
+
+    def _make_room_to_decode(self) -> list[RequestState]:
+        decoding = []
+        for request_id, state in list(self._running.items()):
+            while request_id in self._running and not self._grow(state, len(state.token_ids)):
+                self._preempt_newest()
+            if request_id in self._running and state.is_decoding:
+                decoding.append(state)
+        return decoding
+
+    def _prefill(self, rows: int, may_admit: bool) -> tuple[list[Run], list[Admission]]:
+        unfinished = iter([state for state in self._running.values() if not state.is_decoding])
+        chunks: list[Run] = []
+        admitted: list[Admission] = []
+        while rows:
+            state = next(unfinished, None)
+            if state is None and may_admit and (state := self._admit()):
+                outputs = state.token_ids[len(state.request.prompt_token_ids) :]
+                admitted.append(Admission(state.request, outputs))
+            if state is None:
+                break
+            end = state.cut_at_or_before(state.num_computed + min(rows, state.num_owed))
+            if end > state.num_computed:
+                chunks.append(self._run(state, end - state.num_computed))
+                rows -= end - state.num_computed
+            if end < len(state.token_ids):
+                break  # Nothing overtakes a prompt, so a wide bidirectional block gets its turn.
+        return chunks, admitted
+
+    def _admit(self) -> RequestState | None:
+        """Admits with blocks for the whole prompt, so that a prefill never has to preempt."""
+        if not self._waiting or len(self._running) >= self._config.max_num_seqs:
+            return None
+        request_id, state = next(iter(self._waiting.items()))
+        cached = self._cached_prefix(state)
+        needed = self._blocks_for(len(state.token_ids)) - len(cached)
+        if needed + self.pool.count_idle(cached) > self.pool.num_free:
+            return None
+        self._running[request_id] = self._waiting.pop(request_id)
+        self.pool.share(cached)
+        state.block_ids = cached
+        state.num_computed = len(cached) * self._config.block_size
+        if not state.num_outputs:
+            state.num_cached_tokens = state.num_computed
+        self._grow(state, len(state.token_ids))
+        return state
+
+    def _cached_prefix(self, state: RequestState) -> list[int]:
+        blocks: list[int] = []
+        while (key := state.block_key(len(blocks))) and (block := self.pool.find(key)) is not None:
+            blocks.append(block)
+        size = self._config.block_size
+        while state.cut_at_or_before(len(blocks) * size) != len(blocks) * size:
+            blocks.pop()
+        return blocks
+
+    def _grant_drafts(self, state: RequestState, spare_rows: int) -> int:
+        """Drafts get only what is free: nothing is preempted for them."""
+        tokens_left = state.request.sampling.max_tokens - state.num_outputs
+        wanted = min(self._max_drafts, spare_rows, tokens_left - 1)
+        self._grow(state, len(state.token_ids) + wanted)
+        return min(wanted, len(state.block_ids) * self._config.block_size - len(state.token_ids))
+
+    def _commit_run(self, run: Run, result: RunResult) -> Delta | None:
+        state = self._running[run.request_id]
+        finish_reason, kept = None, 0
+        while kept < len(result.token_ids) and finish_reason is None:
+            finish_reason = state.append(result.token_ids[kept])
+            kept += 1
+        state.num_computed += run.num_tokens + max(0, kept - 1)
+
+        if self._config.enable_prefix_caching:
+            size = self._config.block_size
+            for index in range(run.start // size, state.num_computed // size):
+                if key := state.block_key(index):
+                    self.pool.publish(state.block_ids[index], key)
+        if finish_reason:
+            self._release(run.request_id)
+        elif len(state.block_ids) > (needed := self._blocks_for(len(state.token_ids))):
+            self.pool.release(state.block_ids[needed:])
+            del state.block_ids[needed:]
+        if not kept:
+            return None
+        return Delta(
+            run.request_id,
+            result.token_ids[:kept],
+            result.logprobs and result.logprobs[:kept],
+            result.num_drafted,
+            min(kept, len(result.token_ids) - 1),
+            state.num_cached_tokens,
+            finish_reason,
+        )
+
+    def _release(self, request_id: int) -> RequestState:
+        state = self._running.pop(request_id)
+        self.pool.release(state.block_ids)
+        state.block_ids = []
+        state.num_computed = 0
+        self._released.append(request_id)
+        return state
+
+    def _preempt_newest(self) -> None:
+        request_id = next(reversed(self._running))
+        self._waiting[request_id] = self._release(request_id)
+        self._waiting.move_to_end(request_id, last=False)
+        self._preemptions += 1

@@ -1,0 +1,159 @@
+"""The `fastdeploy-mtp` command."""
+
+import argparse
+import dataclasses
+import logging
+import os
+import sys
+import typing
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.entrypoints import terminal
+from fastdeploy_mtp.entrypoints.llm import LLM
+from fastdeploy_mtp.errors import EngineError, InputError
+from fastdeploy_mtp.sampling_params import SamplingParams
+
+_ENGINE_OPTIONS = [field.name for field in dataclasses.fields(EngineConfig)]
+_TRAINING_OPTIONS = ["model", "backend", "cpu_isa", "num_threads", "quantization"]
+_SAMPLING_FLAGS = {
+    **dict.fromkeys(["temperature", "top_p", "min_p"], float),
+    **dict.fromkeys(["presence_penalty", "frequency_penalty", "repetition_penalty"], float),
+    **dict.fromkeys(["top_k", "seed", "max_tokens", "min_tokens"], int),
+}
+_INTERRUPTED = 130
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _add_engine_flags(parser: argparse.ArgumentParser, names: Collection[str]) -> None:
+    group = parser.add_argument_group("engine options")
+    for field in dataclasses.fields(EngineConfig):
+        if field.name not in names:
+            continue
+        kind: Any = (typing.get_args(field.type) or [field.type])[0]
+        shown_default = isinstance(field.default, str | int | float)
+        how: dict[str, Any] = {"type": kind if kind in (int, float) else str}
+        group.add_argument(
+            _flag(field.name),
+            required=field.default is dataclasses.MISSING,
+            help=field.metadata["help"] + f" (default: {field.default})" * shown_default,
+            **({"action": argparse.BooleanOptionalAction} if kind is bool else how),
+        )
+
+
+def _add_prompt_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt", nargs="?", help="answer this and exit (default: read the input)")
+    group = parser.add_argument_group("sampling options")
+    for name, kind in _SAMPLING_FLAGS.items():
+        group.add_argument(_flag(name), type=kind)
+    group.add_argument("--stop", action="append", help="a stop string; may be repeated")
+    group.add_argument("--ignore-eos", action="store_true")
+
+
+def _given(args: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:
+    return {key: value for key, value in vars(args).items() if key in names and value is not None}
+
+
+def _sampling_params(args: argparse.Namespace) -> SamplingParams:
+    return SamplingParams(**_given(args, [*_SAMPLING_FLAGS, "stop", "ignore_eos"]))
+
+
+def _chat(args: argparse.Namespace) -> None:
+    params = _sampling_params(args)
+    with LLM(**_given(args, _ENGINE_OPTIONS)) as llm:
+        terminal.chat(llm, params, args.prompt, args.system_prompt)
+
+
+def _complete(args: argparse.Namespace) -> None:
+    params = _sampling_params(args)
+    with LLM(**_given(args, _ENGINE_OPTIONS)) as llm:
+        terminal.complete(llm, params, args.prompt)
+
+
+def _serve(args: argparse.Namespace) -> None:
+    from fastdeploy_mtp.entrypoints.openai.server import serve
+
+    config = EngineConfig.from_options(_given(args, _ENGINE_OPTIONS))
+    serve(config, args.host, args.port, args.served_model_name)
+
+
+def _train_mtp(args: argparse.Namespace) -> None:
+    from fastdeploy_mtp.training.environment import prepare_process
+
+    config = EngineConfig.from_options(_given(args, _ENGINE_OPTIONS))
+    prepare_process(config.num_threads)
+    from fastdeploy_mtp.training.run import train_head
+
+    try:
+        acceptance = train_head(config, args.output, args.prompts, args.max_minutes)
+    except KeyboardInterrupt:
+        print("\nStopped. Run the same command again to resume.", file=sys.stderr)
+        raise
+    print(f"Wrote the head to {args.output}. Greedy acceptance on held-out chats:")
+    for depth, rate in enumerate(acceptance, 1):
+        print(f"  depth {depth}: {rate:.1%}")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("fastdeploy-mtp", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=metadata.version("fastdeploy-mtp"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(
+        name: str,
+        run: Callable[[argparse.Namespace], None],
+        summary: str,
+        options: Collection[str] = _ENGINE_OPTIONS,
+    ) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        subparser.set_defaults(run=run)
+        _add_engine_flags(subparser, options)
+        return subparser
+
+    serve = command("serve", _serve, "Run an OpenAI-compatible server.")
+    serve.add_argument("--host", default="127.0.0.1", help="(default: %(default)s)")
+    serve.add_argument("--port", type=int, default=8000, help="0 picks a free one (default: 8000)")
+    serve.add_argument("--served-model-name", help="the name that clients use (default: --model)")
+
+    chat = command("chat", _chat, "Chat with a model in the terminal.")
+    _add_prompt_flags(chat)
+    chat.add_argument("--system-prompt")
+    _add_prompt_flags(command("complete", _complete, "Continue a text."))
+
+    train = command("train-mtp", _train_mtp, "Train an MTP head for a model.", _TRAINING_OPTIONS)
+    train.add_argument("--output", type=Path, required=True, help="the folder for the head")
+    train.add_argument("--prompts", type=Path, help="a file of prompts (default: the model's own)")
+    train.add_argument(
+        "--max-minutes",
+        type=float,
+        default=60,
+        help="the time budget, earlier runs into the same folder included (default: 60)",
+    )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    logger = logging.getLogger("fastdeploy_mtp")
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    warnings.filterwarnings("ignore", "No ccache found")  # Paddle says this on import.
+    try:
+        args.run(args)
+    except (InputError, EngineError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # The reader has what it wanted. Python would otherwise fail again, flushing at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0

@@ -1,0 +1,101 @@
+"""The offline interface."""
+
+import contextlib
+import os
+from collections.abc import Generator, Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from fastdeploy_mtp.client.engine import EngineClient, Generation
+from fastdeploy_mtp.client.outputs import Collector, RequestOutput
+from fastdeploy_mtp.client.requests import Prompt, PromptInput
+from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.sampling_params import SamplingParams
+from fastdeploy_mtp.text.chat_template import Message
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+Chats = Sequence[Message] | Sequence[Sequence[Message]]
+Prompts = PromptInput | Sequence[PromptInput]
+
+
+class LLM:
+    """A model served by its own engine process. Threads may share one, and are batched together.
+
+    The options are the command line's flags, with underscores; docs/options.md lists them.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._engine = EngineClient(EngineConfig.from_options({"model": model, **options}))
+
+    def generate(
+        self, prompts: Prompts, sampling_params: Params = None, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """Completes one prompt or a list. A prompt is text, token ids or a dict."""
+        return _collect(self._prepare(self._prompts(prompts), sampling_params), use_tqdm)
+
+    def chat(
+        self, messages: Chats, sampling_params: Params = None, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """Answers one conversation or a list of them."""
+        return _collect(self._prepare(self._chats(messages), sampling_params), use_tqdm)
+
+    def stream(
+        self, prompts: Prompts | Chats, sampling_params: Params = None
+    ) -> Generator[RequestOutput, None, None]:
+        """Yields each step's new text for prompts or conversations. Closing it aborts them."""
+        given: Any = prompts
+        encoded = self._chats(given) if _is_chat(given) else self._prompts(given)
+        return self._prepare(encoded, sampling_params).stream()
+
+    def reset_caches(self) -> None:
+        """Forgets all cached prefixes."""
+        self._engine.connection.inspect(reset_caches=True)
+
+    def close(self) -> None:
+        self._engine.close()
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _prompts(self, given: Any) -> list[Prompt]:
+        given = given.tolist() if isinstance(given, np.ndarray) else given
+        is_list = isinstance(given, Sequence) and not isinstance(given, str | bytes)
+        is_batch = is_list and not (given and isinstance(given[0], Integral))
+        return [self._engine.builder.prompt(each) for each in (given if is_batch else [given])]
+
+    def _chats(self, given: Any) -> list[Prompt]:
+        is_batch = isinstance(given, list | tuple) and not (given and isinstance(given[0], Mapping))
+        return [self._engine.builder.chat_prompt(each) for each in (given if is_batch else [given])]
+
+    def _prepare(self, prompts: list[Prompt], params: Params) -> Generation:
+        if not isinstance(params, Sequence):
+            params = [SamplingParams() if params is None else params] * len(prompts)
+        if len(params) != len(prompts):
+            raise InputError(f"{len(prompts)} prompts came with {len(params)} sampling_params")
+        return self._engine.prepare(prompts, params)
+
+
+def _is_chat(given: object) -> bool:
+    while isinstance(given, list | tuple) and given:
+        given = given[0]
+    return isinstance(given, Mapping) and "role" in given
+
+
+def _collect(generation: Generation, use_tqdm: bool) -> list[RequestOutput]:
+    collector = Collector()
+    bar = tqdm(total=generation.num_choices, unit="answer", miniters=0, disable=not use_tqdm)
+    with bar, contextlib.closing(generation.stream()) as pieces:
+        num_tokens = 0
+        for piece in pieces:
+            num_tokens += len(piece.outputs.token_ids)
+            bar.set_postfix_str(f"{num_tokens:,} tokens", refresh=False)
+            bar.update(int(piece.finished))
+            collector.add(piece)
+    return collector.results()

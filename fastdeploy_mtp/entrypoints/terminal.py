@@ -1,0 +1,69 @@
+"""`fastdeploy-mtp chat` and `complete`: streams answers to the terminal."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+from fastdeploy_mtp.client.outputs import RequestOutput
+from fastdeploy_mtp.entrypoints.llm import LLM, Chats
+from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.sampling_params import SamplingParams
+
+
+def chat(llm: LLM, params: SamplingParams, prompt: str | None, system_prompt: str | None) -> None:
+    history = [{"role": "system", "content": system_prompt}] if system_prompt else []
+    for text in _prompts(prompt):
+        question = {"role": "user", "content": text}
+        if (answer := _answer(llm, [*history, question], params, prompt is None)) is not None:
+            history += [question, {"role": "assistant", "content": answer}]
+
+
+def complete(llm: LLM, params: SamplingParams, prompt: str | None) -> None:
+    for text in _prompts(prompt):
+        _answer(llm, text, params, prompt is None)
+
+
+def _prompts(given: str | None) -> Iterator[str]:
+    """The given prompt, or all of a piped input, or each line that is typed."""
+    if given is not None:
+        yield given
+    elif not sys.stdin.isatty():
+        yield sys.stdin.read().removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\n")
+    else:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (gives input() line editing)
+        print("Ctrl-C stops an answer; Ctrl-D leaves.", file=sys.stderr)
+        with contextlib.suppress(EOFError):
+            while True:
+                if line := input("> "):
+                    yield line
+        print()
+
+
+def _answer(llm: LLM, prompt: str | Chats, params: SamplingParams, may_go_on: bool) -> str | None:
+    text, interactive = "", may_go_on and sys.stdin.isatty()
+    try:
+        with contextlib.closing(llm.stream(prompt, params)) as pieces:
+            for piece in pieces:
+                text += piece.outputs.text
+                print(piece.outputs.text, end="\n" * piece.finished, flush=True)
+        print(_summary(piece), file=sys.stderr)
+    except KeyboardInterrupt:
+        if not interactive:
+            raise
+        print()
+    except InputError as error:
+        if not interactive:
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        return None
+    return text
+
+
+def _summary(last: RequestOutput) -> str:
+    metrics = last.metrics
+    return (
+        f"[{metrics.num_output_tokens} tokens, {metrics.decode_tokens_per_second:.1f} tokens/s, "
+        f"{metrics.tokens_per_step:.2f} tokens per step, {metrics.num_accepted_tokens} of "
+        f"{metrics.num_draft_tokens} drafts accepted]"
+    )

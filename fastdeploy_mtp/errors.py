@@ -1,0 +1,9 @@
+"""The errors that users see."""
+
+
+class InputError(ValueError):
+    """An option, request or file that cannot be used. The message names it."""
+
+
+class EngineError(RuntimeError):
+    """The engine could not start, has stopped, or was closed."""

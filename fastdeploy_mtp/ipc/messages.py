@@ -1,0 +1,146 @@
+"""Everything that passes between the processes."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+
+from fastdeploy_mtp.config import EngineConfig
+
+FinishReason = Literal["stop", "length"]
+
+
+class Message(msgspec.Struct, tag=True, array_like=True, gc=False):
+    pass
+
+
+class Sampling(Message):
+    """SamplingParams with its defaults filled in. The stop ids include EOS unless it is ignored."""
+
+    max_tokens: int
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = msgspec.field(default_factory=dict)
+    seed: int = 0
+    choice: int = 0
+    min_tokens: int = 0
+    stop_token_ids: frozenset[int] = frozenset()
+    num_logprobs: int | None = None
+
+
+@dataclass(frozen=True)
+class TokenLogprobs:
+    """A token's log-probability under the model, and the likeliest (token id, logprob) pairs."""
+
+    token_id: int
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+# Starting and failing
+
+
+class Start(Message):
+    config: EngineConfig
+
+
+class Ready(Message):
+    num_blocks: int
+    max_model_len: int
+    max_drafts: int
+    summary: str
+    warnings: list[str]
+
+
+class Failure(Message):
+    reason: str
+    bad_input: bool = False
+
+
+# Front end and engine
+
+
+class Request(Message):
+    request_id: int
+    prompt_token_ids: list[int]
+    sampling: Sampling
+    attention_mask_offset: list[int] | None = None
+    cache_salt: str = ""
+
+
+class Submit(Message):
+    requests: list[Request]
+
+
+class Abort(Message):
+    request_ids: list[int]
+
+
+class Inspect(Message):
+    """Asks for Stats, after emptying the prefix cache if told to."""
+
+    reset_caches: bool = False
+
+
+class Stats(Message):
+    running: int
+    waiting: int
+    used_blocks: int
+    preemptions: int
+
+
+class Delta(Message):
+    """What one step added to a request. The first `num_accepted` tokens were drafts."""
+
+    request_id: int
+    token_ids: list[int]
+    logprobs: list[TokenLogprobs] | None
+    num_drafted: int
+    num_accepted: int
+    num_cached_tokens: int
+    finish_reason: FinishReason | None
+
+
+class Deltas(Message):
+    deltas: list[Delta]
+
+
+# Engine and worker
+
+
+class Admission(Message):
+    request: Request
+    output_token_ids: list[int]  # not empty after a preemption
+
+
+class Run(Message):
+    """The rows owed to a request, and the spare rows and slots that it may fill with drafts."""
+
+    request_id: int
+    start: int
+    num_tokens: int
+    max_drafts: int
+    block_ids: list[int]
+
+
+class StepPlan(Message):
+    released: list[int]
+    admitted: list[Admission]
+    runs: list[Run]
+
+
+class RunResult(Message):
+    """The accepted drafts and the token after them; no tokens for a chunk in mid-prompt."""
+
+    token_ids: list[int]
+    logprobs: list[TokenLogprobs] | None = None
+    num_drafted: int = 0
+
+
+class StepResult(Message):
+    results: list[RunResult]  # one for each of the plan's runs

@@ -1,0 +1,97 @@
+"""Finds a model's folder, and reads the small files in it."""
+
+import functools
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from fastdeploy_mtp.errors import InputError
+
+WEIGHT_INDEX = "model.safetensors.index.json"
+_SETTINGS_FILES = [
+    "config.json",
+    "adapter_config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.j*",
+    WEIGHT_INDEX,
+]
+_GGUF_ADVICE = "GGUF is not supported. Use the model's safetensors release"
+
+
+def read_text(path: Path) -> str:
+    """Reads a file as editors save it: UTF-8 or UTF-16, with or without a BOM, any line ends."""
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text: {error}") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
+    if not required and not path.exists():
+        return {}
+    try:
+        settings = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(settings, dict):
+        raise InputError(f"{path} must hold a JSON object")
+    return settings
+
+
+def locate(model: str, *, weights: bool = True) -> Path:
+    """The folder for a path or a hub name, downloading what is missing."""
+    folder = Path(model).expanduser()
+    if model.lower().endswith("gguf") and not (folder / "config.json").exists():
+        raise InputError(f"{model}: {_GGUF_ADVICE}")
+    if folder.is_file():
+        raise InputError(f"{model} is a file; give the folder that holds config.json")
+    if not folder.is_dir():
+        if model.count("/") > 1 or model.startswith((".", "/", "~")):
+            raise InputError(f"the folder {model} does not exist")
+        folder = _download(model, weights)
+    has_config = (folder / "config.json").exists()
+    has_own_weights = has_config and any(folder.glob("model*.safetensors*"))
+    if (folder / "adapter_config.json").exists() and not has_own_weights:
+        raise InputError(f"{model} is a LoRA adapter. Merge it into its base model first")
+    if not has_config and any(folder.glob("*.gguf")):
+        raise InputError(f"{model}: {_GGUF_ADVICE}")
+    return folder.absolute()
+
+
+def _is_complete(folder: Path) -> bool:
+    shards = read_json(folder / WEIGHT_INDEX, required=False).get("weight_map", {}).values()
+    needed = {"config.json", "tokenizer.json", *(shards or ["model.safetensors"])}
+    return all((folder / name).exists() for name in needed)
+
+
+def _download(model: str, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download
+
+    download = functools.partial(
+        snapshot_download,
+        model,
+        cache_dir=os.environ.get("FD_MODEL_CACHE") or None,
+        allow_patterns=_SETTINGS_FILES + ["model*.safetensors"] * weights,
+    )
+    try:
+        # A complete copy starts at once, and starts offline.
+        folder = Path(download(local_files_only=True))
+        if _is_complete(folder):
+            return folder
+    except (OSError, ValueError):
+        pass
+    try:
+        return Path(download())
+    except Exception as error:  # The hub client passes on its HTTP library's own errors.
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"{model!r} is not a folder, and could not be downloaded from Hugging Face: {reason}"
+        ) from None

@@ -1,0 +1,77 @@
+"""The MTP head: row i pairs a hidden state at position i with token i+1, and predicts token i+2."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+
+from fastdeploy_mtp.backend import Backend, Buffer, KVCache, Matrix, Rows, filled_buffer
+from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.models.head_files import HeadCheckpoint, read_head_config
+from fastdeploy_mtp.models.layers import (
+    Activations,
+    DecoderLayer,
+    Limits,
+    WeightLoader,
+    cache_shape,
+)
+from fastdeploy_mtp.models.rope import Rope
+
+
+class MtpHead:
+    def __init__(
+        self, backend: Backend, folder: Path, embedding: Matrix, lm_head: np.ndarray, limits: Limits
+    ) -> None:
+        self.config = config = read_head_config(folder)
+        shape, hidden_size = config.layer, config.layer.hidden_size
+        if (config.vocab_size, hidden_size) != lm_head.shape:
+            raise InputError(
+                f"the head in {folder} is for {config.base_model}, with vocabulary and hidden size "
+                f"{(config.vocab_size, hidden_size)}; this model has {lm_head.shape}"
+            )
+        checkpoint = HeadCheckpoint(folder)
+        self.token_ids = checkpoint.tensor(
+            "draft_token_ids", config.draft_vocab_size, dtypes=("I32",)
+        )
+        if self.token_ids.min() < 0 or self.token_ids.max() >= config.vocab_size:
+            raise InputError(f"draft_token_ids in {folder} lie outside the vocabulary")
+
+        # Always 8-bit: a head's precision cannot change the output, and its size is its cost.
+        load = WeightLoader(backend, checkpoint, shape, int8=True)
+        self.cache_shape = cache_shape(shape, limits)
+        self._backend = backend
+        self._embedding = embedding
+        self._embedding_norm = load.norm("embedding_norm")
+        self._hidden_norm = load.norm("hidden_norm")
+        self._projection = load.matrix({"projection": hidden_size}, 2 * hidden_size)
+        self._activations = Activations(backend, shape, limits.rows)
+        rope = filled_buffer(backend, Rope(config.rope_theta).table(limits.context, shape.head_dim))
+        self._layer = DecoderLayer(load, "layer", self._activations, rope)
+        self._norm = load.norm("norm")
+        self._lm_head = backend.matrix(lm_head[self.token_ids], int8=True)
+        checkpoint.check_all_read()
+
+        self._joined = backend.buffer((limits.rows, 2 * hidden_size), "float32")
+        self.hidden = backend.buffer((limits.sequences, hidden_size), "float32")
+        self.logits = backend.buffer((limits.sequences, config.draft_vocab_size), "float32")
+
+    def forward(
+        self, rows: Rows, num_drafting: Buffer, hidden: Buffer, hidden_rows: Buffer, cache: KVCache
+    ) -> None:
+        """Stores K and V for all rows; only the first `num_drafting` go on to logits."""
+        backend, residual = self._backend, self._activations.residual
+        backend.embed(rows.count, self._embedding, rows.token_ids, residual)
+        backend.mtp_norm_concat(
+            rows.count,
+            residual,
+            self._embedding_norm,
+            hidden,
+            hidden_rows,
+            self._hidden_norm,
+            self._joined,
+        )
+        backend.linear(rows.count, self._joined, self._projection, residual)
+        self._layer.store_kv(rows, cache)
+        self._layer.attend_and_feed_forward(dataclasses.replace(rows, count=num_drafting), cache)
+        backend.rms_norm(num_drafting, residual, self._norm, self.hidden)
+        backend.linear(num_drafting, self.hidden, self._lm_head, self.logits)

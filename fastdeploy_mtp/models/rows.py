@@ -1,0 +1,86 @@
+"""Makes the buffers that describe a pass, and works out which keys each row sees."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from fastdeploy_mtp.backend import NO_PARENT, Backend, Buffer, MaskInputs, Rows
+from fastdeploy_mtp.models.layers import Limits
+
+
+def make_rows(backend: Backend, limits: Limits, block_tables: Buffer | None = None) -> Rows:
+    def ints(*shape: int) -> Buffer:
+        return backend.buffer(shape, "int32")
+
+    rows = Rows(
+        count=ints(1),
+        token_ids=ints(limits.rows),
+        positions=ints(limits.rows),
+        slots=ints(limits.rows),
+        parents=ints(limits.rows),
+        key_ranges=ints(2 * limits.rows),
+        table_of_row=ints(limits.rows),
+        block_tables=block_tables
+        or ints(limits.sequences, -(-limits.context // limits.block_size)),
+    )
+    rows.parents.write([NO_PARENT] * limits.rows)
+    return rows
+
+
+def slot_of(block_ids: Sequence[int], block_size: int, position: int) -> int:
+    return block_ids[position // block_size] * block_size + position % block_size
+
+
+class Span(NamedTuple):
+    """One sequence's consecutive rows in a pass."""
+
+    start: int
+    length: int
+    last_visible: Sequence[int] | None = None  # per row; None for causal decoding
+
+
+class Visibility:
+    """Rebuilds the inputs of update_attn_mask_offsets for each pass; they hold no state of ours."""
+
+    def __init__(self, backend: Backend, rows: Rows, limits: Limits) -> None:
+        def per_slot(*shape: int, dtype: str = "int32") -> Buffer:
+            return backend.buffer((limits.sequences, *shape), dtype)
+
+        self._backend = backend
+        self._key_ranges = rows.key_ranges
+        self._num_slots = limits.sequences
+        self._slots_in_use = 0
+        self._inputs = MaskInputs(
+            ids_remove_padding=rows.token_ids,
+            seq_lens_this_time=per_slot(),
+            seq_lens_encoder=per_slot(),
+            seq_lens_decoder=per_slot(),
+            cu_seqlens_q=backend.buffer((limits.sequences + 1,), "int32"),
+            attn_mask_offsets_full=per_slot(1),
+            attn_mask_offsets_decoder=per_slot(),
+            is_block_step=per_slot(dtype="bool"),
+            decode_states=per_slot(1),
+            mask_rollback=per_slot(),
+        )
+
+    def update(self, spans: Sequence[Span]) -> None:
+        inputs = self._inputs
+        stopped = [0] * (self._slots_in_use - len(spans))
+        self._slots_in_use = len(spans)
+        starts, lengths = [span.start for span in spans], [span.length for span in spans]
+        # The op takes a slot with no history for a stopped one, unless it prefills.
+        prefills = [s.length if s.last_visible is not None or s.start == 0 else 0 for s in spans]
+        inputs.seq_lens_this_time.write(lengths + stopped)
+        inputs.seq_lens_encoder.write(prefills + stopped)
+        inputs.seq_lens_decoder.write(starts + stopped)
+        inputs.attn_mask_offsets_decoder.write(starts)
+        inputs.cu_seqlens_q.write([0, *accumulate(lengths)])
+        if width := max(prefills):
+            full = self._backend.buffer((self._num_slots, width), "int32")
+            for slot, span in enumerate(spans):
+                if prefills[slot]:
+                    full.write_row(slot, span.last_visible or np.arange(span.length))
+            inputs = inputs._replace(attn_mask_offsets_full=full)
+        self._backend.update_attn_mask_offsets(inputs, self._key_ranges)

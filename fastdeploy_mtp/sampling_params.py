@@ -1,0 +1,84 @@
+"""How one request chooses its tokens and when it ends."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+from fastdeploy_mtp.errors import InputError
+
+MAX_LOGPROBS = 20
+MAX_CHOICES = 128
+_INT32_MAX = 2**31 - 1
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """An option left as None comes from the model's generation_config.json, or else is off."""
+
+    n: int = 1
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    seed: int | None = None
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, (kind, least, most) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None or name in ("n", "min_tokens"):
+                check_number(name, value, kind, least, most)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InputError(f"min_tokens {self.min_tokens} is above max_tokens {self.max_tokens}")
+        if not isinstance(self.ignore_eos, bool):
+            raise InputError(f"ignore_eos must be True or False, not {self.ignore_eos!r}")
+        if not isinstance(self.stop, Sequence | None) or not all(
+            isinstance(text, str) and text for text in self.stop_strings
+        ):
+            raise InputError("stop must be a non-empty string or a list of them")
+        if not isinstance(self.stop_token_ids, Sequence | None):
+            raise InputError("stop_token_ids must be a list of token ids")
+        if not isinstance(self.logit_bias, Mapping | None):
+            raise InputError("logit_bias must map token ids to numbers")
+        for bias in (self.logit_bias or {}).values():
+            check_number("logit_bias", bias, Real, -100, 100)
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
+
+
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "n": (Integral, 1, MAX_CHOICES),
+    "temperature": (Real, 0, 1e6),
+    "top_p": (Real, 0, 1),
+    "top_k": (Integral, -1, _INT32_MAX),
+    "min_p": (Real, 0, 1),
+    "presence_penalty": (Real, -2, 2),
+    "frequency_penalty": (Real, -2, 2),
+    "repetition_penalty": (Real, 1e-6, 1e6),
+    "seed": (Integral, -math.inf, math.inf),
+    "max_tokens": (Integral, 1, _INT32_MAX),
+    "min_tokens": (Integral, 0, _INT32_MAX),
+    "logprobs": (Integral, 0, MAX_LOGPROBS),
+}
+
+
+def check_number(name: str, value: Any, kind: type, least: float, most: float) -> None:
+    number: Any = value
+    if isinstance(value, bool) or not isinstance(value, kind):
+        noun = "an integer" if kind is Integral else "a number"
+        raise InputError(f"{name} must be {noun}, not {value!r:.80}")
+    if not least <= number <= most:
+        raise InputError(f"{name} must be from {least} to {most}, not {value}")

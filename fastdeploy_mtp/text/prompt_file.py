@@ -1,0 +1,46 @@
+"""Reads a file of prompts."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.models.files import read_text
+from fastdeploy_mtp.text.chat_template import Message
+
+
+def read_prompts(path: Path) -> list[list[Message]]:
+    """One chat per entry of a .json list, per line of a .jsonl file, or per line of plain text."""
+    text = read_text(path)
+    lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1)]
+    lines = [(number, line) for number, line in lines if line]
+    if not lines:
+        raise InputError(f"{path} holds no prompts")
+    suffix = path.suffix.lower()
+    if suffix == ".json" and text.lstrip().startswith("["):
+        entries = enumerate(_parse(text, str(path)), 1)
+        return [_chat(entry, f"{path}, entry {number}") for number, entry in entries]
+    if suffix in (".json", ".jsonl", ".ndjson") or lines[0][1].startswith('{"'):
+        places = [(f"{path}, line {number}", line) for number, line in lines]
+        return [_chat(_parse(line, place), place) for place, line in places]
+    return [_chat(line, str(path)) for _, line in lines]
+
+
+def _parse(text: str, place: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{place} is not valid JSON: {error}") from None
+
+
+def _chat(entry: Any, place: str) -> list[Message]:
+    if isinstance(entry, dict):
+        if isinstance(entry.get("messages"), list):
+            return entry["messages"]
+        turns = entry.get("turns")
+        entry = turns[0] if isinstance(turns, list) and turns else entry.get("prompt")
+    if not isinstance(entry, str) or not entry.strip():
+        raise InputError(
+            f'{place} needs a string, or an object with "prompt", "messages" or "turns"'
+        )
+    return [{"role": "user", "content": entry}]

@@ -1,0 +1,85 @@
+"""Text to token ids and back."""
+
+import functools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import tokenizers
+
+from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.models.files import read_text
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "tokenizer.json"
+        self._tokenizer = self._load()
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.special_ids = {token.content: index for index, token in added.items() if token.special}
+        longest_first = sorted(self.special_ids, key=len, reverse=True)
+        self.special_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def _load(self) -> tokenizers.Tokenizer:
+        source = read_text(self._path)
+        try:
+            tokenizer = tokenizers.Tokenizer.from_str(source)
+        except Exception as error:  # The library raises nothing more specific.
+            raise InputError(f"{self._path} is not a tokenizer: {error}") from None
+        # Fine-tuning tools often save these switched on.
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+    @functools.cached_property
+    def _literal_tokenizer(self) -> tokenizers.Tokenizer:
+        tokenizer = self._load()
+        tokenizer.encode_special_tokens = True
+        return tokenizer
+
+    @property
+    def size(self) -> int:
+        return self._tokenizer.get_vocab_size()
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        return _encode(self._tokenizer, text, add_special_tokens)
+
+    def encode_literally(self, text: str) -> list[int]:
+        """Spells out anything that looks like a special token."""
+        return _encode(self._literal_tokenizer, text, False)
+
+    def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        return self._tokenizer.decode(token_ids, skip_special_tokens=skip_special_tokens)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token stands for, even if that is only part of a character."""
+        piece = self._tokenizer.id_to_token(token_id) or ""
+        if isinstance(self._tokenizer.decoder, tokenizers.decoders.ByteLevel):
+            if all(character in _BYTE_OF_CHARACTER for character in piece):
+                return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
+        elif re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes printable bytes as themselves, and the rest from U+0100 up."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + i): b for i, b in enumerate(others)}
+
+
+_BYTE_OF_CHARACTER = _byte_alphabet()
+
+
+def check_unicode(name: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{name} is not valid Unicode: {error.reason}") from None
+
+
+def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    check_unicode("the prompt", text)
+    # Only the batch call releases the interpreter lock, which other streams need.
+    return tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
