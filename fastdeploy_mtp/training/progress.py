@@ -1,0 +1,77 @@
+"""The record that lets training resume, and the clock that it runs against."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.models.head_files import read_versioned, write_versioned
+
+FORMAT = "fastdeploy-mtp-training-state"
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Progress:
+    base_fingerprint: str
+    prompts_digest: str | None
+    generation_seconds: float = 0.0
+    training_seconds: float = 0.0
+    chats_begun: int = 0
+    steps: int = 0
+    trained_tokens: int = 0
+
+    def save(self, folder: Path) -> None:
+        write_versioned(folder / "progress.json", FORMAT, FORMAT_VERSION, self)
+
+
+def resume(folder: Path, fresh: Progress) -> Progress:
+    """The saved progress if there is any, which must be for the same model and prompts."""
+    path = folder / "progress.json"
+    if not path.exists():
+        fresh.save(folder)
+        return fresh
+    try:
+        saved = msgspec.convert(read_versioned(path, FORMAT, FORMAT_VERSION), Progress)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{path}: {error}") from None
+    if saved.base_fingerprint != fresh.base_fingerprint:
+        raise InputError(f"{folder} holds training for another model; choose another --output")
+    if saved.prompts_digest != fresh.prompts_digest:
+        raise InputError(f"{folder} holds training on other --prompts; choose another --output")
+    return saved
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+
+    def lap(self) -> float:
+        before, self._last = self._last, time.monotonic()
+        return self._last - before
+
+
+@contextlib.contextmanager
+def deferred_interrupt() -> Iterator[threading.Event]:
+    """Turns the first Ctrl-C or SIGTERM into an event, so that a step can end and be saved."""
+    interrupted = threading.Event()
+
+    def note(*_: object) -> None:
+        if interrupted.is_set():
+            raise KeyboardInterrupt
+        interrupted.set()
+
+    previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield interrupted
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    if interrupted.is_set():
+        raise KeyboardInterrupt

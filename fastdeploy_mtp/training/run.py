@@ -1,0 +1,164 @@
+"""`fastdeploy-mtp train-mtp`: generate chats, distil a head from them, and report on it."""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+from tqdm import tqdm
+
+from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.models.checkpoint import Checkpoint
+from fastdeploy_mtp.models.config import read_model_config
+from fastdeploy_mtp.models.files import locate
+from fastdeploy_mtp.models.head_files import HeadConfig, read_head_config, write_head
+from fastdeploy_mtp.models.llama import read_embeddings
+from fastdeploy_mtp.text.prompt_file import read_prompts
+from fastdeploy_mtp.training.corpus import Corpus, count_tokens
+from fastdeploy_mtp.training.progress import Progress, Stopwatch, deferred_interrupt, resume
+from fastdeploy_mtp.training.self_chat import SelfChat
+from fastdeploy_mtp.training.trainer import RECIPE, Trainer
+
+GENERATION_SHARE = 0.45
+_SAVE_SECONDS = 120
+_MAX_CONCURRENCY = 32
+
+
+def train_head(
+    config: EngineConfig, output: Path, prompt_file: Path | None, max_minutes: float
+) -> list[float]:
+    """Spends what is left of the budget, writes the head, and returns acceptance by depth."""
+    if not 0 < max_minutes < math.inf:
+        raise InputError(f"--max-minutes must be above 0, not {max_minutes}")
+    run = TrainingRun(config, output, prompt_file)
+    with _exclusive(output / "state"):
+        run.generate(60 * max_minutes * GENERATION_SHARE)
+        return run.distil(60 * max_minutes * (1 - GENERATION_SHARE))
+
+
+class TrainingRun:
+    def __init__(self, config: EngineConfig, output: Path, prompt_file: Path | None) -> None:
+        self._config = config
+        self._output = output
+        self._state = output / "state"
+        self._prompts = read_prompts(prompt_file) if prompt_file else None
+        if self._prompts and len(self._prompts) < 2:
+            raise InputError(f"{prompt_file} needs at least 2 prompts, as some are held out")
+        if (output / "config.json").exists():
+            read_head_config(output)  # Never write over a model's files.
+        self._folder = locate(config.model)
+        self._model = read_model_config(self._folder)
+        self._checkpoint = Checkpoint(self._folder)
+        try:
+            self._state.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"cannot write to {output}: {error.strerror}") from None
+        digest = self._prompts and hashlib.sha256(json.dumps(self._prompts).encode()).hexdigest()
+        fresh = Progress(self._checkpoint.fingerprint(), digest or None)
+        self._progress = resume(self._state, fresh)
+        self._corpus = Corpus(self._state)
+
+    def generate(self, seconds: float) -> None:
+        progress, corpus = self._progress, self._corpus
+
+        def is_enough() -> bool:
+            has_both = len({chat.held_out for chat in corpus.chats}) == 2
+            return has_both and progress.generation_seconds >= seconds
+
+        def save() -> None:
+            progress.chats_begun = chat.chats_begun
+            progress.save(self._state)
+            corpus.save()
+
+        if is_enough():
+            return
+        chat = SelfChat(
+            self._config, self._folder, self._model, self._prompts, progress.chats_begun
+        )
+        # On a short budget, a large batch would end with every chat just begun.
+        concurrency = min(_MAX_CONCURRENCY, 2 + int(seconds - progress.generation_seconds) // 4)
+        stopwatch, saved_at = Stopwatch(), progress.generation_seconds
+        with _bar("generating", seconds) as bar, deferred_interrupt() as interrupted:
+            while not (is_enough() or interrupted.is_set()):
+                corpus.chats += chat.step(max(2, concurrency))
+                progress.generation_seconds += stopwatch.lap()
+                _show(bar, progress.generation_seconds, f"{count_tokens(corpus.chats):,} tokens")
+                if progress.generation_seconds > saved_at + _SAVE_SECONDS:
+                    saved_at = progress.generation_seconds
+                    save()
+            corpus.chats += chat.unfinished_chats()
+            save()
+
+    def distil(self, seconds: float) -> list[float]:
+        progress, training = self._progress, self._corpus.select(held_out=False)
+        trainer = Trainer(self._model, *read_embeddings(self._checkpoint, self._model), training)
+        trainer.restore(self._state)
+
+        def save() -> None:
+            trainer.save(self._state)
+            progress.save(self._state)
+
+        stopwatch, saved_at = Stopwatch(), progress.training_seconds
+        with _bar("training", seconds) as bar, deferred_interrupt() as interrupted:
+            while progress.training_seconds < seconds and not interrupted.is_set():
+                tokens, agreement = trainer.step(
+                    progress.steps, progress.training_seconds / seconds
+                )
+                progress.steps += 1
+                progress.trained_tokens += tokens
+                progress.training_seconds += stopwatch.lap()
+                note = f"step {progress.steps}, first draft right {agreement:.0%}"
+                _show(bar, progress.training_seconds, note)
+                if progress.training_seconds > saved_at + _SAVE_SECONDS:
+                    saved_at = progress.training_seconds
+                    save()
+            save()
+
+        acceptance = trainer.acceptance_by_depth(self._corpus.select(held_out=True))
+        record = {
+            "recipe": RECIPE,
+            "prompts": "from a file" if self._prompts else "written by the model",
+            "generated_with": self._config.quantization or "bf16",
+            "generated_tokens": count_tokens(self._corpus.chats),
+            "trained_tokens": progress.trained_tokens,
+            "steps": progress.steps,
+            "minutes": round((progress.generation_seconds + progress.training_seconds) / 60, 1),
+            "held_out_acceptance_by_depth": [round(rate, 3) for rate in acceptance],
+        }
+        is_local = Path(self._config.model).expanduser().is_dir()
+        config = HeadConfig(
+            base_model=self._folder.name if is_local else self._config.model,
+            base_fingerprint=progress.base_fingerprint,
+            vocab_size=self._model.vocab_size,
+            draft_vocab_size=len(trainer.draft_token_ids),
+            layer=trainer.head.shape,
+            rope_theta=trainer.head.rope_theta,
+            training=record,
+        )
+        write_head(self._output, config, trainer.head.export(), trainer.draft_token_ids)
+        return acceptance
+
+
+@contextlib.contextmanager
+def _exclusive(folder: Path) -> Iterator[None]:
+    with (folder / "lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"another train-mtp is using {folder.parent}") from None
+        yield
+
+
+def _bar(phase: str, seconds: float) -> tqdm:
+    layout = "{desc}: {percentage:3.0f}%|{bar}| {n:.0f}/{total:.0f} s{postfix}"
+    return tqdm(desc=phase, total=seconds, bar_format=layout, mininterval=1, miniters=0)
+
+
+def _show(bar: tqdm, seconds: float, note: str) -> None:
+    bar.set_postfix_str(note, refresh=False)
+    bar.n = min(seconds, bar.total)
+    bar.update(0)

@@ -1,0 +1,171 @@
+"""Distils a head from a corpus of the target's hidden states."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import paddle
+from paddle.nn import functional
+from safetensors.numpy import save
+
+from fastdeploy_mtp.models.config import ModelConfig
+from fastdeploy_mtp.models.head_files import write_whole
+from fastdeploy_mtp.training.corpus import Chat, read_tensors
+from fastdeploy_mtp.training.head import TrainableHead, Unroll
+from fastdeploy_mtp.training.optimizer import Muon
+from fastdeploy_mtp.training.self_chat import MAX_CONTEXT
+
+RECIPE = "KL and state regression against the target, unrolled, Muon"
+REPORTED_DEPTHS = 4
+_DRAFT_VOCAB_SIZE = 16384
+_BATCH_ROWS = 1024
+_LEARNING_RATE = 7e-4
+_WARM_UP_STEPS = 10
+# A sharper teacher puts the effort into its likeliest token, which is what a draft must match.
+_TEACHER_TEMPERATURE = 0.7
+_REGRESSION_WEIGHT = 15.0
+# A step's softmax covers the commonest tokens, the batch's own, and a sample of the others.
+_COMMON_TOKENS, _SAMPLED_TOKENS = 2048, 512
+# Deeper drafts are trained once the first is good enough to feed them.
+_UNROLL_FROM = 0.7
+_DEPTH_DECAY = 0.5
+_WEIGHTS_FILE = "trainer.safetensors"
+
+
+class Trainer:
+    def __init__(
+        self, model: ModelConfig, embeddings: np.ndarray, lm_head: np.ndarray, chats: Sequence[Chat]
+    ) -> None:
+        self._chats = chats
+        self._embeddings, self._lm_head = embeddings, lm_head
+        self._template_length = _common_prefix_length(chats)
+
+        counts = np.bincount(
+            np.concatenate([c.token_ids for c in chats]), minlength=model.vocab_size
+        )
+        # Tokenizers number their tokens roughly by frequency, which ranks the ones rarely seen.
+        expected = counts + model.vocab_size / 8 / (1 + np.arange(model.vocab_size))
+        self._by_frequency = np.argsort(-expected, kind="stable")
+        self.draft_token_ids = np.sort(self._by_frequency[:_DRAFT_VOCAB_SIZE])
+
+        sample = np.concatenate([chat.hidden for chat in chats[:32]]).astype(np.float32)
+        self._state_variance = float(sample.var(axis=0).mean())
+        output_gain = np.full(sample.shape[1], np.sqrt(np.square(sample).mean()))
+        self.head = TrainableHead(model, output_gain, MAX_CONTEXT + REPORTED_DEPTHS)
+        self._optimizer = Muon(self.head.parameters)
+        self._unseen: list[int] = []
+
+    def step(self, number: int, fraction_done: float) -> tuple[int, float]:
+        """Returns the rows trained on, and the share whose first draft matched the target."""
+        rng = np.random.default_rng(number)
+        depths = 1 if fraction_done < _UNROLL_FROM else 2
+        chats, firsts = self._next_batch(rng)
+        batch, targets = self._lay_out(chats, firsts, depths)
+        token_ids = np.concatenate([chat.token_ids for chat in chats])
+        hidden = np.concatenate([chat.hidden for chat in chats])
+        sampled = rng.choice(self.draft_token_ids, _SAMPLED_TOKENS)
+        columns = np.unique(
+            np.concatenate([self._by_frequency[:_COMMON_TOKENS], token_ids, sampled])
+        )
+        lm_head = _floats(self._lm_head[columns])
+
+        surrogate, agreements = 0.0, []
+        for depth, states in enumerate(self.head.unroll(batch)):
+            gradient, agreement = self._loss_gradient(
+                states, _floats(hidden[targets[depth]]), lm_head
+            )
+            surrogate += (states * gradient).sum() * (_DEPTH_DECAY**depth / _BATCH_ROWS)
+            agreements.append(agreement)
+        paddle.autograd.backward([surrogate])
+        schedule = min((number + 1) / _WARM_UP_STEPS, 1.0, (1 - fraction_done) / 0.8)
+        self._optimizer.step(_LEARNING_RATE * schedule)
+        return len(batch.start_rows), agreements[0]
+
+    @paddle.no_grad()
+    def _loss_gradient(
+        self, states: paddle.Tensor, wanted: paddle.Tensor, lm_head: paddle.Tensor
+    ) -> tuple[paddle.Tensor, float]:
+        """Written out, since autograd through Paddle's log_softmax is far slower on CPU."""
+        student = functional.softmax(paddle.matmul(states, lm_head, transpose_y=True))
+        teacher = functional.softmax(
+            paddle.matmul(wanted / _TEACHER_TEMPERATURE, lm_head, transpose_y=True)
+        )
+        agreement = np.mean(student[::4].numpy().argmax(1) == teacher[::4].numpy().argmax(1))
+        regression = 2 * _REGRESSION_WEIGHT / (self._state_variance * states.shape[1])
+        return (student - teacher) @ lm_head + (states - wanted) * regression, float(agreement)
+
+    @paddle.no_grad()
+    def acceptance_by_depth(self, greedy_chats: Sequence[Chat]) -> list[float]:
+        """For each depth, the share of answer positions at which all drafts so far are right."""
+        lm_head = _floats(self._lm_head[self.draft_token_ids])
+        accepted, total = np.zeros(REPORTED_DEPTHS), 0
+        for chat in greedy_chats:
+            batch, targets = self._lay_out(
+                [chat], [chat.answer_start - 1], REPORTED_DEPTHS, spare=1
+            )
+            standing = np.ones(len(batch.start_rows), bool)
+            for depth, states in enumerate(self.head.unroll(batch)):
+                best = paddle.matmul(states, lm_head, transpose_y=True).numpy().argmax(1)
+                standing &= self.draft_token_ids[best] == chat.token_ids[targets[depth] + 1]
+                accepted[depth] += standing.sum()
+            total += len(standing)
+        return (accepted / total).tolist()
+
+    def _next_batch(self, rng: np.random.Generator) -> tuple[list[Chat], list[int]]:
+        """Chats, and the first row to train on in each. User turns count half the time."""
+        chats: list[Chat] = []
+        firsts: list[int] = []
+        while sum(len(chat.token_ids) for chat in chats) - sum(firsts) < _BATCH_ROWS:
+            self._unseen = self._unseen or rng.permutation(len(self._chats)).tolist()
+            chat = self._chats[self._unseen.pop()]
+            answer = chat.answer_start - 1
+            chats.append(chat)
+            firsts.append(answer if rng.random() < 0.5 else min(answer, self._template_length))
+        return chats, firsts
+
+    def _lay_out(
+        self, chats: Sequence[Chat], firsts: Sequence[int], depths: int, spare: int = 0
+    ) -> tuple[Unroll, list[np.ndarray]]:
+        """Also returns, per depth, the rows whose target states the chains should reproduce."""
+        lengths = [len(chat.token_ids) for chat in chats]
+        offsets = np.cumsum([0, *lengths[:-1]])
+        starts = [
+            offset + np.arange(first, length - depths - spare)
+            for offset, first, length in zip(offsets, firsts, lengths, strict=True)
+        ]
+        start_rows = np.concatenate(starts)
+        token_ids = np.concatenate([chat.token_ids for chat in chats])
+        targets = [start_rows + depth for depth in range(1, depths + 1)]
+        batch = Unroll(
+            hidden=_floats(np.concatenate([chat.hidden for chat in chats])),
+            # A chat's last row gets the wrong token, but no chain sees that row.
+            embeddings=_floats(self._embeddings[np.roll(token_ids, -1)]),
+            positions=np.concatenate([np.arange(length) for length in lengths]),
+            lengths=lengths,
+            start_rows=start_rows,
+            starts_per_chat=[len(each) for each in starts],
+            later_embeddings=[_floats(self._embeddings[token_ids[rows]]) for rows in targets[1:]],
+        )
+        return batch, targets
+
+    def _state(self) -> dict[str, paddle.Tensor]:
+        return self.head.parameters | self._optimizer.state
+
+    def save(self, folder: Path) -> None:
+        write_whole(folder / _WEIGHTS_FILE, save({k: v.numpy() for k, v in self._state().items()}))
+
+    def restore(self, folder: Path) -> None:
+        if (folder / _WEIGHTS_FILE).exists():
+            saved = read_tensors(folder / _WEIGHTS_FILE)
+            for name, tensor in self._state().items():
+                tensor.set_value(saved[name])
+
+
+def _floats(values: np.ndarray) -> paddle.Tensor:
+    return paddle.to_tensor(values.astype(np.float32))
+
+
+def _common_prefix_length(chats: Sequence[Chat]) -> int:
+    shortest = min(len(chat.token_ids) for chat in chats)
+    beginnings = np.stack([chat.token_ids[:shortest] for chat in chats])
+    return int(np.cumprod((beginnings == beginnings[0]).all(axis=0)).sum())
