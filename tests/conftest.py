@@ -1,0 +1,46 @@
+import pytest
+from fastdeploy_mtp_backends.cpu import ISAS, available_isas
+
+from fastdeploy_mtp import LLM
+from fastdeploy_mtp.backend import create_backend
+from fastdeploy_mtp.config import EngineConfig
+from tests import support, tiny
+
+
+@pytest.fixture(params=["portable", *ISAS])
+def device(request):
+    """Engine options for each back end and instruction set."""
+    if request.param == "portable":
+        return {"backend": "portable"}
+    if request.param not in available_isas():
+        pytest.skip(f"this processor lacks {request.param}")
+    return {"backend": "cpu", "cpu_isa": request.param}
+
+
+@pytest.fixture
+def backend(device):
+    return create_backend(EngineConfig("unused", **device))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_head(tmp_path_factory, tiny_model):
+    folder = tmp_path_factory.mktemp("head")
+    support.write_random_head(folder, tiny_model)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def plain():
+    with LLM(tiny.SMOLLM2, speculative_config={"method": "none"}) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="session")
+def speculating():
+    with LLM(tiny.SMOLLM2, speculative_config=support.fixed_drafts(4), block_size=16) as llm:
+        yield llm

@@ -1,0 +1,102 @@
+"""Helpers that several test files share."""
+
+import sys
+import time
+from collections import defaultdict
+
+import numpy as np
+
+from fastdeploy_mtp import SamplingParams
+from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.engine.scheduler import Scheduler
+from fastdeploy_mtp.models.checkpoint import Checkpoint
+from fastdeploy_mtp.models.config import read_model_config
+from fastdeploy_mtp.models.head_files import HeadConfig, write_head
+from fastdeploy_mtp.training.head import TrainableHead
+from fastdeploy_mtp.worker.loading import load_runner
+
+CYCLE = "one two three four five six " * 3 + "one two"
+COMMAND = [sys.executable, "-m", "fastdeploy_mtp"]
+
+
+def fixed_drafts(count, head=None):
+    return {"method": "mtp", "model": head, "num_speculative_tokens": count, "adaptive": False}
+
+
+def run(llm, prompt, **params):
+    """One request, greedy unless told otherwise."""
+    params = SamplingParams(**{"temperature": 0, **params})
+    [result] = llm.generate(prompt, params, use_tqdm=False)
+    return result
+
+
+def stats(llm):
+    return llm._engine.connection.inspect()
+
+
+def wait_until(condition, seconds=10):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+def write_random_head(folder, model_folder):
+    model = read_model_config(model_folder)
+    head = TrainableHead(model, np.ones(model.layer.hidden_size), context=512)
+    rng = np.random.default_rng(1)
+    # Large enough that attention, and so the head's cache, decides the drafts.
+    for name in ("qkv", "output"):
+        parameter = head.parameters[name]
+        parameter.set_value(rng.normal(0, 0.2, parameter.shape).astype(np.float32))
+    token_ids = np.delete(np.arange(model.vocab_size), slice(40, 60))
+    config = HeadConfig(
+        "tiny",
+        Checkpoint(model_folder).fingerprint(),
+        model.vocab_size,
+        len(token_ids),
+        head.shape,
+        head.rope_theta,
+        {},
+    )
+    write_head(folder, config, head.export(), token_ids)
+    return head, token_ids
+
+
+class InProcess:
+    """The real scheduler and step runner without their sockets, so that a test can look inside."""
+
+    def __init__(self, model, **options):
+        config = EngineConfig.from_options({"model": model, **options})
+        self.runner, ready = load_runner(config)
+        self.scheduler = Scheduler(config, ready.num_blocks, ready.max_drafts)
+        self.deltas = defaultdict(list)
+        self.drafts = defaultdict(dict)  # request id -> position of the first draft -> tokens
+
+    def step(self):
+        plan = self.scheduler.schedule()
+        result = self.runner.step(plan)
+        row = 0
+        for run, outcome in zip(plan.runs, result.results, strict=True):
+            row += run.num_tokens + outcome.num_drafted
+            if outcome.num_drafted:
+                tokens = self.runner.rows.token_ids.read(row)[-outcome.num_drafted :]
+                self.drafts[run.request_id][run.start + 1] = tokens.tolist()
+        for delta in self.scheduler.commit(plan, result):
+            self.deltas[delta.request_id].append(delta)
+        return plan
+
+    def finish(self, *requests):
+        for request in requests:
+            self.scheduler.add(request)
+        while self.scheduler.has_work:
+            self.step()
+
+    def tokens(self, request_id):
+        return [token for delta in self.deltas[request_id] for token in delta.token_ids]
+
+    def logprobs(self, request_id):
+        return [entry for delta in self.deltas[request_id] for entry in delta.logprobs]
+
+    def accepted(self, request_id):
+        return sum(delta.num_accepted for delta in self.deltas[request_id])

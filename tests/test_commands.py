@@ -1,0 +1,107 @@
+"""`chat`, `complete` and `train-mtp`, run as users run them."""
+
+import json
+import os
+import pty
+import re
+import shutil
+import signal
+import subprocess
+
+import pytest
+
+from fastdeploy_mtp.ipc.messages import Request, Sampling
+from fastdeploy_mtp.training.corpus import Corpus
+from tests import tiny
+from tests.support import COMMAND, CYCLE, InProcess, fixed_drafts
+
+
+def command(*arguments, **options):
+    return subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, **options)
+
+
+def test_complete_streams_text_and_reports_speed():
+    flags = ["--model", tiny.SMOLLM2, "--temperature", "0", "--max-tokens", "12"]
+    done = command("complete", *flags, "--no-enable-prefix-caching", input=CYCLE + "\n")
+    assert done.stdout == " three four five six one two" * 2 + "\n"
+    per_step = re.search(r"12 tokens, [\d.]+ tokens/s, ([\d.]+) tokens per step", done.stderr)
+    assert float(per_step[1]) > 1
+    assert len(done.stderr.splitlines()) == 2
+
+
+def test_chat_remembers_earlier_turns():
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, b"My name is Zelda.\nWhat is my name?\n\x04")
+    flags = ["--model", tiny.SMOLLM2, "--temperature", "0", "--max-tokens", "20"]
+    done = command("chat", *flags, stdin=terminal)
+    os.close(keyboard)
+    os.close(terminal)
+    assert done.returncode == 0
+    assert "Zelda" in done.stdout.split("> ")[2]
+
+
+def test_errors_are_one_line(tmp_path):
+    done = command("chat", "--model", tmp_path / "absent", "Hi")
+    assert (done.returncode, done.stderr) == (
+        2,
+        f"error: the folder {tmp_path}/absent does not exist\n",
+    )
+
+
+def test_training_survives_ctrl_c_resumes_and_gives_a_head_that_drafts(tiny_model, tmp_path):
+    arguments = ["train-mtp", "--model", tiny_model, "--output", tmp_path, "--max-minutes", "0.4"]
+    for phase in (b"generating", b"step"):
+        with subprocess.Popen([*COMMAND, *arguments], stderr=subprocess.PIPE) as process:
+            shown = b""
+            while shown.count(phase) < 2:
+                more = process.stderr.read1()
+                assert more, shown
+                shown += more
+            process.send_signal(signal.SIGINT)
+            assert b"again to resume" in process.stderr.read()
+        assert process.returncode == 130
+    interrupted = json.loads((tmp_path / "state" / "progress.json").read_text())
+    assert interrupted["steps"] > 0 and not (tmp_path / "config.json").exists()
+
+    done = command(*arguments)
+    assert "generating" not in done.stderr
+    rates = [float(rate) / 100 for rate in re.findall(r"depth \d: ([\d.]+)%", done.stdout)]
+    assert len(rates) == 4 and rates == sorted(rates, reverse=True) and rates[0] > 0.15
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert (config["format_version"], config["base_model"]) == (1, tiny_model.name)
+    assert config["training"]["steps"] > interrupted["steps"]
+    assert config["training"]["minutes"] < 0.5
+
+    # The engine accepts first drafts about as often as training said that it would.
+    engine = InProcess(tiny_model, speculative_config=fixed_drafts(1, tmp_path))
+    for index, chat in enumerate(Corpus(tmp_path / "state").select(held_out=True)):
+        prompt = chat.token_ids[: chat.answer_start].tolist()
+        engine.finish(Request(index, prompt, Sampling(len(chat.token_ids) - len(prompt))))
+    deltas = [delta for each in engine.deltas.values() for delta in each]
+    served = sum(delta.num_accepted for delta in deltas) / sum(
+        delta.num_drafted for delta in deltas
+    )
+    assert served == pytest.approx(rates[0], abs=0.15)
+
+    other = tiny.write_model(tmp_path / "other", seed=1)
+    assert "another model" in command("train-mtp", "--model", other, "--output", tmp_path).stderr
+
+
+def test_training_from_a_prompt_file_holds_some_prompts_out(tiny_model, tmp_path):
+    (tmp_path / "prompts.txt").write_text("apples\nbeans\ncorn\n")
+    flags = ["--prompts", tmp_path / "prompts.txt", "--max-minutes", "0.02"]
+    done = command("train-mtp", "--model", tiny_model, "--output", tmp_path / "head", *flags)
+    assert "depth 4" in done.stdout
+    corpus = Corpus(tmp_path / "head" / "state")
+    trained, held_out = (
+        {chat.token_ids[: chat.answer_start].tobytes() for chat in corpus.select(held_out=held)}
+        for held in (False, True)
+    )
+    assert len(held_out) == 1 and 1 <= len(trained) <= 2 and not trained & held_out
+
+
+def test_training_never_writes_over_a_model(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    done = command("train-mtp", "--model", model, "--output", model)
+    assert done.returncode == 2 and "config.json" in done.stderr
+    assert not (model / "state").exists()

@@ -1,0 +1,237 @@
+"""The drafts themselves, which verification would hide."""
+
+import numpy as np
+import paddle
+import pytest
+from fastdeploy_mtp_backends.portable import PortableBackend
+
+from fastdeploy_mtp.ipc.messages import Admission, Request, Run, Sampling, StepPlan
+from fastdeploy_mtp.models.checkpoint import Checkpoint
+from fastdeploy_mtp.models.config import read_model_config
+from fastdeploy_mtp.models.files import locate
+from fastdeploy_mtp.models.llama import read_embeddings
+from fastdeploy_mtp.models.mtp_head import MtpHead
+from fastdeploy_mtp.quantization.weights import dequantize_int8, quantize_int8
+from fastdeploy_mtp.text.tokenizer import Tokenizer
+from fastdeploy_mtp.training.head import Unroll
+from fastdeploy_mtp.worker.scoring import all_logits
+from tests.support import CYCLE, InProcess, fixed_drafts, write_random_head
+from tests.tiny import SMOLLM2
+
+PROMPT = np.random.default_rng(0).integers(0, 256, 100).tolist()
+
+
+def narrow(max_tokens, **options):
+    """Few enough likely tokens for a random head to be right at times."""
+    biases = dict.fromkeys(range(4), 40.0)
+    return Sampling(max_tokens, temperature=3.0, logit_bias=biases, **options)
+
+
+@pytest.fixture
+def engine(tiny_model, tiny_head):
+    def make(drafts=3, adaptive=False, **options):
+        speculative = fixed_drafts(drafts, tiny_head) | {"adaptive": adaptive}
+        return InProcess(tiny_model, speculative_config=speculative, block_size=16, **options)
+
+    return make
+
+
+@pytest.fixture
+def head_passes(monkeypatch):
+    """(rows, drafting rows) of each head pass. Only portable runs Python for every pass."""
+    passes, forward = [], MtpHead.forward
+
+    def counting(self, rows, num_drafting, *others):
+        passes.append((int(rows.count.read(1)[0]), int(num_drafting.read(1)[0])))
+        forward(self, rows, num_drafting, *others)
+
+    monkeypatch.setattr(MtpHead, "forward", counting)
+    return passes
+
+
+@pytest.mark.parametrize("k", [1, 2, 4])
+def test_k_drafts_take_k_head_passes_and_rejected_rows_take_none(engine, head_passes, k):
+    engine = engine(k, backend="portable")
+    engine.scheduler.add(Request(0, PROMPT[:10], narrow(200)))
+    engine.step()
+    waiting_rows = 10
+    for _ in range(15):
+        head_passes.clear()
+        engine.step()
+        assert head_passes == [(waiting_rows, 1)] + [(1, 1)] * (k - 1)
+        assert engine.deltas[0][-1].num_drafted == k
+        waiting_rows = len(engine.deltas[0][-1].token_ids)
+    assert 0 < engine.accepted(0) < 15 * k
+
+
+def test_deferred_catch_up_drafts_as_eager_catch_up(engine):
+    """In the eager run, an empty step flushes each earlier token's row as soon as it exists."""
+    deferred, eager = engine(), engine().runner
+    deferred.finish(Request(0, PROMPT[:20], narrow(40)))
+    assert deferred.accepted(0) > 5
+    tokens, blocks = PROMPT[:20] + deferred.tokens(0), [0, 1, 2, 3]
+    for position, drafts in deferred.drafts[0].items():
+        admission = Admission(Request(0, PROMPT[:20], narrow(40)), tokens[20 : position - 1])
+        eager.step(StepPlan([], [admission], []))
+        for start in range(position - 1):
+            eager.step(StepPlan([], [], []))
+            eager.step(StepPlan([], [], [Run(0, start, 1, 0, blocks)]))
+        eager.step(StepPlan([], [], [Run(0, position - 1, 1, len(drafts), blocks)]))
+        assert eager.rows.token_ids.read(1 + len(drafts)).tolist() == [
+            tokens[position - 1],
+            *drafts,
+        ]
+        eager.step(StepPlan([0], [], []))
+
+
+def test_served_drafts_are_those_of_the_head_as_trained(tmp_path, tiny_model):
+    """The autograd head is a second implementation, with no cache and no catch-up at all."""
+    head, draft_ids = write_random_head(tmp_path, tiny_model)
+    for parameter in head.parameters.values():
+        if parameter.ndim == 2:
+            parameter.set_value(dequantize_int8(*quantize_int8(parameter.numpy().T)).T.copy())
+    engine = InProcess(tiny_model, backend="portable", speculative_config=fixed_drafts(3, tmp_path))
+    engine.finish(Request(0, PROMPT[:20], Sampling(25)))
+    tokens = PROMPT[:20] + engine.tokens(0)
+    all_logits(engine.runner, tokens)
+    hidden = engine.runner.model.hidden.read(len(tokens))
+    table, _ = read_embeddings(Checkpoint(tiny_model), read_model_config(tiny_model))
+    table = table.astype(np.float32)
+    lm_head = dequantize_int8(*quantize_int8(table[draft_ids]))
+
+    assert len(engine.drafts[0]) > 15
+    for position, drafts in engine.drafts[0].items():
+        count = position - 1
+        batch = Unroll(
+            paddle.to_tensor(hidden[:count]),
+            paddle.to_tensor(table[tokens[1:position]]),
+            np.arange(count),
+            [count],
+            np.array([count - 1]),
+            [1],
+            [paddle.to_tensor(table[[token]]) for token in drafts[:-1]],
+        )
+        assert [draft_ids[np.argmax(lm_head @ s.numpy()[0])] for s in head.unroll(batch)] == drafts
+
+
+def test_drafts_agree_whatever_the_chunks(engine):
+    drafts = []
+    for chunk in (16, 33, 99, 512):
+        chunked = engine(max_num_batched_tokens=chunk)
+        chunked.finish(Request(0, PROMPT, Sampling(20)))
+        drafts.append(chunked.drafts[0])
+    assert len(drafts[0]) > 10
+    assert all(each == drafts[0] for each in drafts)
+
+
+def test_drafts_agree_after_a_prefix_hit_that_ends_at_a_different_next_token(engine):
+    other = [*PROMPT[:64], 255, *PROMPT[65:]]
+    cold, warm = engine(), engine()
+    cold.finish(Request(1, other, Sampling(20)))
+    warm.finish(Request(0, PROMPT, Sampling(5)))
+    warm.finish(Request(1, other, Sampling(20)))
+    assert warm.deltas[1][0].num_cached_tokens == 48
+    assert warm.drafts[1] == cold.drafts[1]
+
+
+@pytest.mark.parametrize("ending", ["stop", "abort", "preempt"])
+def test_waiting_rows_are_flushed_when_a_sequence_leaves(engine, head_passes, ending):
+    cold, warm = engine(backend="portable"), engine(backend="portable")
+    cold.finish(Request(1, PROMPT[:40], Sampling(20)))
+    warm.scheduler.add(Request(0, PROMPT[:33], Sampling(1 if ending == "stop" else 9)))
+    warm.step()
+    if ending == "preempt":
+        warm.scheduler._preempt_newest()
+    if ending != "stop":
+        warm.scheduler.abort(0)
+
+    head_passes.clear()
+    assert warm.step().released == [0]
+    assert head_passes == [(33, 0)]
+    warm.finish(Request(1, PROMPT[:40], Sampling(20)))
+    assert warm.deltas[1][0].num_cached_tokens == 32
+    assert warm.drafts[1] == cold.drafts[1]
+
+
+@pytest.mark.parametrize("caching", [True, False])
+def test_drafts_agree_after_a_preemption(engine, caching):
+    requests = [Request(i, PROMPT[i : i + 20], Sampling(60)) for i in range(4)]
+    roomy, tight = engine(1), engine(1, num_gpu_blocks_override=12, enable_prefix_caching=caching)
+    roomy.finish(*requests)
+    tight.finish(*requests)
+    assert tight.scheduler.stats().preemptions > 0
+    for i in range(4):
+        shared = roomy.drafts[i].keys() & tight.drafts[i].keys()
+        assert max(shared) > 70
+        assert all(tight.drafts[i][position] == roomy.drafts[i][position] for position in shared)
+
+
+def test_a_request_drafts_in_every_step_while_others_come_and_go(engine):
+    solo, busy = engine(), engine(max_num_batched_tokens=40)
+    solo.finish(Request(0, PROMPT[:5], narrow(150)))
+    busy.scheduler.add(Request(0, PROMPT[:5], narrow(150)))
+    most_drafting, beside_a_chunk = 0, False
+    for step in range(30):
+        if step in (2, 4, 5):
+            busy.scheduler.add(Request(step, PROMPT[step:], narrow(60, seed=step)))
+        runs = busy.step().runs
+        most_drafting = max(most_drafting, sum(run.max_drafts == 3 for run in runs))
+        beside_a_chunk |= runs[0].max_drafts == 3 and runs[-1].num_tokens > 1
+    busy.finish()
+    assert most_drafting == 4 and beside_a_chunk
+    assert busy.drafts[0] == solo.drafts[0]
+    assert all(busy.accepted(i) > 0 for i in (0, 2, 4, 5))
+
+
+def test_drafting_fades_out_under_load_and_comes_back():
+    engine = InProcess(SMOLLM2, quantization="wint8")
+    cycle = Tokenizer(locate(SMOLLM2)).encode(CYCLE)
+    cheap_rows, drafted = engine.runner.backend.cheap_rows, []
+    for request_id in range(16):
+        engine.scheduler.add(Request(request_id, cycle, Sampling(400)))
+        engine.step()
+        engine.step()
+        drafted.append(sum(engine.deltas[i][-1].num_drafted for i in range(request_id + 1)))
+    assert sum(drafted) > 0
+    assert all(count <= max(0, cheap_rows - load) for load, count in enumerate(drafted, 1))
+    for request_id in range(1, 16):
+        engine.scheduler.abort(request_id)
+    before = engine.accepted(0)
+    for _ in range(6):
+        engine.step()
+    assert engine.accepted(0) > before
+
+
+def test_attention_takes_its_key_ranges_from_the_op_in_every_pass(engine, monkeypatch):
+    calls, attention = [], PortableBackend.attention
+    update = PortableBackend.update_attn_mask_offsets
+
+    def spy_on_update(self, inputs, key_ranges):
+        update(self, inputs, key_ranges)
+        calls.append(("op", key_ranges))
+
+    def spy_on_attention(self, rows, *others):
+        calls.append(("attention", rows.key_ranges))
+        attention(self, rows, *others)
+
+    engine = engine(2, backend="portable")
+    engine.scheduler.add(Request(0, PROMPT[:5], Sampling(9)))
+    engine.step()
+    monkeypatch.setattr(PortableBackend, "update_attn_mask_offsets", spy_on_update)
+    monkeypatch.setattr(PortableBackend, "attention", spy_on_attention)
+    engine.step()
+    head, target = calls[0][1], engine.runner.rows.key_ranges
+    draft_pass, target_pass = [("op", head), ("attention", head)], [("attention", target)] * 2
+    assert calls == [*draft_pass, *draft_pass, ("op", target), *target_pass]
+    assert head.read(2).tolist() == [0, 6]
+    assert target.read(6).tolist() == [0, 6, 0, 7, 0, 8]
+
+
+def test_warm_up_drafts_and_leaves_nothing_behind(engine, head_passes):
+    engine = engine(3, adaptive=True, backend="portable")
+    assert [drafting for _, drafting in head_passes] == [1, 1, 1, 0]
+    head_passes.clear()
+    engine.scheduler.add(Request(0, [0], Sampling(1)))
+    engine.step()
+    assert head_passes == []
+    assert engine.deltas[0][0].num_cached_tokens == 0

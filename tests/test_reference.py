@@ -1,0 +1,71 @@
+"""Logits against those that tests/reference/record.py took from transformers in float32."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fastdeploy_mtp import SamplingParams
+from fastdeploy_mtp.worker.scoring import all_logits
+from tests import tiny
+from tests.support import InProcess, run
+
+NO_DRAFTS = {"method": "none"}
+
+
+def recorded(name):
+    return np.load(Path(__file__).parent / "reference" / f"{name}.npz")
+
+
+def errors(runner, reference, mask):
+    offsets = reference["offsets"].tolist() if mask == "blocks" else None
+    logits = all_logits(runner, reference["token_ids"].tolist(), offsets)
+    ours = np.take_along_axis(logits, reference[f"{mask}_columns"].astype(int), axis=1)
+    return np.abs(ours - reference[f"{mask}_logits"])
+
+
+def tolerance(device):
+    """Mean error. The cpu back end keeps KV in fp16, and AVX-512 rounds activations to bf16."""
+    return {None: 1e-4, "plain": 5e-3, "avx2": 5e-3, "avx512": 4e-2}[device.get("cpu_isa")]
+
+
+@pytest.mark.parametrize("family", tiny.CONFIGS)
+def test_tiny_models(tmp_path, device, family):
+    runner = InProcess(tiny.write_model(tmp_path, family), **device).runner
+    for mask in ("causal", "blocks"):
+        assert errors(runner, recorded(family), mask).max() < 3 * tolerance(device)
+
+
+@pytest.mark.parametrize("family", tiny.CONFIGS)
+def test_tiny_models_in_wint8(tmp_path, device, family):
+    runner = InProcess(tiny.write_model(tmp_path, family), quantization="wint8", **device).runner
+    assert errors(runner, recorded(family), "causal").mean() < 0.06
+
+
+def test_smollm2(device):
+    runner = InProcess(tiny.SMOLLM2, speculative_config=NO_DRAFTS, **device).runner
+    for mask in ("causal", "blocks"):
+        error = errors(runner, recorded("smollm2"), mask)
+        assert error.mean() < tolerance(device)
+        assert error.max() < 30 * tolerance(device)
+
+
+def test_smollm2_chats_as_in_transformers(speculating):
+    reference = recorded("smollm2")
+    messages = [{"role": "user", "content": str(reference["chat_text"])}]
+    [result] = speculating.chat(messages, SamplingParams(temperature=0, max_tokens=24), False)
+    assert result.prompt_token_ids == reference["chat_prompt"].tolist()
+    assert result.outputs.token_ids == reference["chat_answer"].tolist()
+    assert result.metrics.num_accepted_tokens > 0
+
+
+def test_a_bidirectional_block_reaches_the_model_through_the_engine(speculating):
+    reference = recorded("smollm2")
+    prompt = {
+        "prompt_token_ids": reference["token_ids"][:70],
+        "attention_mask_offset": reference["offsets"][:70],
+    }
+    top = run(speculating, prompt, max_tokens=1, logprobs=3).outputs.logprobs[0].top
+    assert [token for token, _ in top] == reference["blocks_columns"][69, :3].tolist()
+    gaps = np.diff([logprob for _, logprob in top])
+    np.testing.assert_allclose(gaps, np.diff(reference["blocks_logits"][69, :3]), atol=0.1)
