@@ -46,7 +46,7 @@ def write_random_head(folder, model_folder):
     head = TrainableHead(model, np.ones(model.layer.hidden_size), context=512)
     rng = np.random.default_rng(1)
     # Large enough that attention, and so the head's cache, decides the drafts.
-    for name in ("qkv", "output"):
+    for name in ("copying_qkv", "free_qkv", "output"):
         parameter = head.parameters[name]
         parameter.set_value(rng.normal(0, 0.2, parameter.shape).astype(np.float32))
     token_ids = np.delete(np.arange(model.vocab_size), slice(40, 60))

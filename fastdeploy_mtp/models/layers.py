@@ -75,17 +75,26 @@ def cache_shape(shape: LayerShape, limits: Limits) -> CacheShape:
 
 class DecoderLayer:
     def __init__(
-        self, load: WeightLoader, prefix: str, activations: Activations, rope_table: Buffer
+        self,
+        load: WeightLoader,
+        prefix: str,
+        activations: Activations,
+        rope_table: Buffer,
+        joined: Buffer | None = None,
     ) -> None:
+        """Given `joined`, attention reads that, twice as wide and already normalised."""
         shape = load.shape
         hidden, attention, mlp = shape.hidden_size, f"{prefix}.self_attn", f"{prefix}.mlp"
         self._backend = load.backend
         self._activations = activations
         self._rope_table = rope_table
-        self._attention_norm = load.norm(f"{prefix}.input_layernorm")
+        self._attention_input = joined or activations.residual
+        self._attention_norm = None if joined else load.norm(f"{prefix}.input_layernorm")
         qkv = {"q": shape.query_size, "k": shape.kv_size, "v": shape.kv_size}
         self._qkv = load.matrix(
-            {f"{attention}.{part}_proj": size for part, size in qkv.items()}, hidden, shape.qkv_bias
+            {f"{attention}.{part}_proj": size for part, size in qkv.items()},
+            2 * hidden if joined else hidden,
+            shape.qkv_bias,
         )
         self._output = load.matrix(
             {f"{attention}.o_proj": hidden}, shape.query_size, shape.output_bias
@@ -100,7 +109,9 @@ class DecoderLayer:
     def store_kv(self, rows: Rows, cache: KVCache) -> None:
         """The first half of the layer: all that a row needs if only its K and V are wanted."""
         backend, x = self._backend, self._activations
-        backend.linear(rows.count, x.residual, self._qkv, x.qkv, norm=self._attention_norm)
+        backend.linear(
+            rows.count, self._attention_input, self._qkv, x.qkv, norm=self._attention_norm
+        )
         backend.rope_and_cache(rows, x.qkv, self._rope_table, cache)
 
     def attend_and_feed_forward(self, rows: Rows, cache: KVCache) -> None:

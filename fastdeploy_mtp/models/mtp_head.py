@@ -46,12 +46,12 @@ class MtpHead:
         self._projection = load.matrix({"projection": hidden_size}, 2 * hidden_size)
         self._activations = Activations(backend, shape, limits.rows)
         rope = filled_buffer(backend, Rope(config.rope_theta).table(limits.context, shape.head_dim))
-        self._layer = DecoderLayer(load, "layer", self._activations, rope)
+        self._joined = backend.buffer((limits.rows, 2 * hidden_size), "float32")
+        self._layer = DecoderLayer(load, "layer", self._activations, rope, self._joined)
         self._norm = load.norm("norm")
         self._lm_head = backend.matrix(lm_head[self.token_ids], int8=True)
         checkpoint.check_all_read()
 
-        self._joined = backend.buffer((limits.rows, 2 * hidden_size), "float32")
         self.hidden = backend.buffer((limits.sequences, hidden_size), "float32")
         self.logits = backend.buffer((limits.sequences, config.draft_vocab_size), "float32")
 
@@ -70,8 +70,8 @@ class MtpHead:
             self._hidden_norm,
             self._joined,
         )
-        backend.linear(rows.count, self._joined, self._projection, residual)
         self._layer.store_kv(rows, cache)
+        backend.linear(num_drafting, self._joined, self._projection, residual)
         self._layer.attend_and_feed_forward(dataclasses.replace(rows, count=num_drafting), cache)
         backend.rms_norm(num_drafting, residual, self._norm, self.hidden)
         backend.linear(num_drafting, self.hidden, self._lm_head, self.logits)

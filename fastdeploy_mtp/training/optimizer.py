@@ -11,7 +11,9 @@ _GAIN_RATE = 3.0  # relative to the matrices' learning rate
 
 
 class Muon:
-    def __init__(self, parameters: dict[str, paddle.Tensor]) -> None:
+    def __init__(self, parameters: dict[str, paddle.Tensor], slowed: dict[str, float]) -> None:
+        """`slowed` gives some matrices a fraction of the learning rate."""
+        self._slowed = slowed
         self._parameters = parameters
         self.state = {f"{name}.momentum": paddle.zeros(p.shape) for name, p in parameters.items()}
         gains = {name: p for name, p in parameters.items() if p.ndim == 1}
@@ -30,8 +32,9 @@ class Muon:
                 parameter.subtract_(momentum * paddle.rsqrt(variance + 1e-20) * rate)
             else:
                 direction = momentum.scale(_MOMENTUM).add_(gradient)
-                update = _orthogonalize(direction, learning_rate * max(parameter.shape) ** 0.5)
-                parameter.scale_(1 - learning_rate * _WEIGHT_DECAY).subtract_(update)
+                rate = learning_rate * self._slowed.get(name, 1.0)
+                update = _orthogonalize(direction, rate * max(parameter.shape) ** 0.5)
+                parameter.scale_(1 - rate * _WEIGHT_DECAY).subtract_(update)
             parameter.clear_gradient(False)
 
 

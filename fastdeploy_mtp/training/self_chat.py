@@ -5,6 +5,7 @@ The scheduler and the step runner work in this process, so the states never cros
 
 import dataclasses
 import random
+import string
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -56,7 +57,7 @@ class SelfChat:
         self._eos = read_generation_config(folder, model.vocab_size).eos_token_ids
         self._context = min(MAX_CONTEXT, model.max_position_embeddings)
         self._prompts = [self._encode_given(n, chat) for n, chat in enumerate(prompts or (), 1)]
-        self._topics = self._find_topics()
+        self._words = self._find_words()
         self._turns: dict[int, _Turn] = {}
 
         self._config = config = dataclasses.replace(
@@ -119,21 +120,28 @@ class SelfChat:
             index = number % len(self._prompts)
             self._answer(number, self._prompts[index], held_out=index % _HOLD_OUT_EVERY == 0)
             return
-        task = draw_task(random.Random(number), self._topics)
+        task = draw_task(random.Random(number), self._words)
+        held_out = number % _HOLD_OUT_EVERY == 0
+        if task.bare:
+            prompt = self._tokenizer.encode(task.opening.lstrip())
+            self._answer(number, prompt, held_out, task.max_tokens)
+            return
         mark = "\0"
         before_user_text = self._render(mark).partition(mark)[0]
         prompt = self._encode(before_user_text + task.opening) or self._encode("\n")
         sampling = Sampling(task.max_tokens, 1.0, top_p=0.95, min_tokens=task.min_tokens)
-        self._submit(2 * number, prompt, sampling, task, number % _HOLD_OUT_EVERY == 0)
+        self._submit(2 * number, prompt, sampling, task, held_out)
 
     def _answer_own_prompt(self, request_id: int, turn: _Turn, task: Task) -> None:
         written = self._tokenizer.decode(turn.token_ids[turn.prompt_length :])
         prompt = self._encode(self._render(task.opening + written + task.closing))
         self._answer(request_id // 2, prompt, turn.held_out)
 
-    def _answer(self, number: int, prompt: list[int], held_out: bool) -> None:
+    def _answer(
+        self, number: int, prompt: list[int], held_out: bool, length: int = _MAX_ANSWER_TOKENS
+    ) -> None:
         temperature = 0.0 if held_out else _ANSWER_TEMPERATURE
-        sampling = Sampling(_MAX_ANSWER_TOKENS, temperature, min_tokens=MIN_ANSWER_TOKENS)
+        sampling = Sampling(length, temperature, min_tokens=MIN_ANSWER_TOKENS)
         self._submit(2 * number + 1, prompt, sampling, None, held_out)
 
     def _submit(
@@ -166,8 +174,10 @@ class SelfChat:
             raise InputError(f"prompt {number} has {len(token_ids)} tokens; the limit is {limit}")
         return token_ids
 
-    def _find_topics(self) -> list[str]:
-        """The vocabulary's longer words, which reach every subject that the model knows."""
+    def _find_words(self) -> list[str]:
+        """The vocabulary's whole words, which reach every subject that the model knows."""
         pieces = (self._tokenizer.token_bytes(token) for token in range(self._tokenizer.size))
-        words = [p[1:].decode() for p in pieces if p[:1] == b" " and p[1:].isalpha() and len(p) > 6]
-        return [word for word in words if not word.endswith(("ly", "ed"))] or ["science"]
+        words = [
+            piece[1:].decode() for piece in pieces if piece[:1] == b" " and piece[1:].isalpha()
+        ]
+        return words or list(string.ascii_lowercase)

@@ -2,17 +2,21 @@
 
 import functools
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
 class Task:
-    """The model continues `opening` in the user's voice, then `closing` is appended."""
+    """The model continues `opening` in the user's voice, then `closing` is appended.
+
+    A `bare` opening is continued as plain text, with no template and no answer after it.
+    """
 
     opening: str
     closing: str = ""
     min_tokens: int = 4
     max_tokens: int = 48
+    bare: bool = False
 
 
 _WORDS = {
@@ -36,6 +40,8 @@ _WORDS = {
 }
 _article = functools.partial(Task, min_tokens=120, max_tokens=220)
 _WEIGHTED_TASKS = [
+    # Nothing but copying predicts these, so they teach the head to copy.
+    (8, Task("{phrase}{phrase}{phrase}", max_tokens=40, bare=True)),
     (2, Task("")),
     (3, Task("I have a question about {topic}. {ask}")),
     (2, Task("{ask}")),
@@ -55,11 +61,16 @@ _WEIGHTED_TASKS = [
 ]
 
 
-def draw_task(rng: random.Random, topics: list[str]) -> Task:
+def draw_task(rng: random.Random, vocabulary: list[str]) -> Task:
+    """`vocabulary` holds the tokenizer's whole words, in its own order."""
     weights, tasks = zip(*_WEIGHTED_TASKS, strict=True)
     task = rng.choices(tasks, weights)[0]
-    topic = rng.choice(topics)
+    topic = max(rng.choices(vocabulary, k=3), key=len)
     words = {name: rng.choice(each.split("|")).format(topic=topic) for name, each in _WORDS.items()}
     words.update(topic=topic, number=str(rng.choice([rng.randint(2, 20), 5 * rng.randint(2, 60)])))
-    opening, closing = task.opening.format(**words), task.closing.format(**words)
-    return Task(opening, closing, task.min_tokens, task.max_tokens)
+    # Half of the words come from the common end of the vocabulary.
+    phrase = [
+        rng.choice(rng.choice([vocabulary, vocabulary[:1500]])) for _ in range(rng.randint(3, 12))
+    ]
+    words["phrase"] = "".join(f" {word}" for word in phrase) + rng.choice(["", "", ",", ".", "\n"])
+    return replace(task, opening=task.opening.format(**words), closing=task.closing.format(**words))

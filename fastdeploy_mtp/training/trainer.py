@@ -10,16 +10,19 @@ from safetensors.numpy import save
 
 from fastdeploy_mtp.models.config import ModelConfig
 from fastdeploy_mtp.models.head_files import write_whole
+from fastdeploy_mtp.training.copying import wire_for_copying
 from fastdeploy_mtp.training.corpus import Chat, read_tensors
 from fastdeploy_mtp.training.head import TrainableHead, Unroll
 from fastdeploy_mtp.training.optimizer import Muon
 from fastdeploy_mtp.training.self_chat import MAX_CONTEXT
 
-RECIPE = "KL and state regression against the target, unrolled, Muon"
+RECIPE = "wired for copying, then KL and state regression against the target, with Muon"
 REPORTED_DEPTHS = 4
 _DRAFT_VOCAB_SIZE = 16384
 _BATCH_ROWS = 1024
 _LEARNING_RATE = 7e-4
+# At the full rate, early noise erases the wiring for copying.
+_SLOWED = {"copying_qkv": 0.1, "output": 0.1}
 _WARM_UP_STEPS = 10
 # A sharper teacher puts the effort into its likeliest token, which is what a draft must match.
 _TEACHER_TEMPERATURE = 0.7
@@ -38,7 +41,6 @@ class Trainer:
     ) -> None:
         self._chats = chats
         self._embeddings, self._lm_head = embeddings, lm_head
-        self._template_length = _common_prefix_length(chats)
 
         counts = np.bincount(
             np.concatenate([c.token_ids for c in chats]), minlength=model.vocab_size
@@ -52,7 +54,8 @@ class Trainer:
         self._state_variance = float(sample.var(axis=0).mean())
         output_gain = np.full(sample.shape[1], np.sqrt(np.square(sample).mean()))
         self.head = TrainableHead(model, output_gain, MAX_CONTEXT + REPORTED_DEPTHS)
-        self._optimizer = Muon(self.head.parameters)
+        wire_for_copying(self.head, embeddings, chats)
+        self._optimizer = Muon(self.head.parameters, _SLOWED)
         self._unseen: list[int] = []
 
     def step(self, number: int, fraction_done: float) -> tuple[int, float]:
@@ -119,8 +122,9 @@ class Trainer:
             self._unseen = self._unseen or rng.permutation(len(self._chats)).tolist()
             chat = self._chats[self._unseen.pop()]
             answer = chat.answer_start - 1
+            template = _common_prefix_length(chat, self._chats[rng.integers(len(self._chats))])
             chats.append(chat)
-            firsts.append(answer if rng.random() < 0.5 else min(answer, self._template_length))
+            firsts.append(answer if rng.random() < 0.5 else min(answer, template))
         return chats, firsts
 
     def _lay_out(
@@ -165,7 +169,6 @@ def _floats(values: np.ndarray) -> paddle.Tensor:
     return paddle.to_tensor(values.astype(np.float32))
 
 
-def _common_prefix_length(chats: Sequence[Chat]) -> int:
-    shortest = min(len(chat.token_ids) for chat in chats)
-    beginnings = np.stack([chat.token_ids[:shortest] for chat in chats])
-    return int(np.cumprod((beginnings == beginnings[0]).all(axis=0)).sum())
+def _common_prefix_length(first: Chat, second: Chat) -> int:
+    shortest = min(len(first.token_ids), len(second.token_ids))
+    return int(np.cumprod(first.token_ids[:shortest] == second.token_ids[:shortest]).sum())
