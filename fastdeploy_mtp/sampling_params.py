@@ -10,6 +10,8 @@ from fastdeploy_mtp.errors import InputError
 
 MAX_LOGPROBS = 20
 MAX_CHOICES = 128
+# Every token is checked against them, on a thread that other requests share.
+MAX_STOP_STRINGS, MAX_STOP_LENGTH = 64, 256
 _INT32_MAX = 2**31 - 1
 
 
@@ -47,6 +49,11 @@ class SamplingParams:
             isinstance(text, str) and text for text in self.stop_strings
         ):
             raise InputError("stop must be a non-empty string or a list of them")
+        lengths = [len(text) for text in self.stop_strings]
+        if len(lengths) > MAX_STOP_STRINGS or max(lengths, default=0) > MAX_STOP_LENGTH:
+            raise InputError(
+                f"stop takes up to {MAX_STOP_STRINGS} strings of up to {MAX_STOP_LENGTH} characters"
+            )
         if not isinstance(self.stop_token_ids, Sequence | None):
             raise InputError("stop_token_ids must be a list of token ids")
         if not isinstance(self.logit_bias, Mapping | None):

@@ -10,6 +10,7 @@ import subprocess
 
 import pytest
 
+from fastdeploy_mtp import SamplingParams
 from fastdeploy_mtp.ipc.messages import Request, Sampling
 from fastdeploy_mtp.training.corpus import Corpus
 from tests import tiny
@@ -29,7 +30,7 @@ def test_complete_streams_text_and_reports_speed():
     assert len(done.stderr.splitlines()) == 2
 
 
-def test_chat_remembers_earlier_turns():
+def test_chat_remembers_earlier_turns(plain):
     keyboard, terminal = pty.openpty()
     os.write(keyboard, b"My name is Zelda.\nWhat is my name?\n\x04")
     flags = ["--model", tiny.SMOLLM2, "--temperature", "0", "--max-tokens", "20"]
@@ -37,7 +38,12 @@ def test_chat_remembers_earlier_turns():
     os.close(keyboard)
     os.close(terminal)
     assert done.returncode == 0
-    assert "Zelda" in done.stdout.split("> ")[2]
+    first, second = (answer[:-1] for answer in done.stdout.split("> ")[1:3])
+    turns = [("user", "My name is Zelda."), ("assistant", first), ("user", "What is my name?")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    params = SamplingParams(temperature=0, max_tokens=20)
+    remembering, forgetting = plain.chat([messages, messages[-1:]], params, use_tqdm=False)
+    assert second == remembering.outputs.text != forgetting.outputs.text
 
 
 def test_errors_are_one_line(tmp_path):

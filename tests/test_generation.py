@@ -83,6 +83,14 @@ def test_min_tokens_holds_off_eos_and_stop_strings(speculating):
     assert text == " three four five six one two three four"
 
 
+def test_a_stop_string_may_be_a_special_token(speculating):
+    options = {"logit_bias": {1: 100}, "max_tokens": 3}
+    silent = run(speculating, "a", **options).outputs
+    stopped = run(speculating, "a", **options, stop="<|im_start|>").outputs
+    assert (silent.text, silent.token_ids, silent.finish_reason) == ("", [1, 1, 1], "length")
+    assert (stopped.text, stopped.token_ids, stopped.finish_reason) == ("", [1], "stop")
+
+
 def test_randomness_belongs_to_the_choice(plain, speculating):
     seeded = SamplingParams(temperature=1, seed=42, max_tokens=24, n=2)
     unseeded = SamplingParams(temperature=1, max_tokens=24)
@@ -196,6 +204,7 @@ def test_a_bidirectional_block_under_speculation_and_the_prefix_cache(plain, spe
         ("a", {"max_tokens": 0}, "max_tokens"),
         ("a", {"logprobs": True}, "logprobs"),
         ("a", {"stop": [""]}, "stop"),
+        ("a", {"stop": ["x"] * 65}, "stop takes up to 64"),
     ],
     ids=lambda value: ascii(value)[:30],
 )

@@ -104,9 +104,14 @@ def test_edits_count_the_prompt_the_output_and_the_drafts():
         stop_token_ids=frozenset([9]),
     )
     sequence = SequenceState(Admission(Request(0, [1, 2], sampling), [2, 3]))
-    assert [part.tolist() for part in sequence.sample_spec([3]).edits] == [
-        [1, 2, 3, 7, 9],
-        [2, 2, 2, 1, 1],
-        [0, 9.25, -1, -3, -np.inf],
-    ]
-    assert 9 not in sequence.sample_spec([3, 3]).edits.columns
+
+    def edits(drafts):
+        entries = zip(*sequence.sample_spec(drafts).edits, strict=True)
+        return {
+            token: (penalty, bias) for token, penalty, bias in entries if (penalty, bias) != (1, 0)
+        }
+
+    settled = {1: (2, 0), 2: (2, 9.25), 7: (1, -3)}
+    assert edits([3, 5]) == {**settled, 3: (2, -1), 5: (2, -0.75)}
+    assert edits([3]) == {**settled, 3: (2, -1), 9: (1, -np.inf)}
+    assert edits([]) == {**settled, 3: (2, -0.75), 9: (1, -np.inf)}

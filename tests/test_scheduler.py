@@ -93,6 +93,18 @@ def test_drafts_shrink_rather_than_preempt():
     assert scheduler.stats().preemptions == 0
 
 
+def test_a_block_as_wide_as_the_step_does_not_wait_for_others_to_finish():
+    scheduler, worker = make_scheduler(99, max_num_batched_tokens=32), SlotKeeper(random.Random(0))
+    scheduler.add(Request(0, [0], Sampling(500)))
+    scheduler.add(Request(1, [1] * 32, Sampling(1), [31] * 32))
+    scheduler.add(Request(2, [0], Sampling(1)))
+    served = []
+    for _ in range(3):
+        plan = scheduler.schedule()
+        served.append([delta.request_id for delta in scheduler.commit(plan, worker.step(plan))])
+    assert served == [[0], [1], [0, 2]]
+
+
 def test_nothing_after_a_stop_token_is_kept_or_cached():
     scheduler = make_scheduler(4)
     scheduler.add(Request(0, [0] * 13, Sampling(10, stop_token_ids=frozenset([7]))))

@@ -85,7 +85,8 @@ def test_health_and_models(server, client):
 
 
 def test_chat_fits_the_clients_types(client):
-    reply = chat(client, max_tokens=12, n=2, temperature=0.7, seed=1, logprobs=True, top_logprobs=2)
+    options = {"max_tokens": 12, "n": 2, "temperature": 0.7, "seed": 1, "top_logprobs": 2}
+    reply = chat(client, **options, logprobs=True, extra_body={"min_tokens": 12})
     ChatCompletion.model_validate(reply.to_dict())
     assert reply.usage.completion_tokens == 24
     assert reply.usage.completion_tokens_details.accepted_prediction_tokens > 0
@@ -141,6 +142,8 @@ def test_nulls_are_absent_and_max_completion_tokens_wins(client):
         ({"temperature": -1}, "temperature"),
         ({"temperature": "hot"}, "temperature"),
         ({"top_logprobs": 2}, "top_logprobs"),
+        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        ({"max_completion_tokens": 0}, "max_completion_tokens"),
         ({"logit_bias": {"x": 1}}, "logit_bias"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user"}]}, "content"),

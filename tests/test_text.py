@@ -3,7 +3,7 @@ import random
 
 import pytest
 from tokenizers import Tokenizer as RawTokenizer
-from tokenizers import decoders, models, pre_tokenizers
+from tokenizers import decoders, models
 
 from fastdeploy_mtp import InputError
 from fastdeploy_mtp.models.files import locate
@@ -50,11 +50,13 @@ def test_any_tokens_decode_as_they_would_all_at_once(tokenizer):
         assert "".join(detokenize(tokenizer, end, token_ids)) == tokenizer.decode(token_ids)
 
 
-def test_sentencepiece_spaces_survive(tmp_path):
-    raw = RawTokenizer(models.WordLevel({"▁a": 0, "▁b": 1, "c": 2}, unk_token="c"))
-    raw.pre_tokenizer, raw.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+def test_sentencepiece_spaces_and_byte_fallback(tmp_path):
+    pieces = [f"<0x{byte:02X}>" for byte in range(256)] + ["▁a", "b"]
+    raw = RawTokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
+    raw.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
     raw.save(str(tmp_path / "tokenizer.json"))
-    assert detokenize(Tokenizer(tmp_path), [0], [1, 2, 0, 0]) == [" b", "c", " a", " a"]
+    texts = detokenize(Tokenizer(tmp_path), list("鹦鹉".encode()), [256, *"🦜".encode(), 257, 256])
+    assert texts == [" a", "", "", "", "🦜", "b", " a"]
 
 
 def cut_at_stops(stops, pieces):
@@ -103,6 +105,7 @@ def test_templates_run_in_a_sandbox(tmp_path, tokenizer):
 
 
 PROMPTS = ["Où est la gare?", 'Say "hi", twice']
+ANSWERED = [*user(PROMPTS[1]), {"role": "assistant", "content": "hi hi"}]
 JSON_LINES = [json.dumps({"prompt": PROMPTS[0]}), json.dumps({"turns": [PROMPTS[1], "more"]})]
 
 
@@ -114,7 +117,7 @@ JSON_LINES = [json.dumps({"prompt": PROMPTS[0]}), json.dumps({"turns": [PROMPTS[
         ("a.txt", ["", PROMPTS[0] + " ", "", PROMPTS[1], ""]),
         ("a.jsonl", JSON_LINES),
         ("a.txt", JSON_LINES),
-        ("a.json", json.dumps([PROMPTS[0], {"messages": user(PROMPTS[1])}], indent=1).split("\n")),
+        ("a.json", json.dumps([PROMPTS[0], {"messages": ANSWERED}], indent=1).split("\n")),
     ],
 )
 def test_prompt_files_as_people_save_them(tmp_path, encoding, newline, name, lines):
@@ -126,3 +129,6 @@ def test_a_bad_line_of_prompts_is_named(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"prompt": "a"}\n\n{"text": "b"}')
     with pytest.raises(InputError, match="line 3"):
         read_prompts(tmp_path / "a.jsonl")
+    (tmp_path / "a.json").write_text("[ ]")
+    with pytest.raises(InputError, match="no prompts"):
+        read_prompts(tmp_path / "a.json")

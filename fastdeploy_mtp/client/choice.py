@@ -22,7 +22,7 @@ class Choice:
         self.request = request
         self._prompt = prompt
         self._prompt_index = prompt_index
-        self._detokenizer = Detokenizer(tokenizer, prompt.token_ids)
+        self._detokenizer = Detokenizer(tokenizer, prompt.token_ids, stop_strings)
         self._stop_strings = StopStrings(stop_strings)
         self._metrics = RequestMetrics(arrival_time=time.time())
         self._arrived = time.monotonic()

@@ -60,6 +60,8 @@ class Generation:
             while self._open:
                 if piece := self._advance(*await events.get()):
                     yield piece
+                if not events.empty():
+                    await asyncio.sleep(0)  # A backlog must not keep the loop from other streams.
         finally:
             self._connection.abort(self._open)
 

@@ -37,15 +37,10 @@ class RequestBuilder:
     def __init__(self, folder: Path, vocab_size: int, config: EngineConfig) -> None:
         self.tokenizer = Tokenizer(folder)
         self._template = ChatTemplate(folder, self.tokenizer)
-        self._generation = read_generation_config(folder, vocab_size)
+        self._generation = read_generation_config(folder, vocab_size, self._template.eos_token_id)
         self._vocab_size = vocab_size
         self._max_step_rows = config.max_num_batched_tokens
         self._eos_token_ids = self._generation.eos_token_ids
-        tokenizer_eos = self.tokenizer.special_ids.get(
-            self._template.named_tokens.get("eos_token", "")
-        )
-        if not self._eos_token_ids and tokenizer_eos is not None:
-            self._eos_token_ids = frozenset(self._token_ids("eos_token", [tokenizer_eos]))
 
     def chat_prompt(self, messages: Sequence[Message], cache_salt: str | None = None) -> Prompt:
         text, token_ids = self._template.encode(messages)

@@ -44,7 +44,7 @@ class RequestState:
             return length
         return self._cuts[bisect_right(self._cuts, length) - 1]
 
-    def _cut_at_or_after(self, length: int) -> int:
+    def cut_at_or_after(self, length: int) -> int:
         return length if length >= self._cuts[-1] else self._cuts[bisect_left(self._cuts, length)]
 
     def block_key(self, index: int) -> bytes | None:
@@ -56,7 +56,7 @@ class RequestState:
         keys = self._block_keys
         while len(keys) <= index:
             start = len(keys) * self._block_size
-            end = self._cut_at_or_after(start + self._block_size)
+            end = self.cut_at_or_after(start + self._block_size)
             if end >= len(self.token_ids):
                 return None
             offsets = (self.request.attention_mask_offset or [])[start:end]

@@ -29,6 +29,7 @@ class Scheduler:
         self._running: dict[int, RequestState] = {}
         self._released: list[int] = []
         self._preemptions = 0
+        self._rows_promised = 0  # to a bidirectional block that did not fit the last step
 
     @property
     def has_work(self) -> bool:
@@ -50,12 +51,13 @@ class Scheduler:
         """Rows go to decoding requests, then to prompts, then to drafts."""
         rows = self._config.max_num_batched_tokens
         preemptions = self._preemptions
-        decoding = self._make_room_to_decode()[:rows]
+        promised, self._rows_promised = self._rows_promised, 0
+        decoding = self._make_room_to_decode()[: rows - promised]
         runs = [self._run(state, 1) for state in decoding]
         rows -= len(runs)
 
         # A long prompt must not switch speculation off, nor speculation starve the prompt.
-        kept_for_drafts = min(len(decoding) * self._max_drafts, rows // 2)
+        kept_for_drafts = min(len(decoding) * self._max_drafts, rows // 2, rows - promised)
         chunks, admitted = self._prefill(rows - kept_for_drafts, preemptions == self._preemptions)
         rows -= sum(chunk.num_tokens for chunk in chunks)
 
@@ -107,8 +109,10 @@ class Scheduler:
             if end > state.num_computed:
                 chunks.append(self._run(state, end - state.num_computed))
                 rows -= end - state.num_computed
+            else:
+                self._rows_promised = state.cut_at_or_after(end + 1) - end
             if end < len(state.token_ids):
-                break  # Nothing overtakes a prompt, so a wide bidirectional block gets its turn.
+                break
         return chunks, admitted
 
     def _admit(self) -> RequestState | None:

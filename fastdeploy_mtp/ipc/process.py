@@ -38,14 +38,14 @@ class Channel:
             socket.reconnect_ivl = 10
             attach = socket.connect if socket is self._sender else socket.bind
             attach(f"ipc://{folder}/{name}")
-        self._send_lock = threading.Lock()
-        self._encoder = msgspec.msgpack.Encoder()
+        # Reentrant: collecting a dropped stream sends its abort, and can happen during a send.
+        self._send_lock = threading.RLock()
         self._decoder = msgspec.msgpack.Decoder(incoming)
 
     def send(self, message: Message) -> None:
         with self._send_lock:
             if not self._sender.closed:
-                self._sender.send(self._encoder.encode(message))
+                self._sender.send(msgspec.msgpack.encode(message))
 
     def receive(self) -> Any:
         return self._decoder.decode(self.receiver.recv())

@@ -68,7 +68,9 @@ def locate(model: str, *, weights: bool = True) -> Path:
 
 def _is_complete(folder: Path) -> bool:
     shards = read_json(folder / WEIGHT_INDEX, required=False).get("weight_map", {}).values()
-    needed = {"config.json", "tokenizer.json", *(shards or ["model.safetensors"])}
+    needed = {"config.json", *(shards or ["model.safetensors"])}
+    if "base_fingerprint" not in read_json(folder / "config.json", required=False):  # not a head
+        needed.add("tokenizer.json")
     return all((folder / name).exists() for name in needed)
 
 

@@ -31,11 +31,12 @@ class ChatTemplate:
             **read_json(folder / "tokenizer_config.json", required=False),
         }
         self.source = _find_source(folder, settings)
-        self.named_tokens = {
+        self._named_tokens = {
             name: token["content"] if isinstance(token, dict) else token
             for name, token in settings.items()
             if name.endswith("_token") and isinstance(token, str | dict)
         }
+        self.eos_token_id = tokenizer.special_ids.get(self._named_tokens.get("eos_token", ""))
 
     @functools.cached_property
     def _template(self) -> jinja2.Template:
@@ -81,7 +82,7 @@ class ChatTemplate:
     def _render(self, messages: list[dict[str, str]]) -> str:
         try:
             return self._template.render(
-                messages=messages, add_generation_prompt=True, **self.named_tokens
+                messages=messages, add_generation_prompt=True, **self._named_tokens
             )
         except (jinja2.TemplateError, TypeError, LookupError) as error:
             raise InputError(f"the model's chat template failed: {error}") from None

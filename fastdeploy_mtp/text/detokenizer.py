@@ -1,37 +1,35 @@
 """Turns tokens into text one at a time, holding back whatever may yet change."""
 
+import codecs
 from collections.abc import Sequence
 
 from fastdeploy_mtp.text.tokenizer import Tokenizer
 
-_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
-_CONTEXT_TOKENS = 5
-# A character has at most four bytes, so a longer run of broken text will never mend.
-_MAX_HELD_TOKENS = 8
+_MOST_BYTES_IN_A_CHARACTER = 4
 
 
 class Detokenizer:
-    """Decodes each token beside those before it, which decide its leading space."""
+    """Special tokens give no text, unless a stop string needs them in order to match."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt_token_ids: Sequence[int]) -> None:
-        self._decode = tokenizer.decode
-        self._window = list(prompt_token_ids[-_CONTEXT_TOKENS:])
-        self._sent = len(self._decode(self._window).rstrip(_REPLACEMENT))
-        self._num_context = len(self._window)
+    def __init__(
+        self, tokenizer: Tokenizer, prompt_token_ids: Sequence[int], stops: Sequence[str] = ()
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._silent = {
+            token_id
+            for text, token_id in tokenizer.special_ids.items()
+            if not any(text in stop for stop in stops)
+        }
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        # The prompt may end in the middle of a character.
+        for token_id in prompt_token_ids[-_MOST_BYTES_IN_A_CHARACTER:]:
+            self.push(token_id)
 
     def push(self, token_id: int) -> str:
         """The text that this token completes. An unfinished character is never returned."""
-        self._window.append(token_id)
-        text = self._decode(self._window)
-        whole = text.rstrip(_REPLACEMENT)
-        if len(self._window) - self._num_context > _MAX_HELD_TOKENS:
-            whole = max(whole, text[:-3], key=len)
-        fresh, self._sent = whole[self._sent :], max(self._sent, len(whole))
-        if fresh and whole == text:
-            self._window = self._window[self._num_context :]
-            self._num_context = len(self._window)
-            self._sent = len(self._decode(self._window))
-        return fresh
+        if token_id in self._silent:
+            return ""
+        return self._decoder.decode(self._tokenizer.token_bytes(token_id))
 
 
 class StopStrings:

@@ -14,7 +14,10 @@ class GenerationConfig:
     eos_token_ids: frozenset[int]
 
 
-def read_generation_config(folder: Path, vocab_size: int) -> GenerationConfig:
+def read_generation_config(
+    folder: Path, vocab_size: int, tokenizer_eos: int | None
+) -> GenerationConfig:
+    """The tokenizer's EOS counts only if neither config file names one."""
     path = folder / "generation_config.json"
     settings = read_json(path, required=False)
     try:
@@ -36,4 +39,6 @@ def read_generation_config(folder: Path, vocab_size: int) -> GenerationConfig:
             if type(token_id) is not int or not 0 <= token_id < vocab_size:
                 raise InputError(f"{source}: eos_token_id {token_id!r} is not in the vocabulary")
             eos_token_ids.add(token_id)
+    if not eos_token_ids and tokenizer_eos is not None and tokenizer_eos < vocab_size:
+        eos_token_ids.add(tokenizer_eos)
     return GenerationConfig(defaults, frozenset(eos_token_ids))

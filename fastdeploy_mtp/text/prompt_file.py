@@ -14,7 +14,7 @@ def read_prompts(path: Path) -> list[list[Message]]:
     text = read_text(path)
     lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1)]
     lines = [(number, line) for number, line in lines if line]
-    if not lines:
+    if not lines or "".join(text.split()) == "[]":
         raise InputError(f"{path} holds no prompts")
     suffix = path.suffix.lower()
     if suffix == ".json" and text.lstrip().startswith("["):
@@ -36,7 +36,15 @@ def _parse(text: str, place: str) -> Any:
 def _chat(entry: Any, place: str) -> list[Message]:
     if isinstance(entry, dict):
         if isinstance(entry.get("messages"), list):
-            return entry["messages"]
+            messages = entry["messages"]
+            # Fine-tuning data ends with the answer, which is no part of the prompt.
+            while (
+                messages
+                and isinstance(last := messages[-1], dict)
+                and last.get("role") == "assistant"
+            ):
+                messages.pop()
+            return messages
         turns = entry.get("turns")
         entry = turns[0] if isinstance(turns, list) and turns else entry.get("prompt")
     if not isinstance(entry, str) or not entry.strip():

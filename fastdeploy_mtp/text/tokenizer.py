@@ -17,6 +17,8 @@ class Tokenizer:
         self._tokenizer = self._load()
         added = self._tokenizer.get_added_tokens_decoder()
         self.special_ids = {token.content: index for index, token in added.items() if token.special}
+        self._added_ids = set(added)
+        self._is_byte_level = "ByteLevel" in str(self._tokenizer.decoder)
         longest_first = sorted(self.special_ids, key=len, reverse=True)
         self.special_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
@@ -54,10 +56,11 @@ class Tokenizer:
     def token_bytes(self, token_id: int) -> bytes:
         """What the token stands for, even if that is only part of a character."""
         piece = self._tokenizer.id_to_token(token_id) or ""
-        if isinstance(self._tokenizer.decoder, tokenizers.decoders.ByteLevel):
-            if all(character in _BYTE_OF_CHARACTER for character in piece):
-                return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
-        elif re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
+        if token_id in self._added_ids:
+            return piece.encode()
+        if self._is_byte_level and all(character in _BYTE_OF_CHARACTER for character in piece):
+            return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
+        if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
             return bytes.fromhex(piece[3:5])
         return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
 

@@ -15,7 +15,7 @@ from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.models.checkpoint import Checkpoint
 from fastdeploy_mtp.models.config import read_model_config
 from fastdeploy_mtp.models.files import locate
-from fastdeploy_mtp.models.head_files import HeadConfig, read_head_config, write_head
+from fastdeploy_mtp.models.head_files import HeadConfig, write_head
 from fastdeploy_mtp.models.llama import read_embeddings
 from fastdeploy_mtp.text.prompt_file import read_prompts
 from fastdeploy_mtp.training.corpus import Corpus, count_tokens
@@ -48,8 +48,10 @@ class TrainingRun:
         self._prompts = read_prompts(prompt_file) if prompt_file else None
         if self._prompts and len(self._prompts) < 2:
             raise InputError(f"{prompt_file} needs at least 2 prompts, as some are held out")
-        if (output / "config.json").exists():
-            read_head_config(output)  # Never write over a model's files.
+        is_ours = (self._state / "progress.json").exists()
+        for name in ("config.json", "model.safetensors"):
+            if (output / name).exists() and not is_ours:
+                raise InputError(f"training would replace {output / name}; choose another --output")
         self._folder = locate(config.model)
         self._model = read_model_config(self._folder)
         self._checkpoint = Checkpoint(self._folder)
@@ -76,6 +78,8 @@ class TrainingRun:
 
         if is_enough():
             return
+        if not corpus.select(held_out=True):
+            progress.chats_begun = 0  # The first chat is a held-out one.
         chat = SelfChat(
             self._config, self._folder, self._model, self._prompts, progress.chats_begun
         )

@@ -30,7 +30,7 @@ _MAX_ANSWER_TOKENS = 176
 _ANSWER_TEMPERATURE = 0.6
 _HOLD_OUT_EVERY = 30
 _BLOCK_SIZE = 16
-_POOL_TOKENS = 24_576
+_POOL_MEMORY_SHARE = 0.1  # Chats are short, and the corpus needs the room.
 
 
 @dataclass
@@ -54,23 +54,26 @@ class SelfChat:
         self.chats_begun = chats_begun
         self._tokenizer = Tokenizer(folder)
         self._template = ChatTemplate(folder, self._tokenizer)
-        self._eos = read_generation_config(folder, model.vocab_size).eos_token_ids
-        self._context = min(MAX_CONTEXT, model.max_position_embeddings)
-        self._prompts = [self._encode_given(n, chat) for n, chat in enumerate(prompts or (), 1)]
+        eos = self._template.eos_token_id
+        self._eos = read_generation_config(folder, model.vocab_size, eos).eos_token_ids
         self._words = self._find_words()
         self._turns: dict[int, _Turn] = {}
 
-        self._config = config = dataclasses.replace(
+        config = dataclasses.replace(
             config,
             speculative_config=SpeculativeConfig("none"),
-            max_model_len=self._context,
+            max_model_len=min(MAX_CONTEXT, model.max_position_embeddings),
             block_size=_BLOCK_SIZE,
-            num_gpu_blocks_override=_POOL_TOKENS // _BLOCK_SIZE,
+            gpu_memory_utilization=_POOL_MEMORY_SHARE,
         )
         self._runner, ready = load_runner(config)
+        self._context = ready.max_model_len
+        self._prompts = [self._encode_given(n, chat) for n, chat in enumerate(prompts or (), 1)]
         self._scheduler = Scheduler(config, ready.num_blocks, max_drafts=0)
         # Kept by slot, so that a prefix hit finds its states too.
-        self._hidden = np.zeros((_POOL_TOKENS, model.layer.hidden_size), np.float16)
+        self._hidden = np.zeros(
+            (ready.num_blocks * _BLOCK_SIZE, model.layer.hidden_size), np.float16
+        )
 
     def step(self, concurrency: int) -> list[Chat]:
         """Runs one engine step, and returns the chats that it completed."""

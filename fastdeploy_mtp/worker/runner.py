@@ -142,7 +142,7 @@ class StepRunner:
         chain = next_tokens[sampled.first_row : sampled.first_row + sampled.size]
         token_ids = [token for token in chain if token != REJECTED]
         sequence = self._sequences[run.request_id]
-        sequence.token_ids += token_ids
+        sequence.commit(token_ids)
         self._last_rows[run.request_id] = sampled.first_row + len(token_ids) - 1
         logprobs = None
         if (num_top := sequence.sampling.num_logprobs) is not None:

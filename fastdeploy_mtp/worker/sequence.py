@@ -4,10 +4,9 @@ import hashlib
 import struct
 from collections.abc import Sequence
 
-import numpy as np
-
-from fastdeploy_mtp.backend import LogitEdits, SampleSpec
+from fastdeploy_mtp.backend import SampleSpec
 from fastdeploy_mtp.ipc.messages import Admission
+from fastdeploy_mtp.worker.logit_edits import LogitEditor
 
 
 def noise_key(seed: int, choice: int, position: int) -> int:
@@ -23,11 +22,12 @@ class SequenceState:
         self.sampling = sampling = request.sampling
         self._num_prompt_tokens = len(request.prompt_token_ids)
         self._mask_offsets = request.attention_mask_offset or []
-        self._has_penalties = bool(
-            sampling.presence_penalty
-            or sampling.frequency_penalty
-            or sampling.repetition_penalty != 1
-        )
+        self._editor = LogitEditor(sampling, request.prompt_token_ids)
+        self._editor.commit(admission.output_token_ids)
+
+    def commit(self, token_ids: Sequence[int]) -> None:
+        self.token_ids += token_ids
+        self._editor.commit(token_ids)
 
     def last_visible(self, start: int, end: int) -> list[int]:
         given = self._mask_offsets[start:end]
@@ -37,8 +37,7 @@ class SequenceState:
         """How to sample the token that follows the committed ones and then `drafts`."""
         sampling = self.sampling
         position = len(self.token_ids) + len(drafts)
-        too_early_to_stop = position - self._num_prompt_tokens < sampling.min_tokens
-        needs_edits = self._has_penalties or sampling.logit_bias or too_early_to_stop
+        may_stop = position - self._num_prompt_tokens >= sampling.min_tokens
         return SampleSpec(
             sampling.temperature,
             sampling.top_p,
@@ -46,23 +45,5 @@ class SequenceState:
             sampling.top_k,
             noise_key(sampling.seed, sampling.choice, position) if sampling.temperature else 0,
             -1 if sampling.num_logprobs is None else sampling.num_logprobs,
-            self._edits(drafts, too_early_to_stop) if needs_edits else None,
+            self._editor.edits(drafts, may_stop),
         )
-
-    def _edits(self, drafts: Sequence[int], too_early_to_stop: bool) -> LogitEdits:
-        """Repetition counts the prompt too; presence and frequency count only the output."""
-        sampling = self.sampling
-        history = np.array([*self.token_ids, *drafts] if self._has_penalties else [], np.int32)
-        biased = np.array(list(sampling.logit_bias), np.int32)
-        banned = np.array(list(sampling.stop_token_ids) if too_early_to_stop else [], np.int32)
-        columns = np.unique(np.concatenate([history, biased, banned]))
-
-        seen = columns.searchsorted(history)
-        repetition = np.ones(len(columns), np.float32)
-        repetition[seen] = sampling.repetition_penalty
-        counts = np.bincount(seen[self._num_prompt_tokens :], minlength=len(columns))
-        biases = -sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
-        biases = biases.astype(np.float32)
-        biases[columns.searchsorted(biased)] += list(sampling.logit_bias.values())
-        biases[columns.searchsorted(banned)] = -np.inf
-        return LogitEdits(columns, repetition, biases)

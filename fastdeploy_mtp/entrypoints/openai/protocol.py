@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.sampling_params import SamplingParams
+from fastdeploy_mtp.sampling_params import MAX_LOGPROBS, SamplingParams
 
 # Clients send these unasked. At these values they change nothing; at others they are refused.
 _HARMLESS: dict[str, list[Any]] = {
@@ -80,9 +80,9 @@ class GenerationRequest(_Body):
 
 class ChatRequest(GenerationRequest):
     messages: list[dict[str, Any]]
-    max_completion_tokens: int | None = None
+    max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
-    top_logprobs: int = 0
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
 
     def sampling_params(self) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:
