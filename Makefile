@@ -11,8 +11,10 @@ OP_SOURCES := $(shell find custom_ops -type f)
 
 .PHONY: run test lint clean
 
+# Through the environment, so that neither make nor the shell rewrites the text.
+run: export QUESTION := $(value PROMPT)
 run: $(OPS)
-	$(BIN)/fastdeploy-mtp chat --model $(MODEL) --temperature 0 --max-tokens 200 "$(PROMPT)"
+	$(BIN)/fastdeploy-mtp chat --model $(MODEL) --temperature 0 --max-tokens 200 "$$QUESTION" </dev/null
 
 test: $(OPS) .venv/dev-tools
 	$(BIN)/pytest -q -rs

@@ -67,6 +67,8 @@ class EngineConfig:
     enable_prefix_caching: bool = option(True, "reuse the KV of prompts that begin alike")
 
     def __post_init__(self) -> None:
+        if not self.model.strip():
+            raise InputError("model is empty; give a Hugging Face name or a folder")
         for name, value in vars(self).items():
             if type(value) is int and value < 1:
                 raise InputError(f"{name} must be at least 1, not {value}")
@@ -93,7 +95,9 @@ class EngineConfig:
             try:
                 speculative = msgspec.json.decode(speculative)
             except msgspec.DecodeError as error:
-                raise InputError(f"speculative_config is not valid JSON: {error}") from None
+                raise InputError(
+                    f'speculative_config is not valid JSON such as {{"method": "mtp"}}: {error}'
+                ) from None
         if isinstance(speculative, Mapping):
             refuse_unknown("speculative_config key", speculative, _field_names(SpeculativeConfig))
             speculative = _plain_values(speculative)

@@ -14,7 +14,7 @@ from fastdeploy_mtp import SamplingParams
 from fastdeploy_mtp.ipc.messages import Request, Sampling
 from fastdeploy_mtp.training.corpus import Corpus
 from tests import tiny
-from tests.support import COMMAND, CYCLE, InProcess, fixed_drafts
+from tests.support import COMMAND, CYCLE, InProcess, fixed_drafts, run
 
 
 def command(*arguments, **options):
@@ -25,7 +25,9 @@ def test_complete_streams_text_and_reports_speed():
     flags = ["--model", tiny.SMOLLM2, "--temperature", "0", "--max-tokens", "12"]
     done = command("complete", *flags, "--no-enable-prefix-caching", input=CYCLE + "\n")
     assert done.stdout == " three four five six one two" * 2 + "\n"
-    per_step = re.search(r"12 tokens, [\d.]+ tokens/s, ([\d.]+) tokens per step", done.stderr)
+    per_step = re.search(
+        r"12 tokens \(the limit\), [\d.]+ tokens/s, ([\d.]+) tokens per", done.stderr
+    )
     assert float(per_step[1]) > 1
     assert len(done.stderr.splitlines()) == 2
 
@@ -44,6 +46,14 @@ def test_chat_remembers_earlier_turns(plain):
     params = SamplingParams(temperature=0, max_tokens=20)
     remembering, forgetting = plain.chat([messages, messages[-1:]], params, use_tqdm=False)
     assert second == remembering.outputs.text != forgetting.outputs.text
+
+
+def test_piped_input_comes_before_the_prompt_and_must_not_be_empty(plain):
+    flags = ["--model", tiny.SMOLLM2, "--temperature", "0", "--max-tokens", "8"]
+    done = command("complete", *flags, "The cat's name is", input="\ufeffThe cat is named Bob.\r\n")
+    expected = run(plain, "The cat is named Bob.\n\nThe cat's name is", max_tokens=8)
+    assert done.stdout == expected.outputs.text + "\n"
+    assert "the prompt is empty" in command("chat", *flags, input="").stderr
 
 
 def test_errors_are_one_line(tmp_path):

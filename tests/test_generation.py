@@ -65,13 +65,15 @@ def test_counts_equal_the_cap(speculating):
     ids=str,
 )
 def test_an_option_takes_effect_and_holds_at_every_draft_position(plain, speculating, options):
-    common = {"max_tokens": 48, "logprobs": 3, "seed": 3}
-    prompt = "one two three four five six one two"
-    result = run(speculating, prompt, **common, **options)
-    assert result.outputs == run(plain, prompt, **common, **options).outputs
-    assert result.metrics.num_accepted_tokens > 0
-    without = run(plain, prompt, **common, temperature=options.get("temperature", 0))
-    assert result.outputs.token_ids != without.outputs.token_ids
+    common = {"max_tokens": 24, "logprobs": 3, "seed": 3}
+    accepted, took_effect = 0, False
+    for prompt in (CYCLE, "The cat sat on the mat. The"):
+        result = run(speculating, prompt, **common, **options)
+        assert result.outputs == run(plain, prompt, **common, **options).outputs
+        without = run(plain, prompt, **common, temperature=options.get("temperature", 0))
+        accepted += result.metrics.num_accepted_tokens
+        took_effect |= result.outputs.token_ids != without.outputs.token_ids
+    assert accepted and took_effect
 
 
 def test_min_tokens_holds_off_eos_and_stop_strings(speculating):
@@ -127,7 +129,8 @@ def test_threads_share_an_engine_and_state_follows_the_request(plain, speculatin
         results = list(pool.map(lambda job: run(speculating, job[0], max_tokens=job[1]), jobs))
     for (prompt, max_tokens), result in zip(jobs, results, strict=True):
         assert result.outputs == run(plain, prompt, max_tokens=max_tokens).outputs
-    assert results[1].metrics.tokens_per_step > 1.5
+    alone = run(speculating, tokens[:20], max_tokens=80)
+    assert results[1].metrics.num_accepted_tokens == alone.metrics.num_accepted_tokens > 20
 
 
 def test_preemption_changes_nothing_and_abandoned_requests_free_their_blocks(plain):

@@ -187,5 +187,8 @@ def test_ctrl_c_with_a_stream_open_exits_after_a_bounded_drain():
         with client.completions.create(model="m", **ENDLESS, stream=True) as stream:
             next(stream)
             process.send_signal(signal.SIGINT)
-            process.wait(20)
+            with pytest.raises(openai.APIError, match="engine was closed"):
+                list(stream)
+        process.wait(20)
+        assert "Traceback" not in process.stderr.read()
         wait_until(lambda: not any(child.is_running() for child in children))

@@ -21,10 +21,18 @@ from fastdeploy_mtp.sampling_params import SamplingParams
 _ENGINE_OPTIONS = [field.name for field in dataclasses.fields(EngineConfig)]
 _TRAINING_OPTIONS = ["model", "backend", "cpu_isa", "num_threads", "quantization"]
 _SAMPLING_FLAGS = {
-    **dict.fromkeys(["temperature", "top_p", "min_p"], float),
-    **dict.fromkeys(["presence_penalty", "frequency_penalty", "repetition_penalty"], float),
-    **dict.fromkeys(["top_k", "seed", "max_tokens", "min_tokens"], int),
+    "temperature": (float, "0 is greedy (default: the model's, or 1)"),
+    "top_k": (int, "keep this many of the likeliest tokens"),
+    "top_p": (float, "keep the likeliest tokens that add up to this probability"),
+    "min_p": (float, "keep tokens with at least this share of the likeliest one's probability"),
+    "repetition_penalty": (float, "above 1, discourages tokens in the prompt or output"),
+    "presence_penalty": (float, "subtracted once from tokens already output"),
+    "frequency_penalty": (float, "subtracted for each time a token was output"),
+    "seed": (int, "fixes the output (default: random)"),
+    "max_tokens": (int, "(default: the rest of the context)"),
+    "min_tokens": (int, "nothing ends the answer within this many tokens"),
 }
+_FEW_POSITIONS = 1000
 _INTERRUPTED = 130
 
 
@@ -49,12 +57,12 @@ def _add_engine_flags(parser: argparse.ArgumentParser, names: Collection[str]) -
 
 
 def _add_prompt_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prompt", nargs="?", help="answer this and exit (default: read the input)")
+    parser.add_argument("prompt", nargs="?", help="answer this, after any piped input, and exit")
     group = parser.add_argument_group("sampling options")
-    for name, kind in _SAMPLING_FLAGS.items():
-        group.add_argument(_flag(name), type=kind)
+    for name, (kind, description) in _SAMPLING_FLAGS.items():
+        group.add_argument(_flag(name), type=kind, help=description)
     group.add_argument("--stop", action="append", help="a stop string; may be repeated")
-    group.add_argument("--ignore-eos", action="store_true")
+    group.add_argument("--ignore-eos", action="store_true", help="go on past the end of the answer")
 
 
 def _given(args: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:
@@ -96,9 +104,12 @@ def _train_mtp(args: argparse.Namespace) -> None:
     except KeyboardInterrupt:
         print("\nStopped. Run the same command again to resume.", file=sys.stderr)
         raise
-    print(f"Wrote the head to {args.output}. Greedy acceptance on held-out chats:")
-    for depth, rate in enumerate(acceptance, 1):
+    print(f"Wrote the head to {args.output}.")
+    print(f"Greedy acceptance at {acceptance.positions:,} held-out positions:")
+    for depth, rate in enumerate(acceptance.by_depth, 1):
         print(f"  depth {depth}: {rate:.1%}")
+    if acceptance.positions < _FEW_POSITIONS:
+        print("That is too few to trust. A larger --max-minutes continues this run.")
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -65,6 +65,9 @@ class LLM:
         self.close()
 
     def _prompts(self, given: Any) -> list[Prompt]:
+        if _is_chat(given):
+            raise InputError("these prompts are chat messages; pass them to chat()")
+        given = list(given) if isinstance(given, Iterator) else given
         given = given.tolist() if isinstance(given, np.ndarray) else given
         is_list = isinstance(given, Sequence) and not isinstance(given, str | bytes)
         is_batch = is_list and not (given and isinstance(given[0], Integral))

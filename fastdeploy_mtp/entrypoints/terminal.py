@@ -1,12 +1,14 @@
 """`fastdeploy-mtp chat` and `complete`: streams answers to the terminal."""
 
 import contextlib
+import select
 import sys
 from collections.abc import Iterator
 
 from fastdeploy_mtp.client.outputs import RequestOutput
 from fastdeploy_mtp.entrypoints.llm import LLM, Chats
 from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.models.files import decode_text
 from fastdeploy_mtp.sampling_params import SamplingParams
 
 
@@ -24,11 +26,16 @@ def complete(llm: LLM, params: SamplingParams, prompt: str | None) -> None:
 
 
 def _prompts(given: str | None) -> Iterator[str]:
-    """The given prompt, or all of a piped input, or each line that is typed."""
-    if given is not None:
-        yield given
-    elif not sys.stdin.isatty():
-        yield sys.stdin.read().removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\n")
+    """Piped input followed by the given prompt, or else each line that is typed."""
+    if given is not None or not sys.stdin.isatty():
+        # Beside a prompt, an idle pipe is one that was merely inherited.
+        is_piped = not sys.stdin.isatty() and (
+            given is None or select.select([sys.stdin], [], [], 0)[0]
+        )
+        piped = decode_text(sys.stdin.buffer.read(), "the input") if is_piped else ""
+        if not (text := "\n\n".join(filter(None, [piped.removesuffix("\n"), given]))):
+            raise InputError("the prompt is empty")
+        yield text
     else:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (gives input() line editing)
@@ -62,8 +69,10 @@ def _answer(llm: LLM, prompt: str | Chats, params: SamplingParams, may_go_on: bo
 
 def _summary(last: RequestOutput) -> str:
     metrics = last.metrics
+    cut_off = " (the limit)" if last.outputs.finish_reason == "length" else ""
     return (
-        f"[{metrics.num_output_tokens} tokens, {metrics.decode_tokens_per_second:.1f} tokens/s, "
+        f"[{metrics.num_output_tokens} tokens{cut_off}, "
+        f"{metrics.decode_tokens_per_second:.1f} tokens/s, "
         f"{metrics.tokens_per_step:.2f} tokens per step, {metrics.num_accepted_tokens} of "
         f"{metrics.num_draft_tokens} drafts accepted]"
     )

@@ -66,6 +66,8 @@ def read_model_config(folder: Path) -> ModelConfig:
 
 
 def _refuse_unsupported(settings: dict[str, Any]) -> None:
+    if "base_fingerprint" in settings:
+        raise ValueError('this is an MTP head; name it as "model" in speculative_config')
     if quantization := settings.get("quantization_config"):
         raise ValueError(
             f"checkpoints quantised with {name_quantization(quantization)} are not supported. "

@@ -22,16 +22,20 @@ _SETTINGS_FILES = [
 _GGUF_ADVICE = "GGUF is not supported. Use the model's safetensors release"
 
 
-def read_text(path: Path) -> str:
-    """Reads a file as editors save it: UTF-8 or UTF-16, with or without a BOM, any line ends."""
+def decode_text(data: bytes, source: str) -> str:
+    """Reads text as editors save it: UTF-8 or UTF-16, with or without a BOM, any line ends."""
     try:
-        data = path.read_bytes()
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{source} is not UTF-8 text: {error}") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return decode_text(path.read_bytes(), str(path))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text: {error}") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from fastdeploy_mtp.text.prompt_file import read_prompts
 from fastdeploy_mtp.training.corpus import Corpus, count_tokens
 from fastdeploy_mtp.training.progress import Progress, Stopwatch, deferred_interrupt, resume
 from fastdeploy_mtp.training.self_chat import SelfChat
-from fastdeploy_mtp.training.trainer import RECIPE, Trainer
+from fastdeploy_mtp.training.trainer import RECIPE, Acceptance, Trainer
 
 GENERATION_SHARE = 0.45
 _SAVE_SECONDS = 120
@@ -30,7 +30,7 @@ _MAX_CONCURRENCY = 32
 
 def train_head(
     config: EngineConfig, output: Path, prompt_file: Path | None, max_minutes: float
-) -> list[float]:
+) -> Acceptance:
     """Spends what is left of the budget, writes the head, and returns acceptance by depth."""
     if not 0 < max_minutes < math.inf:
         raise InputError(f"--max-minutes must be above 0, not {max_minutes}")
@@ -97,7 +97,7 @@ class TrainingRun:
             corpus.chats += chat.unfinished_chats()
             save()
 
-    def distil(self, seconds: float) -> list[float]:
+    def distil(self, seconds: float) -> Acceptance:
         progress, training = self._progress, self._corpus.select(held_out=False)
         trainer = Trainer(self._model, *read_embeddings(self._checkpoint, self._model), training)
         trainer.restore(self._state)
@@ -122,7 +122,7 @@ class TrainingRun:
                     save()
             save()
 
-        acceptance = trainer.acceptance_by_depth(self._corpus.select(held_out=True))
+        acceptance = trainer.evaluate(self._corpus.select(held_out=True))
         record = {
             "recipe": RECIPE,
             "prompts": "from a file" if self._prompts else "written by the model",
@@ -131,7 +131,7 @@ class TrainingRun:
             "trained_tokens": progress.trained_tokens,
             "steps": progress.steps,
             "minutes": round((progress.generation_seconds + progress.training_seconds) / 60, 1),
-            "held_out_acceptance_by_depth": [round(rate, 3) for rate in acceptance],
+            "held_out_acceptance_by_depth": [round(rate, 3) for rate in acceptance.by_depth],
         }
         is_local = Path(self._config.model).expanduser().is_dir()
         config = HeadConfig(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import paddle
@@ -33,6 +34,11 @@ _COMMON_TOKENS, _SAMPLED_TOKENS = 2048, 512
 _UNROLL_FROM = 0.7
 _DEPTH_DECAY = 0.5
 _WEIGHTS_FILE = "trainer.safetensors"
+
+
+class Acceptance(NamedTuple):
+    by_depth: list[float]  # the share of positions at which all drafts so far are right
+    positions: int
 
 
 class Trainer:
@@ -98,8 +104,7 @@ class Trainer:
         return (student - teacher) @ lm_head + (states - wanted) * regression, float(agreement)
 
     @paddle.no_grad()
-    def acceptance_by_depth(self, greedy_chats: Sequence[Chat]) -> list[float]:
-        """For each depth, the share of answer positions at which all drafts so far are right."""
+    def evaluate(self, greedy_chats: Sequence[Chat]) -> Acceptance:
         lm_head = _floats(self._lm_head[self.draft_token_ids])
         accepted, total = np.zeros(REPORTED_DEPTHS), 0
         for chat in greedy_chats:
@@ -112,7 +117,7 @@ class Trainer:
                 standing &= self.draft_token_ids[best] == chat.token_ids[targets[depth] + 1]
                 accepted[depth] += standing.sum()
             total += len(standing)
-        return (accepted / total).tolist()
+        return Acceptance((accepted / total).tolist(), total)
 
     def _next_batch(self, rng: np.random.Generator) -> tuple[list[Chat], list[int]]:
         """Chats, and the first row to train on in each. User turns count half the time."""

@@ -94,6 +94,6 @@ def _count_blocks(config: EngineConfig, limits: Limits, block_bytes: int, availa
         raise InputError(
             f"{num_blocks:,} KV blocks need {num_blocks * block_bytes // _MEGABYTE:,} MiB, but "
             f"{available // _MEGABYTE:,} MiB is available. Lower num_gpu_blocks_override or "
-            "block_size, or use quantization wint8"
+            "free some memory"
         )
     return num_blocks

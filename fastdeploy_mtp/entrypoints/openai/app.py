@@ -133,10 +133,10 @@ async def _collect_unless_client_leaves(
         leaving.cancel()
 
 
-async def _error_response(_: Request, error: Exception) -> Response:
+async def _error_response(http: Request, error: Exception) -> Response:
     status, message, param = 503 if isinstance(error, EngineError) else 400, str(error), None
     if isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
+        status, message = error.status_code, f"{http.method} {http.url.path}: {error.detail}"
     elif isinstance(error, RequestValidationError):
         problem = error.errors()[0]
         path = [str(part) for part in problem["loc"][1:]]

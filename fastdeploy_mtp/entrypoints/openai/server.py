@@ -1,11 +1,13 @@
 """Runs the OpenAI-compatible server."""
 
+import asyncio
 import logging
 import signal
 import socket
 import sys
 
 import uvicorn
+from fastapi import FastAPI
 
 from fastdeploy_mtp.client.engine import EngineClient
 from fastdeploy_mtp.config import EngineConfig
@@ -16,6 +18,21 @@ _DRAIN_SECONDS = 5
 logger = logging.getLogger("fastdeploy_mtp")
 
 
+class _DrainingServer(uvicorn.Server):
+    """Closes the engine after the drain, so that requests still open end with a proper error."""
+
+    def __init__(self, app: FastAPI, engine: EngineClient) -> None:
+        last_resort = _DRAIN_SECONDS + 2  # for clients that have stopped reading
+        super().__init__(
+            uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=last_resort)
+        )
+        self._engine = engine
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(_DRAIN_SECONDS, self._engine.close)
+        await super().shutdown(sockets)
+
+
 def serve(config: EngineConfig, host: str, port: int, model_name: str | None) -> None:
     # uvicorn raises the signal again once it has drained; the engine must still be closed then.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -24,13 +41,10 @@ def serve(config: EngineConfig, host: str, port: int, model_name: str | None) ->
         engine = EngineClient(config)
         try:
             app = create_app(engine, model_name or config.model)
-            options = uvicorn.Config(
-                app, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS
-            )
             listener.listen()
             shown_host = f"[{host}]" if ":" in host else host
             logger.info("Serving on http://%s:%d", shown_host, listener.getsockname()[1])
-            uvicorn.Server(options).run([listener])
+            _DrainingServer(app, engine).run([listener])
         finally:
             engine.close()
 
