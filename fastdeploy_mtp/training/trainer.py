@@ -127,7 +127,7 @@ class Trainer:
             self._unseen = self._unseen or rng.permutation(len(self._chats)).tolist()
             chat = self._chats[self._unseen.pop()]
             answer = chat.answer_start - 1
-            template = _common_prefix_length(chat, self._chats[rng.integers(len(self._chats))])
+            template = _common_prefix_length(chat, self._chats[int(rng.integers(len(self._chats)))])
             chats.append(chat)
             firsts.append(answer if rng.random() < 0.5 else min(answer, template))
         return chats, firsts
