@@ -1,6 +1,7 @@
 """The CPU back end: our vector kernels, called as Paddle custom ops."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import weakref
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from fastdeploy_mtp import host, native, ops
+from fastdeploy_mtp import host, native
 from fastdeploy_mtp.backend import Buffer, CacheShape, MaskInputs, Norm, Rows, Samples, SampleSpec
 from fastdeploy_mtp.config import EngineConfig, refuse_unknown
 from fastdeploy_mtp.errors import InputError
@@ -85,6 +86,8 @@ class CpuBackend:
         self._isa = ISAS.index(isa)
         self._arena = np.empty(0, np.uint8)
         self._sampler = _SamplerInputs(self, rows=1, edits=1)
+        self._mask_passes: dict[MaskInputs, tuple[Callable[[], None], np.ndarray]] = {}
+        self._recordings: dict[tuple[object, ...], Callable[[], None]] = {}
 
     def available_memory(self) -> int:
         return host.available_memory()
@@ -137,6 +140,13 @@ class CpuBackend:
     def _run(self, name: str, buffers: Sequence[Any], *attributes: object) -> None:
         tensors = [buffer and buffer.tensor for buffer in buffers]
         run_op(name, *tensors, self._isa, *attributes)
+
+    def _run_often(self, name: str, buffers: Sequence[Any]) -> None:
+        """Replays the op: between passes the caches are cold, and Paddle's dispatch is slow."""
+        key = (name, *buffers)
+        if key not in self._recordings:
+            self._recordings[key] = self.record(lambda: self._run(name, buffers))
+        self._recordings[key]()
 
     def embed(self, count: Buffer, table: Packed, token_ids: Buffer, out: Buffer) -> None:
         self._run("fdmtp_embed", [out, count, table.memory, token_ids], table.shape)
@@ -201,8 +211,22 @@ class CpuBackend:
         self._run("fdmtp_build_mtp_rows", [*outputs, *inputs, num_drafting, drafting_rows])
 
     def update_attn_mask_offsets(self, inputs: MaskInputs, key_ranges: Buffer) -> None:
-        buffers: Sequence[Any] = inputs
-        key_ranges.write(ops.update_attn_mask_offsets(*[each.tensor for each in buffers]).numpy())
+        replay, result = self._mask_passes.get(inputs) or self._record_mask_op(inputs)
+        replay()
+        key_ranges.write(result)
+
+    def _record_mask_op(self, inputs: Any) -> tuple[Callable[[], None], np.ndarray]:
+        tensors = [buffer.tensor for buffer in inputs]
+        results: list[paddle.Tensor] = []
+        replay = self.record(
+            lambda: results.extend(run_op("fdmtp_update_attn_mask_offsets", *tensors))
+        )
+        address = ctypes.cast(results[0].data_ptr(), ctypes.POINTER(ctypes.c_int32))
+        recorded = replay, np.ctypeslib.as_array(address, results[0].shape)
+        # Wider offsets belong to a prompt, whose buffer is used only once.
+        if inputs.attn_mask_offsets_full.array.shape[1] == 1:
+            self._mask_passes[inputs] = recorded
+        return recorded
 
     def sample(
         self,
@@ -219,13 +243,13 @@ class CpuBackend:
         inputs.load(specs)
         buffers = [out.token_ids, out.logprobs, inputs.count, logits, token_of_column]
         recipes = [inputs.floats, inputs.ints, inputs.edit_columns, inputs.edits]
-        self._run("fdmtp_sample", buffers + recipes)
+        self._run_often("fdmtp_sample", buffers + recipes)
 
     def verify_drafts(
         self, count: Buffer, sampled_rows: Buffer, samples: Samples, rows: Rows, next_tokens: Buffer
     ) -> None:
         inputs = [count, sampled_rows, samples.token_ids, rows.token_ids, rows.parents]
-        self._run("fdmtp_verify_drafts", [next_tokens, *inputs])
+        self._run_often("fdmtp_verify_drafts", [next_tokens, *inputs])
 
 
 class _SamplerInputs:

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "../common/mask_offsets.h"
+#include "../cpu/isa.h"
 #include "runtime.h"
 
 namespace fdmtp {
@@ -55,8 +56,11 @@ std::vector<Tensor> UpdateAttnMaskOffsets(
   Tensor key_ranges =
       paddle::experimental::empty({2 * tokens}, paddle::DataType::INT32, paddle::CPUPlace());
   int32_t* ranges = tokens ? key_ranges.data<int32_t>() : nullptr;
-  std::fill_n(ranges, 2 * tokens, 0);
-  for (int slot = 0; slot < slots; ++slot) update_slot(args, slot, ranges);
+  // A replay refills this same result, and skips the checks above.
+  launch(kPlain, [args, ranges, tokens, slots](Cpu) {
+    std::fill_n(ranges, 2 * tokens, 0);
+    for (int slot = 0; slot < slots; ++slot) update_slot(args, slot, ranges);
+  });
   return {key_ranges};
 }
 

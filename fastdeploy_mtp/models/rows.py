@@ -78,7 +78,9 @@ class Visibility:
         inputs.attn_mask_offsets_decoder.write(starts)
         inputs.cu_seqlens_q.write([0, *accumulate(lengths)])
         if width := max(prefills):
-            full = self._backend.buffer((self._num_slots, width), "int32")
+            full = inputs.attn_mask_offsets_full
+            if width > 1:
+                full = self._backend.buffer((self._num_slots, width), "int32")
             for slot, span in enumerate(spans):
                 if prefills[slot]:
                     full.write_row(slot, span.last_visible or np.arange(span.length))

@@ -4,8 +4,8 @@ import math
 
 # A verified row costs a few percent of a step even while weights are the bottleneck, and a head
 # pass some more. Below these chances of acceptance they do not pay.
-MIN_SURVIVAL_TO_VERIFY = 0.1
-MIN_SURVIVAL_TO_EXTEND = 0.3
+MIN_SURVIVAL_TO_VERIFY = 0.2
+MIN_SURVIVAL_TO_EXTEND = 0.45
 
 
 class DraftBudget:

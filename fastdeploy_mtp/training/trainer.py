@@ -19,7 +19,7 @@ from fastdeploy_mtp.training.self_chat import MAX_CONTEXT
 
 RECIPE = "wired for copying, then KL and state regression against the target, with Muon"
 REPORTED_DEPTHS = 4
-_DRAFT_VOCAB_SIZE = 16384
+_DRAFT_VOCAB_SIZE = 8192
 _BATCH_ROWS = 1024
 _LEARNING_RATE = 7e-4
 # At the full rate, early noise erases the wiring for copying.

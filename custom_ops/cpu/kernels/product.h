@@ -6,7 +6,7 @@
 
 namespace fdmtp::FDMTP_ISA {
 
-constexpr int kPrefetchBytes = 2048;
+constexpr int kPrefetchBytes = 3072;
 
 inline void quantize_group(float* x, QuantizedGroup* group) {
   rotate_group(x);
@@ -58,7 +58,7 @@ struct Tile {
 
 FDMTP_INLINE void prefetch_step(const uint8_t* step) {
   FDMTP_UNROLL
-  for (int line = 0; line < kStepBytes; line += 64) __builtin_prefetch(step + line, 0, 2);
+  for (int line = 0; line < kStepBytes; line += 64) __builtin_prefetch(step + line);
 }
 
 template <int kRows>
@@ -109,7 +109,8 @@ void multiply_int8(const Tile& tile, F32 (*totals)[2]) {
       groups[r] = reinterpret_cast<const QuantizedGroup*>(tile.rows + r * tile.row_bytes) + g;
       sums[r][0] = sums[r][1] = splat(groups[r]->offset);
     }
-    FDMTP_UNROLL
+    // Unrolled further, loads and prefetches bunch up, and memory stops overlapping arithmetic.
+#pragma GCC unroll 2
     for (int i = 0; i < kGroupSize; i += 4, step += kStepBytes) {
       prefetch_step(step + tile.prefetch_bytes);
       const I32 left = load<I32>(step), right = load<I32>(step + kStepBytes / 2);
