@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "../cpu/layers.h"
+#include "paddle/common/ddim.h"
 #include "paddle/phi/api/ext/op_meta_info.h"
 #include "paddle/phi/api/include/api.h"
 
