@@ -13,14 +13,26 @@ import numpy as np
 import paddle
 
 from fastdeploy_mtp import host, native
-from fastdeploy_mtp.backend import Buffer, CacheShape, MaskInputs, Norm, Rows, Samples, SampleSpec
-from fastdeploy_mtp.config import EngineConfig, refuse_unknown
+from fastdeploy_mtp.backend import (
+    Buffer,
+    CacheShape,
+    KvScales,
+    MaskInputs,
+    Norm,
+    Rows,
+    Samples,
+    SampleSpec,
+    filled_buffer,
+)
+from fastdeploy_mtp.config import FP8, INT8, EngineConfig, refuse_unknown
 from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.ipc.messages import Clipping
 from fastdeploy_mtp.native import run_op
 
 ISAS = ["plain", "avx2", "avx512"]  # in the order of enum Isa in custom_ops/cpu/isa.h
 # Arithmetic rate over memory bandwidth, in rows. See docs/architecture.md.
 _CHEAP_ROWS = {"plain": 2, "avx2": 5, "avx512": 8}
+_KV_TYPES = [None, INT8, FP8]  # in the order of enum KvType in custom_ops/common/kv_codec.h
 _ARENA_BYTES = 64 << 20
 _MAX_THREADS = 1024
 
@@ -60,10 +72,22 @@ class SharedBuffer:
 
 @dataclass(frozen=True)
 class Packed:
-    """A matrix or a cache in the kernels' own layout, with the numbers that describe it."""
+    """A matrix in the kernels' own layout, with the numbers that describe it."""
 
     memory: SharedBuffer
     shape: list[int]
+
+
+@dataclass(frozen=True)
+class Cache:
+    memory: SharedBuffer
+    scales: Buffer | None
+    shape: CacheShape
+    attributes: list[int]
+
+
+def _cache_attributes(shape: CacheShape, quant_type: str | None) -> list[int]:
+    return [_KV_TYPES.index(quant_type), shape.kv_heads, shape.head_dim, shape.block_size]
 
 
 class CpuBackend:
@@ -85,6 +109,8 @@ class CpuBackend:
         self.cheap_rows = _CHEAP_ROWS[isa]
         self._isa = ISAS.index(isa)
         self._arena = np.empty(0, np.uint8)
+        self.weight_bytes = self.buffer_bytes = 0
+        self._tally = self.buffer((2,), "int64")
         self._sampler = _SamplerInputs(self, rows=1, edits=1)
         self._mask_passes: dict[MaskInputs, tuple[Callable[[], None], np.ndarray]] = {}
         self._recordings: dict[tuple[object, ...], Callable[[], None]] = {}
@@ -94,6 +120,7 @@ class CpuBackend:
 
     def buffer(self, shape: Sequence[int], dtype: str) -> SharedBuffer:
         size = math.prod(shape) * np.dtype(dtype).itemsize
+        self.buffer_bytes += size
         if size < mmap.PAGESIZE:
             return SharedBuffer(np.zeros(shape, dtype))
         return SharedBuffer(_untouched_memory(size).view(dtype).reshape(shape))
@@ -107,6 +134,7 @@ class CpuBackend:
         if size > len(self._arena):
             self._arena = _untouched_memory(max(size, _ARENA_BYTES))
         size += -size % 64
+        self.weight_bytes += size
         packed, self._arena = SharedBuffer(self._arena[:size]), self._arena[size:]
         is_bf16 = weight.dtype.name == "bfloat16"
         values = weight.view(np.int16) if is_bf16 else weight.astype(np.float32, copy=False)
@@ -115,12 +143,27 @@ class CpuBackend:
         run_op("fdmtp_pack_matrix", packed.tensor, source.tensor, biases, self._isa, shape)
         return Packed(packed, shape)
 
-    def kv_block_bytes(self, shape: CacheShape) -> int:
-        return self._library.fdmtp_kv_block_bytes(shape.kv_heads, shape.head_dim, shape.block_size)
+    def kv_block_bytes(self, shape: CacheShape, quant_type: str | None = None) -> int:
+        return self._library.fdmtp_kv_block_bytes(*_cache_attributes(shape, quant_type))
 
-    def kv_cache(self, shape: CacheShape, num_blocks: int) -> Packed:
-        memory = SharedBuffer(_untouched_memory(num_blocks * self.kv_block_bytes(shape)))
-        return Packed(memory, [shape.kv_heads, shape.head_dim, shape.block_size])
+    def kv_cache(self, shape: CacheShape, num_blocks: int, scales: KvScales | None = None) -> Cache:
+        quant_type = scales.quant_type if scales else None
+        memory = _untouched_memory(num_blocks * self.kv_block_bytes(shape, quant_type))
+        table = scales and filled_buffer(self, np.stack([scales.steps, scales.zero_points]))
+        return Cache(SharedBuffer(memory), table, shape, _cache_attributes(shape, quant_type))
+
+    def read_kv(self, cache: Cache, slots: np.ndarray) -> np.ndarray:
+        out = np.empty((len(slots), 2, cache.shape.kv_heads, cache.shape.head_dim), np.float32)
+        wanted = SharedBuffer(np.array(slots, np.int32))
+        buffers = [SharedBuffer(out), cache.memory, cache.scales, wanted]
+        self._run("fdmtp_read_kv", buffers, cache.attributes)
+        return out
+
+    def clipping(self) -> Clipping:
+        return Clipping(*self._tally.array.tolist())
+
+    def reset_clipping(self) -> None:
+        self._tally.write([0, 0])
 
     def record(self, run_pass: Callable[[], None]) -> Callable[[], None]:
         library = self._library
@@ -171,17 +214,18 @@ class CpuBackend:
     def gather_rows(self, count: Buffer, x: Buffer, indices: Buffer, out: Buffer) -> None:
         self._run("fdmtp_gather_rows", [out, count, x, indices])
 
-    def rope_and_cache(self, rows: Rows, qkv: Buffer, rope_table: Buffer, cache: Packed) -> None:
-        buffers = [qkv, rows.count, rope_table, cache.memory, rows.positions, rows.slots]
-        self._run("fdmtp_rope_and_cache", buffers, cache.shape)
+    def rope_and_cache(self, rows: Rows, qkv: Buffer, rope_table: Buffer, cache: Cache) -> None:
+        layout = [rope_table, rows.positions, rows.slots]
+        buffers = [qkv, rows.count, cache.memory, cache.scales, *layout, self._tally]
+        self._run("fdmtp_rope_and_cache", buffers, cache.attributes)
 
-    def attention(self, rows: Rows, qkv: Buffer, cache: Packed, out: Buffer) -> None:
+    def attention(self, rows: Rows, qkv: Buffer, cache: Cache, out: Buffer) -> None:
         layout = [rows.positions, rows.slots, rows.parents, rows.table_of_row, rows.block_tables]
-        buffers = [out, rows.count, qkv, cache.memory, rows.key_ranges, *layout]
-        self._run("fdmtp_attention", buffers, cache.shape)
+        buffers = [out, rows.count, cache.memory, cache.scales, qkv, rows.key_ranges, *layout]
+        self._run("fdmtp_attention", buffers, cache.attributes)
 
-    def move_kv(self, count: Buffer, cache: Packed, sources: Buffer, destinations: Buffer) -> None:
-        self._run("fdmtp_move_kv", [cache.memory, count, sources, destinations], cache.shape)
+    def move_kv(self, count: Buffer, cache: Cache, sources: Buffer, destinations: Buffer) -> None:
+        self._run("fdmtp_move_kv", [cache.memory, count, sources, destinations], cache.attributes)
 
     def mtp_norm_concat(
         self,

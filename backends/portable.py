@@ -3,6 +3,7 @@
 It computes in float32, since Paddle has no 16-bit product on CPU.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from fastdeploy_mtp.backend import (
     NO_PARENT,
     REJECTED,
     CacheShape,
+    KvScales,
     MaskInputs,
     Norm,
     Rows,
@@ -25,9 +27,11 @@ from fastdeploy_mtp.backend import (
 )
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.ipc.messages import Clipping
 from fastdeploy_mtp.quantization.weights import quantize_int8
 
 from . import portable_ops
+from .portable_cache import Cache
 
 # The protocol hands back only buffers that this back end made.
 Buffer = Any
@@ -59,12 +63,6 @@ class Weights:
     gated: bool
 
 
-@dataclass(frozen=True)
-class Cache:
-    slots: paddle.Tensor  # [slot, K or V, kv head, element]
-    shape: CacheShape
-
-
 def _size(count: Buffer) -> int:
     return int(count.tensor[0])
 
@@ -87,6 +85,8 @@ class PortableBackend:
             raise InputError("cpu_isa applies only to the cpu backend")
         paddle.base.core.set_num_threads(config.num_threads or host.usable_cores())
         self.description = f"portable ({paddle.get_device()})"
+        self.weight_bytes = self.buffer_bytes = 0
+        self._clipping = Clipping()
 
     def available_memory(self) -> int:
         if paddle.get_device() == "cpu":
@@ -94,24 +94,34 @@ class PortableBackend:
         return paddle.device.get_device_properties().total_memory - paddle.device.memory_reserved()
 
     def buffer(self, shape: Sequence[int], dtype: str) -> TensorBuffer:
+        self.buffer_bytes += math.prod(shape) * np.dtype(dtype).itemsize
         return TensorBuffer(paddle.zeros(shape, dtype))
 
     def matrix(
         self, weight: np.ndarray, *, int8: bool, gated: bool = False, bias: np.ndarray | None = None
     ) -> Weights:
         biases = None if bias is None else paddle.to_tensor(bias.astype(np.float32))
+        self.weight_bytes += weight.size * (1 if int8 else 4)
         if int8:
             values, scales = map(paddle.to_tensor, quantize_int8(weight))
             return Weights(values, scales, biases, gated)
         rounded = weight.astype(ml_dtypes.bfloat16).astype(np.float32)
         return Weights(paddle.to_tensor(rounded), None, biases, gated)
 
-    def kv_block_bytes(self, shape: CacheShape) -> int:
-        return shape.block_size * 2 * shape.kv_heads * shape.head_dim * 4
+    def kv_block_bytes(self, shape: CacheShape, quant_type: str | None = None) -> int:
+        return shape.block_size * 2 * shape.kv_heads * shape.head_dim * (1 if quant_type else 4)
 
-    def kv_cache(self, shape: CacheShape, num_blocks: int) -> Cache:
-        size = [num_blocks * shape.block_size, 2, shape.kv_heads, shape.head_dim]
-        return Cache(paddle.empty(size, "float32"), shape)
+    def kv_cache(self, shape: CacheShape, num_blocks: int, scales: KvScales | None = None) -> Cache:
+        return Cache(shape, num_blocks, scales)
+
+    def read_kv(self, cache: Cache, slots: np.ndarray) -> np.ndarray:
+        return cache.read(paddle.to_tensor(slots)).numpy()
+
+    def clipping(self) -> Clipping:
+        return self._clipping
+
+    def reset_clipping(self) -> None:
+        self._clipping = Clipping()
 
     def record(self, run_pass: Callable[[], None]) -> Callable[[], None]:
         return run_pass
@@ -168,7 +178,7 @@ class PortableBackend:
         heads = paddle.concat([rotated, heads[:, -kv_heads:]], 1)
         qkv.assign(heads.reshape([size, -1]))
         keys_and_values = heads[:, -2 * kv_heads :].reshape([size, 2, kv_heads, -1])
-        cache.slots.scatter_(_leading(rows.slots, size), keys_and_values)
+        self._clipping += cache.write(_leading(rows.slots, size), keys_and_values)
 
     def attention(self, rows: Rows, qkv: Buffer, cache: Cache, out: Buffer) -> None:
         if not (size := _size(rows.count)):
@@ -176,15 +186,14 @@ class PortableBackend:
         shape = cache.shape
         queries = _leading(qkv, size).reshape([size, -1, shape.head_dim])[:, : -2 * shape.kv_heads]
         parts = [
-            portable_ops.attend(queries[run], cache.slots.gather(paddle.to_tensor(slots)), visible)
+            portable_ops.attend(queries[run], cache.read(paddle.to_tensor(slots)), visible)
             for run, slots, visible in portable_ops.visible_slots(rows, size, shape.block_size)
         ]
         out.assign(paddle.concat(parts))
 
     def move_kv(self, count: Buffer, cache: Cache, sources: Buffer, destinations: Buffer) -> None:
         if size := _size(count):
-            moved = cache.slots.gather(_leading(sources, size))
-            cache.slots.scatter_(_leading(destinations, size), moved)
+            cache.move(_leading(sources, size), _leading(destinations, size))
 
     def mtp_norm_concat(
         self,

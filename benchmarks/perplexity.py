@@ -1,34 +1,19 @@
 """Perplexity with wint8 weights against bf16, on the texts of a prompt file. Target: within 1%."""
 
 import argparse
-import math
+import dataclasses
 import sys
 from pathlib import Path
-
-import numpy as np
 
 from fastdeploy_mtp.config import EngineConfig, SpeculativeConfig
 from fastdeploy_mtp.models.files import locate
 from fastdeploy_mtp.text.prompt_file import read_prompts
 from fastdeploy_mtp.text.tokenizer import Tokenizer
 from fastdeploy_mtp.worker.loading import load_runner
-from fastdeploy_mtp.worker.scoring import all_logits
+from fastdeploy_mtp.worker.scoring import Comparison, score
 
 WINDOW = 512
-TARGET = 1.01
-
-
-def score(config: EngineConfig, texts: list[list[int]]) -> tuple[float, np.ndarray]:
-    """The perplexity, and the likeliest token at each position."""
-    runner, _ = load_runner(config)
-    losses, likeliest = [], []
-    for token_ids in texts:
-        logits = all_logits(runner, token_ids)[:-1]
-        logits -= logits.max(axis=1, keepdims=True)
-        chosen = logits[np.arange(len(logits)), token_ids[1:]]
-        losses.append(np.log(np.exp(logits).sum(axis=1)) - chosen)
-        likeliest.append(logits.argmax(axis=1))
-    return math.exp(np.concatenate(losses).mean()), np.concatenate(likeliest)
+TARGET = 0.01
 
 
 def main() -> int:
@@ -43,20 +28,17 @@ def main() -> int:
     encoded = [tokenizer.encode(chat[-1]["content"]) for chat in read_prompts(args.prompts)]
     texts = [ids[:WINDOW] for ids in sorted(encoded, key=len, reverse=True)[: args.texts]]
     plain = SpeculativeConfig("none")
-    (bf16, bf16_top), (wint8, wint8_top) = (
-        score(
-            EngineConfig(
-                args.model, cpu_isa=args.cpu_isa, quantization=q, speculative_config=plain
-            ),
-            texts,
-        )
-        for q in (None, "wint8")
-    )
+    config = EngineConfig(args.model, cpu_isa=args.cpu_isa, speculative_config=plain)
+    bf16, _ = load_runner(config)
+    wint8, _ = load_runner(dataclasses.replace(config, quantization="wint8"))
+    result = Comparison()
+    for text in texts:
+        result.add(text, score(bf16, text), score(wint8, text))
     print(
-        f"{len(bf16_top)} tokens: bf16 {bf16:.3f}, wint8 {wint8:.3f} ({wint8 / bf16 - 1:+.2%}), "
-        f"same likeliest token {np.mean(bf16_top == wint8_top):.1%}"
+        f"{result.tokens} tokens: bf16 {result.reference_perplexity:.3f}, wint8 "
+        f"{result.perplexity_change:+.2%}, same likeliest token {result.top1_agreement:.1%}"
     )
-    return int(wint8 / bf16 > TARGET)
+    return int(result.perplexity_change > TARGET)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fastdeploy_mtp.client.kv_stats import KvCacheStats
     from fastdeploy_mtp.client.outputs import CompletionOutput, RequestMetrics, RequestOutput
     from fastdeploy_mtp.entrypoints.llm import LLM
     from fastdeploy_mtp.errors import EngineError, InputError
@@ -15,6 +16,7 @@ __all__ = [
     "CompletionOutput",
     "EngineError",
     "InputError",
+    "KvCacheStats",
     "RequestMetrics",
     "RequestOutput",
     "SamplingParams",
@@ -26,6 +28,7 @@ _MODULES = {
     "CompletionOutput": "client.outputs",
     "EngineError": "errors",
     "InputError": "errors",
+    "KvCacheStats": "client.kv_stats",
     "RequestMetrics": "client.outputs",
     "RequestOutput": "client.outputs",
     "SamplingParams": "sampling_params",

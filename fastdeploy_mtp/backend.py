@@ -11,11 +11,13 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from fastdeploy_mtp.config import EngineConfig, refuse_unknown
+from fastdeploy_mtp.config import FP8, INT8, EngineConfig, refuse_unknown
+from fastdeploy_mtp.ipc.messages import Clipping
 
 ENTRY_POINT_GROUP = "fastdeploy_mtp.backends"
 NO_PARENT = -1
 REJECTED = -1
+KV_BOUNDS = {INT8: 127, FP8: 448}
 
 # A back end owns these layouts; everyone else only hands them back to it.
 Matrix = Any
@@ -46,6 +48,15 @@ class CacheShape:
     kv_heads: int
     head_dim: int
     block_size: int
+
+
+@dataclass(frozen=True)
+class KvScales:
+    """One layer's cache stores x as the code nearest to x / step + zero point, within its bound."""
+
+    quant_type: str
+    steps: np.ndarray  # float32 [K and V, kv heads, head_dim]
+    zero_points: np.ndarray  # likewise, and not only whole numbers
 
 
 @dataclass(frozen=True)
@@ -111,6 +122,9 @@ class Backend(Protocol):
     """Whether a row's bits are independent of the batch, the chunking and the thread count."""
     cheap_rows: int
     """About how many rows a pass computes in the time that it takes to read the weights."""
+    weight_bytes: int
+    buffer_bytes: int
+    """What matrix() and buffer() have allocated so far."""
 
     def available_memory(self) -> int: ...
 
@@ -122,10 +136,20 @@ class Backend(Protocol):
     ) -> Matrix:
         """Packs [outputs, inputs] weights. Gated ones hold gate rows, then up rows."""
 
-    def kv_block_bytes(self, shape: CacheShape) -> int: ...
+    def kv_block_bytes(self, shape: CacheShape, quant_type: str | None = None) -> int: ...
 
-    def kv_cache(self, shape: CacheShape, num_blocks: int) -> KVCache:
-        """One layer's cache. Unwritten slots may hold anything."""
+    def kv_cache(
+        self, shape: CacheShape, num_blocks: int, scales: KvScales | None = None
+    ) -> KVCache:
+        """One layer's cache, 8-bit if it has scales. Unwritten slots may hold anything."""
+
+    def read_kv(self, cache: KVCache, slots: np.ndarray) -> np.ndarray:
+        """What attention sees in the slots: float32 [slots, K and V, kv heads, head_dim]."""
+
+    def clipping(self) -> Clipping:
+        """Counts what has been written to 8-bit caches."""
+
+    def reset_clipping(self) -> None: ...
 
     def record(self, run_pass: Callable[[], None]) -> Callable[[], None]:
         """A quick way to repeat `run_pass`, which may only call the ops up to build_mtp_rows."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import json
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from fastdeploy_mtp.errors import InputError
 
 MAX_SPECULATIVE_TOKENS = 16
 BLOCK_SIZE_UNIT = 16
+INT8, FP8 = KV_QUANT_TYPES = ("int8", "float8_e4m3fn")
 
 
 def option(default: Any, description: str) -> Any:
@@ -51,7 +53,15 @@ class EngineConfig:
     backend: str = option("cpu", "cpu, portable, or an installed plug-in")
     cpu_isa: str | None = option(None, "avx512, avx2 or plain (default: the best available)")
     num_threads: int | None = option(None, "kernel threads (default: the usable physical cores)")
-    quantization: str | None = option(None, "wint8 for 8-bit weights (default: bf16)")
+    quantization: str | None = option(
+        None, "wint8 for 8-bit weights, or FastDeploy's mix_quant JSON (default: bf16)"
+    )
+    kv_cache_quant_type: str | None = option(
+        None, "int8 or float8_e4m3fn for an 8-bit KV cache, or none (default: the model's, or none)"
+    )
+    kv_cache_scales: str | None = option(
+        None, "a file or folder of KV scales (default: the model's own, or the bundled ones)"
+    )
     speculative_config: SpeculativeConfig = option(
         SpeculativeConfig(),
         'JSON with "method" (auto, mtp, none), "model", "num_speculative_tokens" and "adaptive"',
@@ -80,16 +90,26 @@ class EngineConfig:
             )
         if not 0 < self.gpu_memory_utilization <= 1:
             raise InputError("gpu_memory_utilization must be above 0 and at most 1")
-        if self.quantization not in (None, "wint8"):
+        if self.quantization not in (None, "wint8") and "{" not in self.quantization:
             raise InputError(
                 f"quantization {self.quantization!r} is not supported: use 'wint8' or leave it out"
             )
+        if self.kv_cache_quant_type is not None:
+            refuse_unknown(
+                "kv_cache_quant_type", [self.kv_cache_quant_type], [*KV_QUANT_TYPES, "none"]
+            )
+        if self.kv_cache_scales == "":
+            raise InputError("kv_cache_scales is empty; give a file or a folder")
+        if self.kv_cache_scales and self.kv_cache_quant_type == "none":
+            raise InputError('kv_cache_scales is given, but kv_cache_quant_type is "none"')
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "EngineConfig":
-        """Checks names and types. None means the default; speculative_config may be JSON text."""
+        """Checks names and types. None means the default; JSON options may be text or dicts."""
         refuse_unknown("option", options, _field_names(cls))
         values = _plain_values(options)
+        if isinstance(values.get("quantization"), dict):
+            values["quantization"] = json.dumps(values["quantization"], default=repr)
         speculative = values.get("speculative_config", {})
         if isinstance(speculative, str):
             try:

@@ -3,7 +3,7 @@ from fastdeploy_mtp_backends.cpu import ISAS, available_isas
 
 from fastdeploy_mtp import LLM
 from fastdeploy_mtp.backend import create_backend
-from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.config import KV_QUANT_TYPES, EngineConfig
 from tests import support, tiny
 
 
@@ -32,6 +32,16 @@ def tiny_head(tmp_path_factory, tiny_model):
     folder = tmp_path_factory.mktemp("head")
     support.write_random_head(folder, tiny_model)
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_scales(tmp_path_factory, tiny_model, tiny_head):
+    """A calibrated file for each 8-bit type."""
+    folder = tmp_path_factory.mktemp("scales")
+    speculative = support.fixed_drafts(1, tiny_head)
+    for kv_type in KV_QUANT_TYPES:
+        support.write_scales(folder / kv_type, tiny_model, kv_type, speculative_config=speculative)
+    return {kv_type: folder / kv_type for kv_type in KV_QUANT_TYPES}
 
 
 @pytest.fixture(scope="session")

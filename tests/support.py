@@ -1,5 +1,6 @@
 """Helpers that several test files share."""
 
+import subprocess
 import sys
 import time
 from collections import defaultdict
@@ -7,16 +8,23 @@ from collections import defaultdict
 import numpy as np
 
 from fastdeploy_mtp import SamplingParams
-from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.calibration.fitting import Recipe
+from fastdeploy_mtp.calibration.run import calibrate
+from fastdeploy_mtp.config import INT8, EngineConfig
 from fastdeploy_mtp.engine.scheduler import Scheduler
 from fastdeploy_mtp.models.checkpoint import Checkpoint
 from fastdeploy_mtp.models.config import read_model_config
 from fastdeploy_mtp.models.head_files import HeadConfig, write_head
 from fastdeploy_mtp.training.head import TrainableHead
 from fastdeploy_mtp.worker.loading import load_runner
+from fastdeploy_mtp.worker.scoring import score
 
 CYCLE = "one two three four five six " * 3 + "one two"
 COMMAND = [sys.executable, "-m", "fastdeploy_mtp"]
+
+
+def command(*arguments, **options):
+    return subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, **options)
 
 
 def fixed_drafts(count, head=None):
@@ -28,6 +36,10 @@ def run(llm, prompt, **params):
     params = SamplingParams(**{"temperature": 0, **params})
     [result] = llm.generate(prompt, params, use_tqdm=False)
     return result
+
+
+def all_logits(runner, token_ids, attention_mask_offset=None):
+    return np.concatenate(list(score(runner, token_ids, attention_mask_offset)))
 
 
 def stats(llm):
@@ -63,12 +75,19 @@ def write_random_head(folder, model_folder):
     return head, token_ids
 
 
+def write_scales(path, model, kv_type=INT8, per_channel=True, zero_points=None, **options):
+    recipe = Recipe(kv_type, per_channel, kv_type == INT8 if zero_points is None else zero_points)
+    config = EngineConfig.from_options({"model": model, **options})
+    return calibrate(config, recipe, path, None, max_loss=np.inf)
+
+
 class InProcess:
     """The real scheduler and step runner without their sockets, so that a test can look inside."""
 
     def __init__(self, model, **options):
         config = EngineConfig.from_options({"model": model, **options})
         self.runner, ready = load_runner(config)
+        self.ready = ready
         self.scheduler = Scheduler(config, ready.num_blocks, ready.max_drafts)
         self.deltas = defaultdict(list)
         self.drafts = defaultdict(dict)  # request id -> position of the first draft -> tokens

@@ -14,11 +14,7 @@ from fastdeploy_mtp import SamplingParams
 from fastdeploy_mtp.ipc.messages import Request, Sampling
 from fastdeploy_mtp.training.corpus import Corpus
 from tests import tiny
-from tests.support import COMMAND, CYCLE, InProcess, fixed_drafts, run
-
-
-def command(*arguments, **options):
-    return subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, **options)
+from tests.support import COMMAND, CYCLE, InProcess, command, fixed_drafts, run
 
 
 def test_complete_streams_text_and_reports_speed():

@@ -1,6 +1,4 @@
-"""Every back end and instruction set against NumPy. The sampler and the mask op have own files."""
-
-from itertools import pairwise
+"""Every back end and instruction set against NumPy. Attention, sampler and masks have own files."""
 
 import ml_dtypes
 import numpy as np
@@ -8,9 +6,7 @@ import pytest
 from scipy.linalg import hadamard
 
 from fastdeploy_mtp.backend import (
-    NO_PARENT,
     REJECTED,
-    CacheShape,
     Norm,
     Samples,
     create_backend,
@@ -18,8 +14,7 @@ from fastdeploy_mtp.backend import (
 )
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.models.layers import Limits
-from fastdeploy_mtp.models.rope import Rope
-from fastdeploy_mtp.models.rows import make_rows, slot_of
+from fastdeploy_mtp.models.rows import make_rows
 
 LIMITS = Limits(rows=320, sampled_rows=8, sequences=2, context=320, block_size=16)
 
@@ -134,113 +129,6 @@ def test_a_recorded_pass_reads_its_row_count_when_replayed(backend):
     count.write([2])
     replay()
     assert out.read(3).tolist() == [[5, 6], [3, 4], [0, 0]]
-
-
-class Attention:
-    """One layer's attention over a scattered block table, with NaN in every unwritten slot."""
-
-    def __init__(self, backend, heads=6, kv_heads=2, dim=24):
-        self.backend, self.heads, self.kv_heads, self.dim = backend, heads, kv_heads, dim
-        self.rng = np.random.default_rng(0)
-        self.blocks = self.rng.permutation(20).tolist()
-        self.cache = backend.kv_cache(CacheShape(kv_heads, dim, 16), 20)
-        self.rope = Rope().table(LIMITS.context, dim)
-        self.rows = make_rows(backend, LIMITS)
-        self.rows.block_tables.write_row(1, self.blocks)
-        self.rows.table_of_row.write([1] * LIMITS.rows)
-        self.run(np.full_like(self.random(320), np.nan), range(320), ranges=[(0, 0)] * 320)
-
-    def random(self, count):
-        width = (self.heads + 2 * self.kv_heads) * self.dim
-        return self.rng.normal(size=(count, width)).astype(np.float32)
-
-    def slots(self, places):
-        return [slot_of(self.blocks, 16, place) for place in places]
-
-    def run(self, qkv, positions, ranges=None, places=None, parents=None):
-        backend, rows = self.backend, self.rows
-        rows.count.write([len(qkv)])
-        rows.positions.write(list(positions))
-        rows.slots.write(self.slots(places or positions))
-        rows.parents.write(parents or [NO_PARENT] * len(qkv))
-        rows.key_ranges.write(np.ravel(ranges or [(0, position + 1) for position in positions]))
-        buffer = floats(backend, qkv)
-        out = backend.buffer((len(qkv), self.heads * self.dim), "float32")
-        backend.rope_and_cache(rows, buffer, floats(backend, self.rope), self.cache)
-        backend.attention(rows, buffer, self.cache, out)
-        return out.read(len(qkv))
-
-    def expected(self, qkv, ranges=None):
-        count, group = len(qkv), self.heads // self.kv_heads
-        x = qkv.reshape(count, -1, self.dim).astype(np.float64)
-        cos, sin = np.split(self.rope[:count, None], 2, -1)
-        first, second = np.split(x, 2, -1)
-        rotated = np.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
-        keys = rotated[:, self.heads : -self.kv_heads].repeat(group, 1)
-        values = x[:, -self.kv_heads :].repeat(group, 1)
-        out = np.zeros((count, self.heads, self.dim))
-        for row, (start, end) in enumerate(ranges or [(0, row + 1) for row in range(count)]):
-            if start < end:
-                scores = np.einsum("hd,khd->hk", rotated[row, : self.heads], keys[start:end])
-                weights = np.exp(scores / np.sqrt(self.dim))
-                out[row] = np.einsum("hk,khd->hd", weights, values[start:end])
-                out[row] /= weights.sum(1, keepdims=True)
-        return out.reshape(count, -1)
-
-
-@pytest.mark.parametrize("shape", [(6, 2, 24), (3, 3, 64), (14, 1, 10)])
-def test_causal_attention(backend, shape):
-    layer = Attention(backend, *shape)
-    qkv = layer.random(275)
-    np.testing.assert_allclose(layer.run(qkv, range(275)), layer.expected(qkv), atol=4e-3)
-
-
-def test_attention_honours_any_key_range(backend):
-    layer = Attention(backend)
-    qkv = layer.random(290)
-    ends = layer.rng.integers(0, 291, 290)
-    ranges = [(min(end, row // 20 * 19), end) for row, end in enumerate(ends)]
-    actual = layer.run(qkv, range(290), ranges)
-    np.testing.assert_allclose(actual, layer.expected(qkv, ranges), atol=4e-3)
-
-
-def test_attention_is_independent_of_chunking(backend):
-    require_exact(backend)
-    layer = Attention(backend)
-    qkv = layer.random(275)
-    cuts = [0, 1, 2, 17, 120, 127, 128, 130, 133, 255, 258, 274, 275]
-    parts = [layer.run(qkv[a:b], range(a, b)) for a, b in pairwise(cuts)]
-    assert np.array_equal(np.vstack(parts), layer.run(qkv, range(275)))
-
-
-@pytest.mark.parametrize("context", [5, 13, 125, 254])
-def test_a_tree_node_attends_as_in_a_chain_and_its_path_moves_into_place(backend, context):
-    parents = [NO_PARENT, 0, 0, 1, 2, 2, 5, 3, 6]
-    paths = [[0]]
-    for node, parent in enumerate(parents[1:], 1):
-        paths.append([*paths[parent], node])
-    tree, chain = Attention(backend), Attention(backend)
-    prompt, nodes, following = tree.random(context), tree.random(9), tree.random(1)
-    tree.run(prompt, range(context))
-    chain.run(prompt, range(context))
-
-    def check(actual, qkv):
-        np.testing.assert_allclose(actual, chain.expected(np.vstack([prompt, qkv]))[-1], atol=4e-3)
-        if backend.exact:
-            assert np.array_equal(actual, chain.run(qkv, range(context, context + len(qkv)))[-1])
-
-    positions = [context + len(path) - 1 for path in paths]
-    outputs = tree.run(nodes, positions, places=range(context, context + 9), parents=parents)
-    for output, path in zip(outputs, paths, strict=True):
-        check(output, nodes[path])
-
-    accepted = paths[8]
-    sources = ints(backend, tree.slots(context + node for node in accepted))
-    destinations = ints(backend, tree.slots(range(context, context + len(accepted))))
-    backend.move_kv(ints(backend, [len(accepted)]), tree.cache, sources, destinations)
-    check(
-        tree.run(following, [context + len(accepted)])[0], np.vstack([nodes[accepted], following])
-    )
 
 
 def test_verify_drafts_then_build_mtp_rows(backend):

@@ -6,11 +6,13 @@ import msgspec
 import pytest
 
 from fastdeploy_mtp import LLM, SamplingParams
+from fastdeploy_mtp.config import FP8, INT8
 from fastdeploy_mtp.ipc.messages import Request, Sampling
 from tests import tiny
 from tests.support import CYCLE, InProcess, fixed_drafts, run, stats
 
 SOLO = {"speculative_config": {"method": "none"}, "enable_prefix_caching": False, "num_threads": 1}
+PRECISIONS = [{}, {"quantization": "wint8"}, {"quantization": "wint8", "kv_cache_quant_type": INT8}]
 
 
 def random_request(rng, request_id, stems):
@@ -41,12 +43,14 @@ def random_request(rng, request_id, stems):
     return Request(request_id, prompt, sampling, offsets)
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_random_traffic_on_a_tight_pool(tiny_model, tiny_head, device, seed):
+@pytest.mark.parametrize("seed", range(10))
+def test_random_traffic_on_a_tight_pool(tiny_model, tiny_head, tiny_scales, device, seed):
     if device["backend"] == "portable":
         pytest.skip("portable does not promise exactness")
     rng = random.Random(seed)
     common = {**device, "quantization": ["wint8", None][seed % 2]}
+    if seed >= 6:
+        common["kv_cache_scales"] = tiny_scales[INT8 if seed < 8 else FP8]
     stem = rng.choices(range(256), k=140)
     stems = [stem, [*stem[:16], 7, *stem[17:]], [*stem[:18], 7, *stem[19:]]]
     requests = [random_request(rng, request_id, stems) for request_id in range(80)]
@@ -57,7 +61,7 @@ def test_random_traffic_on_a_tight_pool(tiny_model, tiny_head, device, seed):
     busy = InProcess(
         tiny_model,
         **common,
-        speculative_config=fixed_drafts(1 + seed, tiny_head),
+        speculative_config=fixed_drafts(1 + seed % 6, tiny_head),
         block_size=16,
         num_gpu_blocks_override=13,
         max_num_seqs=rng.choice([3, 8]),
@@ -85,13 +89,15 @@ def test_random_traffic_on_a_tight_pool(tiny_model, tiny_head, device, seed):
     assert any(delta.num_cached_tokens for deltas in busy.deltas.values() for delta in deltas)
 
 
-def test_portable_speculates_to_the_same_tokens(tiny_model, tiny_head):
+@pytest.mark.parametrize("kv_type", [None, INT8, FP8])
+def test_portable_speculates_to_the_same_tokens(tiny_model, tiny_head, tiny_scales, kv_type):
+    common = {"backend": "portable", "kv_cache_scales": tiny_scales.get(kv_type)}
     rng = random.Random(0)
     requests = [random_request(rng, i, [rng.choices(range(256), k=60)]) for i in range(8)]
-    solo = InProcess(tiny_model, backend="portable", **SOLO)
+    solo = InProcess(tiny_model, **common, **SOLO)
     busy = InProcess(
         tiny_model,
-        backend="portable",
+        **common,
         speculative_config=fixed_drafts(3, tiny_head),
         max_num_batched_tokens=24,
     )
@@ -117,8 +123,8 @@ def test_blocks_that_differ_only_after_a_kv_block_do_not_share_it(tiny_model):
     assert engine.logprobs(2) == engine.logprobs(1)
 
 
-@pytest.mark.parametrize("seed,quantization", [(0, None), (1, "wint8")])
-def test_random_traffic_through_the_processes(seed, quantization):
+@pytest.mark.parametrize("seed,precision", enumerate(PRECISIONS))
+def test_random_traffic_through_the_processes(seed, precision):
     rng = random.Random(seed)
     story = "Once upon a time there was a miller who had three sons and a cat. " * 2
     jobs = [
@@ -134,12 +140,12 @@ def test_random_traffic_through_the_processes(seed, quantization):
         )
         for _ in range(12)
     ]
-    with LLM(tiny.SMOLLM2, quantization=quantization, **SOLO) as llm:
+    with LLM(tiny.SMOLLM2, **precision, **SOLO) as llm:
         expected = [run(llm, prompt, **params).outputs for prompt, params in jobs]
 
     with LLM(
         tiny.SMOLLM2,
-        quantization=quantization,
+        **precision,
         speculative_config=fixed_drafts(rng.randint(2, 5)) | {"adaptive": seed == 1},
         block_size=16,
         num_gpu_blocks_override=9,

@@ -14,8 +14,7 @@ from fastdeploy_mtp.models.mtp_head import MtpHead
 from fastdeploy_mtp.quantization.weights import dequantize_int8, quantize_int8
 from fastdeploy_mtp.text.tokenizer import Tokenizer
 from fastdeploy_mtp.training.head import Unroll
-from fastdeploy_mtp.worker.scoring import all_logits
-from tests.support import CYCLE, InProcess, fixed_drafts, write_random_head
+from tests.support import CYCLE, InProcess, all_logits, fixed_drafts, write_random_head
 from tests.tiny import SMOLLM2
 
 PROMPT = np.random.default_rng(0).integers(0, 256, 100).tolist()

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from fastdeploy_mtp import SamplingParams
-from fastdeploy_mtp.worker.scoring import all_logits
 from tests import tiny
-from tests.support import InProcess, run
+from tests.support import InProcess, all_logits, run
 
 NO_DRAFTS = {"method": "none"}
 

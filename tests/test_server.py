@@ -11,6 +11,7 @@ import openai
 import psutil
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import COMMAND, CYCLE, fixed_drafts, run, wait_until
 from tests.tiny import SMOLLM2
@@ -82,6 +83,17 @@ def test_health_and_models(server, client):
     assert [model.id for model in client.models.list()] == ["m"]
     with pytest.raises(openai.NotFoundError, match="other"):
         client.completions.create(model="other", prompt="a")
+
+
+def test_metrics_show_the_clip_rate():
+    with serving("--kv-cache-quant-type", "int8") as (client, url, _):
+        client.completions.create(model="m", prompt=CYCLE, max_tokens=4)
+        families = text_string_to_metric_families(httpx.get(f"{url}/metrics").text)
+    values = {sample.name: sample.value for family in families for sample in family.samples}
+    written = values["fastdeploy:kv_cache_values_total"]
+    assert written >= 23 * 30 * 2 * 3 * 64
+    clipped = values["fastdeploy:kv_cache_clipped_values_total"]
+    assert values["fastdeploy:kv_cache_clip_rate"] == pytest.approx(clipped / written)
 
 
 def test_chat_fits_the_clients_types(client):

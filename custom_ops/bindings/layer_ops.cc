@@ -2,20 +2,12 @@
 // Only backends/cpu.py calls them, with buffers of the right shapes.
 #include <cstring>
 
-#include "../cpu/kv_layout.h"
 #include "runtime.h"
 
 namespace fdmtp {
 namespace {
 
-using Ints = std::vector<int>;
-using OptionalTensor = paddle::optional<Tensor>;
-
 MatrixShape matrix_shape(const Ints& v) { return {v[0], v[1], v[2] != 0, v[3] != 0}; }
-
-KvCache cache_of(const Tensor& cache, const Ints& shape) {
-  return kv_cache(writable<uint8_t>(cache), shape[0], shape[1], shape[2]);
-}
 
 // bf16 arrives as int16.
 void PackMatrix(Tensor& packed, const Tensor& values, const OptionalTensor& bias, int isa,
@@ -75,44 +67,6 @@ void MtpNormConcat(Tensor& out, const Tensor& count, const Tensor& embeddings,
   });
 }
 
-void RopeAndCache(Tensor& qkv, const Tensor& count, const Tensor& rope_table, const Tensor& cache,
-                  const Tensor& positions, const Tensor& slots, int isa, const Ints& cache_shape) {
-  const KvCache kv = cache_of(cache, cache_shape);
-  const int heads = qkv.shape()[1] / kv.head_dim - 2 * kv.kv_heads;
-  launch(isa, [kv, heads, qkv = qkv.data<float>(), count = count.data<int32_t>(),
-               table = rope_table.data<float>(), positions = positions.data<int32_t>(),
-               slots = slots.data<int32_t>()](Cpu cpu) {
-    rope_and_cache(cpu, *count, qkv, heads, table, kv, positions, slots);
-  });
-}
-
-void PagedAttention(Tensor& out, const Tensor& count, const Tensor& qkv, const Tensor& cache,
-                    const Tensor& key_ranges, const Tensor& positions, const Tensor& slots,
-                    const Tensor& parents, const Tensor& table_of_row, const Tensor& block_tables,
-                    int isa, const Ints& cache_shape) {
-  const KvCache kv = cache_of(cache, cache_shape);
-  const Attention args = {qkv.data<float>(),
-                          int(out.shape()[1] / kv.head_dim),
-                          kv,
-                          key_ranges.data<int32_t>(),
-                          positions.data<int32_t>(),
-                          slots.data<int32_t>(),
-                          parents.data<int32_t>(),
-                          out.data<float>()};
-  const BlockTables tables = {block_tables.data<int32_t>(), int(block_tables.shape()[1]),
-                              table_of_row.data<int32_t>()};
-  launch(isa, [args, tables, count = count.data<int32_t>()](Cpu cpu) {
-    attention(cpu, *count, args, tables);
-  });
-}
-
-void MoveKv(Tensor& cache, const Tensor& count, const Tensor& sources, const Tensor& destinations,
-            int isa, const Ints& cache_shape) {
-  launch(isa, [kv = cache_of(cache, cache_shape), count = count.data<int32_t>(),
-               sources = sources.data<int32_t>(), destinations = destinations.data<int32_t>()](
-                  Cpu) { move_kv(*count, kv, sources, destinations); });
-}
-
 }  // namespace
 }  // namespace fdmtp
 
@@ -140,16 +94,3 @@ FDMTP_IN_PLACE_OP(fdmtp_mtp_norm_concat, "count", "embeddings", "embedding_gain"
                   "hidden_rows", "hidden_gain")
     .Attrs({"isa: int", "embedding_epsilon: float", "hidden_epsilon: float"})
     .SetKernelFn(PD_KERNEL(fdmtp::MtpNormConcat));
-
-FDMTP_IN_PLACE_OP(fdmtp_rope_and_cache, "count", "rope_table", "cache", "positions", "slots")
-    .Attrs({"isa: int", "cache_shape: std::vector<int>"})
-    .SetKernelFn(PD_KERNEL(fdmtp::RopeAndCache));
-
-FDMTP_IN_PLACE_OP(fdmtp_attention, "count", "qkv", "cache", "key_ranges", "positions", "slots",
-                  "parents", "table_of_row", "block_tables")
-    .Attrs({"isa: int", "cache_shape: std::vector<int>"})
-    .SetKernelFn(PD_KERNEL(fdmtp::PagedAttention));
-
-FDMTP_IN_PLACE_OP(fdmtp_move_kv, "count", "sources", "destinations")
-    .Attrs({"isa: int", "cache_shape: std::vector<int>"})
-    .SetKernelFn(PD_KERNEL(fdmtp::MoveKv));

@@ -50,9 +50,8 @@ size_t fdmtp_matrix_bytes(int isa, int outputs, int inputs, bool int8, bool gate
   return layout.panels * layout.panel_bytes;
 }
 
-size_t fdmtp_kv_block_bytes(int kv_heads, int head_dim, int block_size) {
-  return kv_cache(nullptr, kv_heads, head_dim, block_size).head_stride * kv_heads *
-         sizeof(uint16_t);
+size_t fdmtp_kv_block_bytes(KvType type, int kv_heads, int head_dim, int block_size) {
+  return kv_heads * head_bytes(kv_cache(nullptr, type, kv_heads, head_dim, block_size, nullptr));
 }
 
 void fdmtp_begin_recording() { recording = std::make_unique<Recording>(); }

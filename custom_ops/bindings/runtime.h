@@ -18,6 +18,8 @@
 namespace fdmtp {
 
 using paddle::Tensor;
+using Ints = std::vector<int>;
+using OptionalTensor = paddle::optional<Tensor>;
 
 // Runs `work` now or, while this thread is recording, adds it to the recording. As with a CUDA
 // graph, `work` holds raw pointers and reads its row count through one, so a replay sees new data.

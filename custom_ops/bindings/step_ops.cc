@@ -7,8 +7,8 @@ namespace fdmtp {
 namespace {
 
 void Sample(Tensor& tokens, const Tensor& logprobs, const Tensor& count, const Tensor& logits,
-            const paddle::optional<Tensor>& token_of_column, const Tensor& floats,
-            const Tensor& ints, const Tensor& edit_columns, const Tensor& edits, int isa) {
+            const OptionalTensor& token_of_column, const Tensor& floats, const Tensor& ints,
+            const Tensor& edit_columns, const Tensor& edits, int isa) {
   const Sampling args = {logits.data<float>(),
                          int(logits.shape()[1]),
                          token_of_column ? token_of_column->data<int32_t>() : nullptr,

@@ -1,6 +1,7 @@
 #include "layers.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 
 #include "kv_layout.h"
@@ -87,12 +88,22 @@ void mtp_norm_concat(Cpu cpu, int rows, int width, const float* embeddings, Norm
   });
 }
 
-void rope_and_cache(Cpu cpu, int rows, float* qkv, int heads, const float* rope_table,
-                    KvCache cache, const int32_t* positions, const int32_t* slots) {
+int64_t rope_and_cache(Cpu cpu, int rows, float* qkv, int heads, const float* rope_table,
+                       KvCache cache, const int32_t* positions, const int32_t* slots) {
   const size_t dim = cache.head_dim, width = (heads + 2 * cache.kv_heads) * dim;
+  std::atomic<int64_t> clipped{0};
   for_each_row(cpu, rows, [&](size_t row) {
-    cpu.kernels.rope_and_cache(qkv + row * width, heads, rope_table + positions[row] * dim, cache,
-                               slots[row]);
+    float* x = qkv + row * width;
+    cpu.kernels.rope(x, heads + cache.kv_heads, dim, rope_table + positions[row] * dim);
+    if (const int count = cpu.kernels.write_kv(cache, slots[row], x + heads * dim))
+      clipped += count;
+  });
+  return clipped;
+}
+
+void read_kv(Cpu cpu, int rows, KvCache cache, const int32_t* slots, float* out) {
+  for_each_row(cpu, rows, [&](size_t row) {
+    cpu.kernels.read_kv(cache, slots[row], out + row * 2 * cache.kv_heads * cache.head_dim);
   });
 }
 
@@ -120,11 +131,17 @@ void attention(Cpu cpu, int rows, const Attention& args, BlockTables tables) {
 void move_kv(int moves, KvCache cache, const int32_t* sources, const int32_t* destinations) {
   for (int move = 0; move < moves; ++move) {
     for (int head = 0; head < cache.kv_heads; ++head) {
-      const uint16_t* source = key_at(cache, sources[move], head);
-      uint16_t* destination = key_at(cache, destinations[move], head);
-      for (int i = 0; i < cache.head_dim; ++i) destination[i * kKeyChunk] = source[i * kKeyChunk];
-      std::memmove(value_at(cache, destinations[move], head), value_at(cache, sources[move], head),
-                   cache.head_dim * sizeof(uint16_t));
+      for (const bool is_value : {false, true}) {
+        const auto at = is_value ? value_at : key_at;
+        const uint8_t* source = at(cache, sources[move], head);
+        uint8_t* destination = at(cache, destinations[move], head);
+        const int last = element_bytes(cache.type) - 1;
+        for (int i = 0; i < cache.head_dim; ++i) {
+          const int offset = element_offset(cache.type, is_value, i);
+          destination[offset] = source[offset];
+          destination[offset + last] = source[offset + last];
+        }
+      }
     }
   }
 }

@@ -28,8 +28,10 @@ void linear(Cpu, int rows, const float* x, Norm, Product);
 void rms_norm(Cpu, int rows, int width, const float* x, Norm, float* out);
 void mtp_norm_concat(Cpu, int rows, int width, const float* embeddings, Norm embedding_norm,
                      const float* hidden, const int32_t* hidden_rows, Norm hidden_norm, float* out);
-void rope_and_cache(Cpu, int rows, float* qkv, int heads, const float* rope_table, KvCache,
-                    const int32_t* positions, const int32_t* slots);
+// Returns how many values were clipped.
+int64_t rope_and_cache(Cpu, int rows, float* qkv, int heads, const float* rope_table, KvCache,
+                       const int32_t* positions, const int32_t* slots);
+void read_kv(Cpu, int rows, KvCache, const int32_t* slots, float* out);
 void attention(Cpu, int rows, const Attention&, BlockTables);
 // Moves in order, which is safe when compacting a path towards its root.
 void move_kv(int moves, KvCache, const int32_t* sources, const int32_t* destinations);

@@ -5,6 +5,7 @@ import queue
 import threading
 from collections.abc import Callable, Iterable, Sequence
 
+from fastdeploy_mtp.client.kv_stats import ClipWatch
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.errors import EngineError, InputError
 from fastdeploy_mtp.ipc.messages import (
@@ -41,6 +42,7 @@ class Connection:
         self.request_ids = itertools.count()
         self._listeners: dict[int, Listener] = {}
         self._lock = threading.Lock()  # orders new listeners against a failure
+        self._clip_watch = ClipWatch()
         self._inspect_lock = threading.Lock()
         self._stats: queue.SimpleQueue[Stats | None] = queue.SimpleQueue()
         self._reader = threading.Thread(target=self._read, name="engine reader", daemon=True)
@@ -93,6 +95,7 @@ class Connection:
         if isinstance(message, Stats):
             self._stats.put(message)
             return
+        self._clip_watch.update(message.clipping)
         for delta in message.deltas:
             find = self._listeners.pop if delta.finish_reason else self._listeners.get
             if listener := find(delta.request_id, None):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
+import os
 import queue
 import time
 import weakref
@@ -13,6 +14,7 @@ import msgspec
 
 from fastdeploy_mtp.client.choice import Choice
 from fastdeploy_mtp.client.connection import Connection
+from fastdeploy_mtp.client.kv_stats import KvCacheStats
 from fastdeploy_mtp.client.outputs import RequestOutput
 from fastdeploy_mtp.client.requests import Prompt, RequestBuilder
 from fastdeploy_mtp.config import EngineConfig
@@ -88,15 +90,32 @@ class EngineClient:
         speculative = config.speculative_config
         if speculative.model:
             speculative = dataclasses.replace(speculative, model=str(locate(speculative.model)))
+        # The worker runs in a folder of its own.
+        scales = config.kv_cache_scales
         self.connection = Connection(
             dataclasses.replace(
-                config, model=str(locate(config.model)), speculative_config=speculative
+                config,
+                model=str(locate(config.model)),
+                speculative_config=speculative,
+                kv_cache_scales=scales and os.path.abspath(os.path.expanduser(scales)),
             )
         )
+        self._block_size = config.block_size
         self.close = weakref.finalize(self, self.connection.close)
         for warning in self.connection.ready.warnings:
             logger.warning(warning)
         logger.info("%s: %s", config.model, self.connection.ready.summary)
+
+    def kv_cache_stats(self) -> KvCacheStats:
+        ready, clipping = self.connection.ready, self.connection.inspect().clipping
+        num_tokens = ready.num_blocks * self._block_size
+        return KvCacheStats(
+            ready.kv_cache_quant_type,
+            num_tokens,
+            ready.kv_bytes,
+            clipping.written,
+            clipping.clipped,
+        )
 
     def prepare(self, prompts: Sequence[Prompt], params: Sequence[SamplingParams]) -> Generation:
         """Checks every request before any is sent."""

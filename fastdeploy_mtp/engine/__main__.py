@@ -45,7 +45,7 @@ def step_forever(scheduler: Scheduler, front_end: Channel, worker: Child) -> Non
             worker.channel.send(plan)
         # After the plan, so that the worker does not wait for the front end's share of the cores.
         if deltas:
-            front_end.send(Deltas(deltas))
+            front_end.send(Deltas(deltas, scheduler.clipping))
         deltas = scheduler.commit(plan, worker.receive()) if plan else []
         if not plan and worker.exit_fd in dict(idle.poll()):
             worker.receive()  # Raises, with the cause.

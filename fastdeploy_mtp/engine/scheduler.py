@@ -7,6 +7,7 @@ from fastdeploy_mtp.engine.block_pool import BlockPool
 from fastdeploy_mtp.engine.request import RequestState
 from fastdeploy_mtp.ipc.messages import (
     Admission,
+    Clipping,
     Delta,
     Request,
     Run,
@@ -22,6 +23,7 @@ class Scheduler:
 
     def __init__(self, config: EngineConfig, num_blocks: int, max_drafts: int) -> None:
         self.pool = BlockPool(num_blocks)
+        self.clipping = Clipping()
         self._config = config
         self._max_drafts = max_drafts
         # Both are in order of arrival.
@@ -37,7 +39,8 @@ class Scheduler:
 
     def stats(self) -> Stats:
         used_blocks = self.pool.num_blocks - self.pool.num_free
-        return Stats(len(self._running), len(self._waiting), used_blocks, self._preemptions)
+        running, waiting = len(self._running), len(self._waiting)
+        return Stats(running, waiting, used_blocks, self._preemptions, self.clipping)
 
     def add(self, request: Request) -> None:
         self._waiting[request.request_id] = RequestState(request, self._config.block_size)
@@ -69,6 +72,7 @@ class Scheduler:
         return StepPlan(released, admitted, runs + chunks)
 
     def commit(self, plan: StepPlan, result: StepResult) -> list[Delta]:
+        self.clipping = result.clipping
         pairs = zip(plan.runs, result.results, strict=True)
         return [delta for run, outcome in pairs if (delta := self._commit_run(run, outcome))]
 

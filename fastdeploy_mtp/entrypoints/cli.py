@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import logging
 import os
+import shlex
 import sys
 import typing
 import warnings
@@ -12,7 +13,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.config import INT8, KV_QUANT_TYPES, EngineConfig
 from fastdeploy_mtp.entrypoints import terminal
 from fastdeploy_mtp.entrypoints.llm import LLM
 from fastdeploy_mtp.errors import EngineError, InputError
@@ -20,6 +21,7 @@ from fastdeploy_mtp.sampling_params import SamplingParams
 
 _ENGINE_OPTIONS = [field.name for field in dataclasses.fields(EngineConfig)]
 _TRAINING_OPTIONS = ["model", "backend", "cpu_isa", "num_threads", "quantization"]
+_CALIBRATION_OPTIONS = [*_TRAINING_OPTIONS, "speculative_config", "max_model_len"]
 _SAMPLING_FLAGS = {
     "temperature": (float, "0 is greedy (default: the model's, or 1)"),
     "top_k": (int, "keep this many of the likeliest tokens"),
@@ -112,6 +114,30 @@ def _train_mtp(args: argparse.Namespace) -> None:
         print("That is too few to trust. A larger --max-minutes continues this run.")
 
 
+def _calibrate(args: argparse.Namespace) -> None:
+    from fastdeploy_mtp.calibration.fitting import Recipe
+    from fastdeploy_mtp.calibration.run import calibrate
+
+    if not args.max_loss >= 0:
+        raise InputError(f"--max-loss must be at least 0, not {args.max_loss}")
+    is_int8 = args.kv_cache_quant_type == INT8
+    if args.zero_points and not is_int8:
+        raise InputError("--zero-points is only for int8")
+    zero_points = is_int8 and args.zero_points is not False
+    recipe = Recipe(args.kv_cache_quant_type, args.granularity == "channel", zero_points)
+    config = EngineConfig.from_options(_given(args, _CALIBRATION_OPTIONS))
+    report = calibrate(config, recipe, args.output, args.prompts, args.max_loss / 100)
+    comparison = report.comparison
+    print(f"{recipe.quant_type} against 16 bits, on {comparison.tokens:,} held-out tokens:")
+    print(f"  loss (expected rise in perplexity): {report.loss:.3%}, limit {args.max_loss:g}%")
+    print(f"  perplexity of this text: {comparison.perplexity_change:+.2%}")
+    print(f"  same likeliest token: {comparison.top1_agreement:.1%}")
+    print(f"  values clipped: {report.clip_rate:.4%}")
+    if not report.loss <= args.max_loss / 100:
+        sys.exit(f"error: the loss is above --max-loss, so {args.output} was not written")
+    print(f"Wrote {args.output}. Serve with --kv-cache-scales {shlex.quote(str(args.output))}")
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("fastdeploy-mtp", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=metadata.version("fastdeploy-mtp"))
@@ -146,6 +172,26 @@ def build_parser() -> argparse.ArgumentParser:
         type=float,
         default=60,
         help="the time budget, earlier runs into the same folder included (default: 60)",
+    )
+
+    scales = command("calibrate", _calibrate, "Find 8-bit KV scales.", _CALIBRATION_OPTIONS)
+    scales.add_argument("--output", type=Path, required=True, help="the JSON file for the scales")
+    scales.add_argument("--prompts", type=Path, help="a file of prompts (default: the model's own)")
+    scales.add_argument(
+        "--kv-cache-quant-type", choices=KV_QUANT_TYPES, default=INT8, help="(default: int8)"
+    )
+    scales.add_argument(
+        "--granularity", choices=["channel", "head"], default="channel", help="(default: channel)"
+    )
+    scales.add_argument(
+        "--zero-points", action=argparse.BooleanOptionalAction, help="(default: on for int8)"
+    )
+    scales.add_argument(
+        "--max-loss",
+        type=float,
+        default=2,
+        metavar="PERCENT",
+        help="fail above this expected rise in perplexity (default: 2)",
     )
     return parser
 

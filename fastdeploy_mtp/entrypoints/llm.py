@@ -10,6 +10,7 @@ import numpy as np
 from tqdm import tqdm
 
 from fastdeploy_mtp.client.engine import EngineClient, Generation
+from fastdeploy_mtp.client.kv_stats import KvCacheStats
 from fastdeploy_mtp.client.outputs import Collector, RequestOutput
 from fastdeploy_mtp.client.requests import Prompt, PromptInput
 from fastdeploy_mtp.config import EngineConfig
@@ -54,6 +55,10 @@ class LLM:
     def reset_caches(self) -> None:
         """Forgets all cached prefixes."""
         self._engine.connection.inspect(reset_caches=True)
+
+    def kv_cache_stats(self) -> KvCacheStats:
+        """The KV pool's size, and how many values an 8-bit cache has clipped."""
+        return self._engine.kv_cache_stats()
 
     def close(self) -> None:
         self._engine.close()

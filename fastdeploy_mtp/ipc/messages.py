@@ -42,6 +42,20 @@ class TokenLogprobs:
     top: list[tuple[int, float]]
 
 
+class Clipping(Message, frozen=True):
+    """Values written to 8-bit caches, and those of them that lay outside the scales' range."""
+
+    written: int = 0
+    clipped: int = 0
+
+    def __add__(self, other: "Clipping") -> "Clipping":
+        return Clipping(self.written + other.written, self.clipped + other.clipped)
+
+    @property
+    def rate(self) -> float:
+        return self.clipped / self.written if self.written else 0.0
+
+
 # Starting and failing
 
 
@@ -53,6 +67,8 @@ class Ready(Message):
     num_blocks: int
     max_model_len: int
     max_drafts: int
+    kv_cache_quant_type: str | None
+    kv_bytes: int
     summary: str
     warnings: list[str]
 
@@ -92,6 +108,7 @@ class Stats(Message):
     waiting: int
     used_blocks: int
     preemptions: int
+    clipping: Clipping  # since the start
 
 
 class Delta(Message):
@@ -108,6 +125,7 @@ class Delta(Message):
 
 class Deltas(Message):
     deltas: list[Delta]
+    clipping: Clipping  # since the start
 
 
 # Engine and worker
@@ -144,3 +162,4 @@ class RunResult(Message):
 
 class StepResult(Message):
     results: list[RunResult]  # one for each of the plan's runs
+    clipping: Clipping = Clipping()  # since the start

@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.models.files import WEIGHT_INDEX, read_json
+from fastdeploy_mtp.quantization.kv_scales import is_scale_name
 
 _FLOATS = ("BF16", "F16", "F32")
 _PACKED_SUFFIXES = (".qweight", ".weight_packed", ".quant_weight")
@@ -17,13 +18,20 @@ _FINGERPRINT_ROWS = 4
 
 
 class Checkpoint:
+    _FINGERPRINTED = ".layers."
+
     def __init__(self, folder: Path) -> None:
+        """`folder` may also be one safetensors file."""
         self.folder = folder
+        self._scale_files: dict[str, Path] = {}
         self._files: dict[str, Path] = {}
         for path in _weight_files(folder):
             with _open(path) as file:
                 names = file.keys()
             for name in names:
+                if is_scale_name(name):
+                    self._scale_files[name] = path
+                    continue
                 if name in self._files:
                     raise InputError(f"{name} is in both {self._files[name]} and {path}")
                 if name.endswith(_PACKED_SUFFIXES):
@@ -59,6 +67,16 @@ class Checkpoint:
     def weight(self, name: str, outputs: int, inputs: int) -> np.ndarray:
         return self.tensor(name, outputs, inputs)
 
+    def kv_scales(self) -> dict[str, np.ndarray]:
+        scales = {}
+        for name, path in self._scale_files.items():
+            with _open(path) as file:
+                dtype = file.get_slice(name).get_dtype()
+                # compressed-tensors stores zero points for FP8 too, which are all 0.
+                if not dtype.startswith("F8"):
+                    scales[name] = file.get_tensor(name).astype(np.float64)
+        return scales
+
     def check_all_read(self) -> None:
         if self._unread:
             name = min(self._unread)
@@ -69,11 +87,11 @@ class Checkpoint:
     def fingerprint(self) -> str:
         """Identifies the weights by the first rows of each layer's tensors, rounded to bf16.
 
-        Paths, sharding, wider storage and a stored copy of a tied LM head do not change it.
+        Paths, sharding, wider storage, KV scales and a copy of a tied LM head do not change it.
         """
         digest = hashlib.sha256()
         for name, path in sorted(self._files.items()):
-            if ".layers." not in name:
+            if self._FINGERPRINTED not in name:
                 continue
             with _open(path) as file:
                 stored = file.get_slice(name)
@@ -83,6 +101,8 @@ class Checkpoint:
 
 
 def _weight_files(folder: Path) -> list[Path]:
+    if folder.is_file():
+        return [folder]
     if (folder / "model.safetensors").exists():
         return [folder / "model.safetensors"]
     shards = read_json(folder / WEIGHT_INDEX, required=False).get("weight_map", {}).values()

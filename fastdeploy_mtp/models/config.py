@@ -9,7 +9,7 @@ import msgspec
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.models.files import read_json
 from fastdeploy_mtp.models.rope import Rope
-from fastdeploy_mtp.quantization.weights import name_quantization
+from fastdeploy_mtp.quantization.settings import Quantization, parse_quantization
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 _FAMILIES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM"}
@@ -46,6 +46,7 @@ class LayerShape:
 class ModelConfig:
     layer: LayerShape
     rope: Rope
+    quantization: Quantization
     num_hidden_layers: Size
     vocab_size: Size
     max_position_embeddings: Size = 2048
@@ -57,7 +58,11 @@ def read_model_config(folder: Path) -> ModelConfig:
     settings = {key: value for key, value in read_json(path).items() if value is not None}
     try:
         _refuse_unsupported(settings)
-        parts = {"layer": _layer_settings(settings), "rope": _rope_settings(settings)}
+        parts = {
+            "layer": _layer_settings(settings),
+            "rope": _rope_settings(settings),
+            "quantization": parse_quantization(settings.get("quantization_config", {})),
+        }
         return msgspec.convert({**settings, **parts}, ModelConfig)
     except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise InputError(f"{path}: {error}") from None
@@ -68,11 +73,6 @@ def read_model_config(folder: Path) -> ModelConfig:
 def _refuse_unsupported(settings: dict[str, Any]) -> None:
     if "base_fingerprint" in settings:
         raise ValueError('this is an MTP head; name it as "model" in speculative_config')
-    if quantization := settings.get("quantization_config"):
-        raise ValueError(
-            f"checkpoints quantised with {name_quantization(quantization)} are not supported. "
-            "Use the unquantised model, with quantization wint8 for 8-bit weights"
-        )
     family = settings["model_type"]
     architectures = settings.get("architectures") or [_FAMILIES.get(family, family)]
     if _FAMILIES.get(family) not in architectures:

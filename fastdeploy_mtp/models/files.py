@@ -9,6 +9,7 @@ from typing import Any
 from fastdeploy_mtp.errors import InputError
 
 WEIGHT_INDEX = "model.safetensors.index.json"
+FASTDEPLOY_SCALES = "kv_cache_scale.json"
 _SETTINGS_FILES = [
     "config.json",
     "adapter_config.json",
@@ -17,6 +18,7 @@ _SETTINGS_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.j*",
+    FASTDEPLOY_SCALES,
     WEIGHT_INDEX,
 ]
 _GGUF_ADVICE = "GGUF is not supported. Use the model's safetensors release"

@@ -1,23 +1,20 @@
 """How a trained MTP head is stored and found. docs/heads.md describes the format."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 from safetensors.numpy import save
 
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.models.checkpoint import Checkpoint
-from fastdeploy_mtp.models.config import LayerShape, Size
-from fastdeploy_mtp.models.files import read_json
+from fastdeploy_mtp.models.config import LayerShape, ModelConfig, Size
+from fastdeploy_mtp.models.versioned import FileFormat, write_whole
 from fastdeploy_mtp.quantization.weights import dequantize_int8, quantize_int8
 
-FORMAT = "fastdeploy-mtp-head"
-FORMAT_VERSION = 1
+LAYER_PREFIX = "layer"
 BUNDLED_HEADS = Path(__file__).parent.parent / "heads"
 
 
@@ -32,42 +29,36 @@ class HeadConfig:
     training: dict[str, Any]  # a record for people; nothing reads it back
 
 
+_FORMAT = FileFormat("fastdeploy-mtp-head", 1, HeadConfig, "train-mtp")
+
+
 class HeadCheckpoint(Checkpoint):
+    _FINGERPRINTED = f"{LAYER_PREFIX}."
+
     def weight(self, name: str, outputs: int, inputs: int) -> np.ndarray:
         values = self.tensor(name, outputs, inputs, dtypes=("I8",))
         return dequantize_int8(values, self.tensor(f"{name}_scale", outputs, dtypes=("F32",)))
 
 
-def read_versioned(path: Path, name: str, version: int) -> dict[str, Any]:
-    settings = read_json(path)
-    if settings.get("format") != name:
-        raise InputError(f"{path} was not written by `fastdeploy-mtp train-mtp`")
-    if settings.get("format_version") != version:
-        raise InputError(
-            f"{path} has format_version {settings.get('format_version')}, but this release reads "
-            f"version {version}. Upgrade fastdeploy-mtp"
-        )
-    return settings
-
-
-def write_versioned(path: Path, name: str, version: int, contents: object) -> None:
-    settings = {"format": name, "format_version": version, **msgspec.to_builtins(contents)}
-    write_whole(path, msgspec.json.format(msgspec.json.encode(settings)) + b"\n")
-
-
-def write_whole(path: Path, data: bytes) -> None:
-    """Leaves the old file or the new one, never a part, however the process ends."""
-    partial = path.with_name(path.name + ".partial")
-    partial.write_bytes(data)
-    os.replace(partial, path)
+@dataclass(frozen=True)
+class HeadFiles:
+    config: HeadConfig
+    checkpoint: HeadCheckpoint
 
 
 def read_head_config(folder: Path) -> HeadConfig:
-    path = folder / "config.json"
-    try:
-        return msgspec.convert(read_versioned(path, FORMAT, FORMAT_VERSION), HeadConfig)
-    except msgspec.ValidationError as error:
-        raise InputError(f"{path}: {error}") from None
+    return _FORMAT.read(folder / "config.json")
+
+
+def open_head(folder: Path, model: ModelConfig) -> HeadFiles:
+    config = read_head_config(folder)
+    own, models = ((each.vocab_size, each.layer.hidden_size) for each in (config, model))
+    if own != models:
+        raise InputError(
+            f"the head in {folder} is for {config.base_model}, with vocabulary and hidden size "
+            f"{own}; this model has {models}"
+        )
+    return HeadFiles(config, HeadCheckpoint(folder))
 
 
 def write_head(
@@ -80,7 +71,7 @@ def write_head(
         else:
             tensors[name] = weight.astype(np.float32)
     write_whole(folder / "model.safetensors", save(tensors))
-    write_versioned(folder / "config.json", FORMAT, FORMAT_VERSION, config)
+    _FORMAT.write(folder / "config.json", config)
 
 
 def find_bundled_head(fingerprint: str) -> Path | None:

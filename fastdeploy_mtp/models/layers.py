@@ -77,19 +77,23 @@ class DecoderLayer:
     def __init__(
         self,
         load: WeightLoader,
-        prefix: str,
+        checkpoint_prefix: str,
         activations: Activations,
         rope_table: Buffer,
         joined: Buffer | None = None,
     ) -> None:
-        """Given `joined`, attention reads that, twice as wide and already normalised."""
+        """`checkpoint_prefix` begins the names of all the layer's tensors, and names its KV scales.
+
+        Given `joined`, attention reads that, twice as wide and already normalised.
+        """
         shape = load.shape
-        hidden, attention, mlp = shape.hidden_size, f"{prefix}.self_attn", f"{prefix}.mlp"
+        hidden = shape.hidden_size
+        attention, mlp = f"{checkpoint_prefix}.self_attn", f"{checkpoint_prefix}.mlp"
         self._backend = load.backend
         self._activations = activations
         self._rope_table = rope_table
         self._attention_input = joined or activations.residual
-        self._attention_norm = None if joined else load.norm(f"{prefix}.input_layernorm")
+        self._attention_norm = None if joined else load.norm(f"{checkpoint_prefix}.input_layernorm")
         qkv = {"q": shape.query_size, "k": shape.kv_size, "v": shape.kv_size}
         self._qkv = load.matrix(
             {f"{attention}.{part}_proj": size for part, size in qkv.items()},
@@ -99,7 +103,7 @@ class DecoderLayer:
         self._output = load.matrix(
             {f"{attention}.o_proj": hidden}, shape.query_size, shape.output_bias
         )
-        self._mlp_norm = load.norm(f"{prefix}.post_attention_layernorm")
+        self._mlp_norm = load.norm(f"{checkpoint_prefix}.post_attention_layernorm")
         gate_up = {f"{mlp}.{part}_proj": shape.intermediate_size for part in ("gate", "up")}
         self._gate_up = load.matrix(gate_up, hidden, shape.mlp_bias, gated=True)
         self._down = load.matrix(

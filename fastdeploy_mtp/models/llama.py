@@ -16,6 +16,10 @@ from fastdeploy_mtp.models.layers import (
 _EMBEDDING, _LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
+def layer_prefix(index: int) -> str:
+    return f"model.layers.{index}"
+
+
 def read_embeddings(checkpoint: Checkpoint, config: ModelConfig) -> tuple[np.ndarray, np.ndarray]:
     """The input and output embeddings: one array if they are tied and no stored copy differs."""
     names = [_EMBEDDING, _LM_HEAD]
@@ -34,6 +38,7 @@ class Llama:
         backend: Backend,
         checkpoint: Checkpoint,
         config: ModelConfig,
+        embeddings: tuple[np.ndarray, np.ndarray],
         limits: Limits,
         int8: bool,
     ) -> None:
@@ -44,11 +49,11 @@ class Llama:
         self._activations = Activations(backend, config.layer, limits.rows)
         rope = filled_buffer(backend, config.rope.table(limits.context, config.layer.head_dim))
         self._layers = [
-            DecoderLayer(load, f"model.layers.{index}", self._activations, rope)
+            DecoderLayer(load, layer_prefix(index), self._activations, rope)
             for index in range(config.num_hidden_layers)
         ]
         self._norm = load.norm("model.norm")
-        inputs, outputs = read_embeddings(checkpoint, config)
+        inputs, outputs = embeddings
         self._lm_head = backend.matrix(outputs, int8=int8)
         self.embedding = self._lm_head if inputs is outputs else backend.matrix(inputs, int8=int8)
         checkpoint.check_all_read()

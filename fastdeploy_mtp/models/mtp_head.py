@@ -1,13 +1,12 @@
 """The MTP head: row i pairs a hidden state at position i with token i+1, and predicts token i+2."""
 
 import dataclasses
-from pathlib import Path
 
 import numpy as np
 
 from fastdeploy_mtp.backend import Backend, Buffer, KVCache, Matrix, Rows, filled_buffer
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.models.head_files import HeadCheckpoint, read_head_config
+from fastdeploy_mtp.models.head_files import LAYER_PREFIX, HeadFiles
 from fastdeploy_mtp.models.layers import (
     Activations,
     DecoderLayer,
@@ -20,21 +19,20 @@ from fastdeploy_mtp.models.rope import Rope
 
 class MtpHead:
     def __init__(
-        self, backend: Backend, folder: Path, embedding: Matrix, lm_head: np.ndarray, limits: Limits
+        self,
+        backend: Backend,
+        files: HeadFiles,
+        embedding: Matrix,
+        lm_head: np.ndarray,
+        limits: Limits,
     ) -> None:
-        self.config = config = read_head_config(folder)
-        shape, hidden_size = config.layer, config.layer.hidden_size
-        if (config.vocab_size, hidden_size) != lm_head.shape:
-            raise InputError(
-                f"the head in {folder} is for {config.base_model}, with vocabulary and hidden size "
-                f"{(config.vocab_size, hidden_size)}; this model has {lm_head.shape}"
-            )
-        checkpoint = HeadCheckpoint(folder)
+        self.config = config = files.config
+        checkpoint, shape, hidden_size = files.checkpoint, config.layer, config.layer.hidden_size
         self.token_ids = checkpoint.tensor(
             "draft_token_ids", config.draft_vocab_size, dtypes=("I32",)
         )
         if self.token_ids.min() < 0 or self.token_ids.max() >= config.vocab_size:
-            raise InputError(f"draft_token_ids in {folder} lie outside the vocabulary")
+            raise InputError(f"draft_token_ids in {checkpoint.folder} lie outside the vocabulary")
 
         # Always 8-bit: a head's precision cannot change the output, and its size is its cost.
         load = WeightLoader(backend, checkpoint, shape, int8=True)
@@ -47,7 +45,7 @@ class MtpHead:
         self._activations = Activations(backend, shape, limits.rows)
         rope = filled_buffer(backend, Rope(config.rope_theta).table(limits.context, shape.head_dim))
         self._joined = backend.buffer((limits.rows, 2 * hidden_size), "float32")
-        self._layer = DecoderLayer(load, "layer", self._activations, rope, self._joined)
+        self._layer = DecoderLayer(load, LAYER_PREFIX, self._activations, rope, self._joined)
         self._norm = load.norm("norm")
         self._lm_head = backend.matrix(lm_head[self.token_ids], int8=True)
         checkpoint.check_all_read()

@@ -1,7 +1,4 @@
-"""Weight formats: the one that we write, and the names of those that we do not read."""
-
-from collections.abc import Mapping
-from typing import Any
+"""The 8-bit weight format of trained heads and of the portable back end."""
 
 import numpy as np
 
@@ -15,10 +12,3 @@ def quantize_int8(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def dequantize_int8(values: np.ndarray, scales: np.ndarray) -> np.ndarray:
     return values.astype(np.float32) * scales[:, None]
-
-
-def name_quantization(settings: Mapping[str, Any]) -> str:
-    """What a checkpoint's quantization_config calls itself."""
-    keys = ("quant_method", "quantization", "dense_quant_type", "moe_quant_type", "quant_algo")
-    names = [str(settings[key]).upper() for key in keys if settings.get(key)]
-    return ", ".join(names) or "an unnamed method"

@@ -14,6 +14,7 @@ import numpy as np
 from fastdeploy_mtp.backend import (
     Backend,
     Buffer,
+    KVCache,
     LogitEdits,
     Rows,
     Samples,
@@ -33,7 +34,7 @@ class MtpProposer:
         backend: Backend,
         head: MtpHead,
         limits: Limits,
-        num_blocks: int,
+        cache: KVCache,
         target_rows: Rows,
         target_hidden: Buffer,
         next_tokens: Buffer,
@@ -53,7 +54,6 @@ class MtpProposer:
         self._token_of_column = filled_buffer(backend, head.token_ids)
         self._column_of_token = np.full(head.config.vocab_size, -1, np.int32)
         self._column_of_token[head.token_ids] = np.arange(len(head.token_ids))
-        cache = backend.kv_cache(head.cache_shape, num_blocks)
 
         def first_pass() -> None:
             backend.build_mtp_rows(

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.models.head_files import write_whole
+from fastdeploy_mtp.models.versioned import write_whole
 
 
 @dataclass(frozen=True)

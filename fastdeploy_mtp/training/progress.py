@@ -8,13 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
-
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.models.head_files import read_versioned, write_versioned
-
-FORMAT = "fastdeploy-mtp-training-state"
-FORMAT_VERSION = 1
+from fastdeploy_mtp.models.versioned import FileFormat
 
 
 @dataclass
@@ -28,7 +23,10 @@ class Progress:
     trained_tokens: int = 0
 
     def save(self, folder: Path) -> None:
-        write_versioned(folder / "progress.json", FORMAT, FORMAT_VERSION, self)
+        _FORMAT.write(folder / "progress.json", self)
+
+
+_FORMAT = FileFormat("fastdeploy-mtp-training-state", 1, Progress, "train-mtp")
 
 
 def resume(folder: Path, fresh: Progress) -> Progress:
@@ -37,10 +35,7 @@ def resume(folder: Path, fresh: Progress) -> Progress:
     if not path.exists():
         fresh.save(folder)
         return fresh
-    try:
-        saved = msgspec.convert(read_versioned(path, FORMAT, FORMAT_VERSION), Progress)
-    except msgspec.ValidationError as error:
-        raise InputError(f"{path}: {error}") from None
+    saved = _FORMAT.read(path)
     if saved.base_fingerprint != fresh.base_fingerprint:
         raise InputError(f"{folder} holds training for another model; choose another --output")
     if saved.prompts_digest != fresh.prompts_digest:

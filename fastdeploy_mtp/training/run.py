@@ -12,9 +12,6 @@ from tqdm import tqdm
 
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.models.checkpoint import Checkpoint
-from fastdeploy_mtp.models.config import read_model_config
-from fastdeploy_mtp.models.files import locate
 from fastdeploy_mtp.models.head_files import HeadConfig, write_head
 from fastdeploy_mtp.models.llama import read_embeddings
 from fastdeploy_mtp.text.prompt_file import read_prompts
@@ -22,6 +19,7 @@ from fastdeploy_mtp.training.corpus import Corpus, count_tokens
 from fastdeploy_mtp.training.progress import Progress, Stopwatch, deferred_interrupt, resume
 from fastdeploy_mtp.training.self_chat import SelfChat
 from fastdeploy_mtp.training.trainer import RECIPE, Acceptance, Trainer
+from fastdeploy_mtp.worker.model_files import open_model
 
 GENERATION_SHARE = 0.45
 _SAVE_SECONDS = 120
@@ -52,15 +50,14 @@ class TrainingRun:
         for name in ("config.json", "model.safetensors"):
             if (output / name).exists() and not is_ours:
                 raise InputError(f"training would replace {output / name}; choose another --output")
-        self._folder = locate(config.model)
-        self._model = read_model_config(self._folder)
-        self._checkpoint = Checkpoint(self._folder)
+        self._files = open_model(config)
+        self._model = self._files.config
         try:
             self._state.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"cannot write to {output}: {error.strerror}") from None
         digest = self._prompts and hashlib.sha256(json.dumps(self._prompts).encode()).hexdigest()
-        fresh = Progress(self._checkpoint.fingerprint(), digest or None)
+        fresh = Progress(self._files.fingerprint, digest or None)
         self._progress = resume(self._state, fresh)
         self._corpus = Corpus(self._state)
 
@@ -80,9 +77,7 @@ class TrainingRun:
             return
         if not corpus.select(held_out=True):
             progress.chats_begun = 0  # The first chat is a held-out one.
-        chat = SelfChat(
-            self._config, self._folder, self._model, self._prompts, progress.chats_begun
-        )
+        chat = SelfChat(self._config, self._files, self._prompts, progress.chats_begun)
         # On a short budget, a large batch would end with every chat just begun.
         concurrency = min(_MAX_CONCURRENCY, 2 + int(seconds - progress.generation_seconds) // 4)
         stopwatch, saved_at = Stopwatch(), progress.generation_seconds
@@ -99,7 +94,9 @@ class TrainingRun:
 
     def distil(self, seconds: float) -> Acceptance:
         progress, training = self._progress, self._corpus.select(held_out=False)
-        trainer = Trainer(self._model, *read_embeddings(self._checkpoint, self._model), training)
+        trainer = Trainer(
+            self._model, *read_embeddings(self._files.checkpoint, self._model), training
+        )
         trainer.restore(self._state)
 
         def save() -> None:
@@ -133,9 +130,8 @@ class TrainingRun:
             "minutes": round((progress.generation_seconds + progress.training_seconds) / 60, 1),
             "held_out_acceptance_by_depth": [round(rate, 3) for rate in acceptance.by_depth],
         }
-        is_local = Path(self._config.model).expanduser().is_dir()
         config = HeadConfig(
-            base_model=self._folder.name if is_local else self._config.model,
+            base_model=self._files.name,
             base_fingerprint=progress.base_fingerprint,
             vocab_size=self._model.vocab_size,
             draft_vocab_size=len(trainer.draft_token_ids),

@@ -7,7 +7,6 @@ import dataclasses
 import random
 import string
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 
@@ -15,7 +14,6 @@ from fastdeploy_mtp.config import EngineConfig, SpeculativeConfig
 from fastdeploy_mtp.engine.scheduler import Scheduler
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.ipc.messages import Request, Sampling
-from fastdeploy_mtp.models.config import ModelConfig
 from fastdeploy_mtp.models.rows import slot_of
 from fastdeploy_mtp.text.chat_template import ChatTemplate, Message
 from fastdeploy_mtp.text.generation_config import read_generation_config
@@ -23,10 +21,12 @@ from fastdeploy_mtp.text.tokenizer import Tokenizer
 from fastdeploy_mtp.training.corpus import Chat
 from fastdeploy_mtp.training.tasks import Task, draw_task
 from fastdeploy_mtp.worker.loading import load_runner
+from fastdeploy_mtp.worker.model_files import ModelFiles
 
 MAX_CONTEXT = 4096
 MIN_ANSWER_TOKENS = 8
 _MAX_ANSWER_TOKENS = 176
+_SHORTENED_PROMPT_TOKENS = 1024
 _ANSWER_TEMPERATURE = 0.6
 _HOLD_OUT_EVERY = 30
 _BLOCK_SIZE = 16
@@ -46,11 +46,13 @@ class SelfChat:
     def __init__(
         self,
         config: EngineConfig,
-        folder: Path,
-        model: ModelConfig,
+        files: ModelFiles,
         prompts: list[list[Message]] | None,
         chats_begun: int,
+        *,
+        shorten_prompts: bool = False,
     ) -> None:
+        folder, model = files.folder, files.config
         self.chats_begun = chats_begun
         self._tokenizer = Tokenizer(folder)
         self._template = ChatTemplate(folder, self._tokenizer)
@@ -62,13 +64,22 @@ class SelfChat:
         config = dataclasses.replace(
             config,
             speculative_config=SpeculativeConfig("none"),
+            kv_cache_quant_type="none",
             max_model_len=min(MAX_CONTEXT, model.max_position_embeddings),
             block_size=_BLOCK_SIZE,
             gpu_memory_utilization=_POOL_MEMORY_SHARE,
         )
         self._runner, ready = load_runner(config)
         self._context = ready.max_model_len
-        self._prompts = [self._encode_given(n, chat) for n, chat in enumerate(prompts or (), 1)]
+        self._prompts = [
+            self._encode_given(number, chat, shorten_prompts)
+            for number, chat in enumerate(prompts or (), 1)
+        ]
+        # A file is often sorted by subject, and the time may run out before its end.
+        self._prompt_order = [
+            0,
+            *np.random.default_rng(0).permutation(range(1, len(self._prompts))),
+        ]
         self._scheduler = Scheduler(config, ready.num_blocks, max_drafts=0)
         # Kept by slot, so that a prefix hit finds its states too.
         self._hidden = np.zeros(
@@ -120,7 +131,7 @@ class SelfChat:
         number = self.chats_begun
         self.chats_begun += 1
         if self._prompts:
-            index = number % len(self._prompts)
+            index = int(self._prompt_order[number % len(self._prompts)])
             self._answer(number, self._prompts[index], held_out=index % _HOLD_OUT_EVERY == 0)
             return
         task = draw_task(random.Random(number), self._words)
@@ -165,7 +176,7 @@ class SelfChat:
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=self._template.source is None)
 
-    def _encode_given(self, number: int, messages: list[Message]) -> list[int]:
+    def _encode_given(self, number: int, messages: list[Message], shorten: bool) -> list[int]:
         try:
             if self._template.source is None:
                 token_ids = self._encode("\n\n".join(str(m.get("content")) for m in messages))
@@ -173,7 +184,10 @@ class SelfChat:
                 _, token_ids = self._template.encode(messages)
         except InputError as error:
             raise InputError(f"prompt {number}: {error}") from None
-        if len(token_ids) > (limit := self._context - MIN_ANSWER_TOKENS):
+        limit = self._context - MIN_ANSWER_TOKENS
+        if shorten and len(token_ids) > (kept := min(limit, _SHORTENED_PROMPT_TOKENS)):
+            return token_ids[: kept // 2] + token_ids[-(kept // 2) :]
+        if len(token_ids) > limit:
             raise InputError(f"prompt {number} has {len(token_ids)} tokens; the limit is {limit}")
         return token_ids
 

@@ -10,7 +10,7 @@ from paddle.nn import functional
 from safetensors.numpy import save
 
 from fastdeploy_mtp.models.config import ModelConfig
-from fastdeploy_mtp.models.head_files import write_whole
+from fastdeploy_mtp.models.versioned import write_whole
 from fastdeploy_mtp.training.copying import wire_for_copying
 from fastdeploy_mtp.training.corpus import Chat, read_tensors
 from fastdeploy_mtp.training.head import TrainableHead, Unroll

@@ -1,89 +1,97 @@
 """Turns an engine's options into a warmed-up step runner."""
 
-from pathlib import Path
-
-from fastdeploy_mtp.backend import create_backend
-from fastdeploy_mtp.config import EngineConfig, SpeculativeConfig
+from fastdeploy_mtp.backend import Backend, create_backend
+from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.ipc.messages import Ready
-from fastdeploy_mtp.models.checkpoint import Checkpoint
-from fastdeploy_mtp.models.config import ModelConfig, read_model_config
-from fastdeploy_mtp.models.files import locate
-from fastdeploy_mtp.models.head_files import find_bundled_head
+from fastdeploy_mtp.models.config import ModelConfig
 from fastdeploy_mtp.models.layers import Limits
 from fastdeploy_mtp.models.llama import Llama, read_embeddings
 from fastdeploy_mtp.models.mtp_head import MtpHead
-from fastdeploy_mtp.worker.runner import StepRunner
+from fastdeploy_mtp.quantization.settings import resolve_quantization
+from fastdeploy_mtp.worker.kv_setup import CacheScales, find_scales
+from fastdeploy_mtp.worker.model_files import ModelFiles, open_model
+from fastdeploy_mtp.worker.runner import Caches, StepRunner
 
 _MEGABYTE = 2**20
 
 
 def load_runner(config: EngineConfig) -> tuple[StepRunner, Ready]:
-    folder = locate(config.model)
-    model_config = read_model_config(folder)
-    checkpoint = Checkpoint(folder)
-    fingerprint = checkpoint.fingerprint()
+    files = open_model(config)
+    quantization = resolve_quantization(config, files.config.quantization)
+    scales = find_scales(config, quantization, files)
     speculative = config.speculative_config
-    head_folder = _find_head(speculative, fingerprint)
-    max_drafts = speculative.num_speculative_tokens if head_folder else 0
-    limits = _limits(config, model_config, max_drafts)
+    max_drafts = speculative.num_speculative_tokens if files.head else 0
+    limits = _limits(config, files.config, max_drafts)
 
     backend = create_backend(config)
-    model = Llama(backend, checkpoint, model_config, limits, int8=config.quantization == "wint8")
-    block_bytes = model_config.num_hidden_layers * backend.kv_block_bytes(model.cache_shape)
-    head, warnings = None, []
-    if head_folder:
-        _, lm_head = read_embeddings(checkpoint, model_config)
-        head = MtpHead(backend, head_folder, model.embedding, lm_head, limits)
-        block_bytes += backend.kv_block_bytes(head.cache_shape)
-        if head.config.base_fingerprint != fingerprint:
-            warnings.append(
-                f"The head in {head_folder} was trained for other weights "
-                f"({head.config.base_model}). Output is unchanged, but may be slower."
-            )
-
+    model, head = _load_weights(backend, files, limits, quantization.wint8)
+    shapes = [model.cache_shape] * files.config.num_hidden_layers
+    shapes += [head.cache_shape] if head else []
+    block_bytes = sum(backend.kv_block_bytes(shape, scales.quant_type) for shape in shapes)
     num_blocks = _count_blocks(config, limits, block_bytes, backend.available_memory())
-    max_model_len = min(limits.context, num_blocks * config.block_size)
+    caches = _make_caches(backend, model, head, num_blocks, scales)
+    runner = StepRunner(backend, model, head, limits, caches, speculative.adaptive)
+    runner.warm_up(max_drafts)
+
+    warnings = list(scales.warnings)
+    if files.head and files.head.config.base_fingerprint != files.fingerprint:
+        warnings.append(
+            f"The head in {files.head.checkpoint.folder} was trained for other weights "
+            f"({files.head.config.base_model}). Output is unchanged, but may be slower."
+        )
+    pool_tokens = num_blocks * config.block_size
+    max_model_len = min(limits.context, pool_tokens)
     if config.max_model_len and max_model_len < config.max_model_len:
         warnings.append(
             f"The KV pool holds only {max_model_len} tokens, so max_model_len is lowered to that."
         )
-    runner = StepRunner(backend, model, head, limits, num_blocks, speculative.adaptive)
-    runner.warm_up(max_drafts)
     speculation = f"MTP with up to {max_drafts} drafts" if head else "no speculation"
     if not head and speculative.method == "auto":
         speculation += " (`fastdeploy-mtp train-mtp` makes a head for this model)"
+    cache = f"{scales.quant_type or '16-bit'} KV cache"
+    cache += f" with scales from {scales.source}" if scales.quant_type else ""
+    kv_bytes = num_blocks * block_bytes
     summary = (
-        f"{backend.description}, {config.quantization or 'bf16'} weights, {speculation}, "
-        f"KV pool of {num_blocks * config.block_size:,} tokens "
-        f"({num_blocks * block_bytes // _MEGABYTE:,} MiB)"
+        f"{backend.description}, {'wint8' if quantization.wint8 else 'bf16'} weights, {cache}, "
+        f"{speculation}. Memory: weights {_mebibytes(backend.weight_bytes)}, buffers "
+        f"{_mebibytes(backend.buffer_bytes)}, KV pool {_mebibytes(kv_bytes)} for "
+        f"{pool_tokens:,} tokens"
     )
-    return runner, Ready(num_blocks, max_model_len, max_drafts, summary, warnings)
+    return runner, Ready(
+        num_blocks, max_model_len, max_drafts, scales.quant_type, kv_bytes, summary, warnings
+    )
 
 
-def _find_head(speculative: SpeculativeConfig, fingerprint: str) -> Path | None:
-    if speculative.method == "none":
-        return None
-    folder = locate(speculative.model) if speculative.model else find_bundled_head(fingerprint)
-    if folder is None and speculative.method == "mtp":
-        raise InputError(
-            "no MTP head is bundled for these weights. Make one with `fastdeploy-mtp train-mtp "
-            '--model MODEL --output DIR`, and name DIR as "model" in speculative_config'
-        )
-    return folder
+def _mebibytes(size: int) -> str:
+    return f"{round(size / _MEGABYTE):,} MiB"
 
 
-def _limits(config: EngineConfig, model: ModelConfig, max_drafts: int) -> Limits:
+def choose_context(config: EngineConfig, model: ModelConfig) -> int:
     context = config.max_model_len or model.max_position_embeddings
     if context > model.max_position_embeddings:
         raise InputError(
             f"max_model_len {context} is above the model's max_position_embeddings, "
             f"{model.max_position_embeddings}"
         )
-    rows = config.max_num_batched_tokens
+    return context
+
+
+def _limits(config: EngineConfig, model: ModelConfig, max_drafts: int) -> Limits:
+    rows, context = config.max_num_batched_tokens, choose_context(config, model)
     sequences = min(config.max_num_seqs, rows)
     sampled_rows = min(rows, sequences * (1 + max_drafts))
     return Limits(rows, sampled_rows, sequences, context, config.block_size)
+
+
+def _load_weights(
+    backend: Backend, files: ModelFiles, limits: Limits, wint8: bool
+) -> tuple[Llama, MtpHead | None]:
+    embeddings = read_embeddings(files.checkpoint, files.config)
+    model = Llama(backend, files.checkpoint, files.config, embeddings, limits, wint8)
+    if not files.head:
+        return model, None
+    return model, MtpHead(backend, files.head, model.embedding, embeddings[1], limits)
 
 
 def _count_blocks(config: EngineConfig, limits: Limits, block_bytes: int, available: int) -> int:
@@ -92,8 +100,18 @@ def _count_blocks(config: EngineConfig, limits: Limits, block_bytes: int, availa
     num_blocks = config.num_gpu_blocks_override or max(1, min(usable, affordable))
     if num_blocks * block_bytes > available:
         raise InputError(
-            f"{num_blocks:,} KV blocks need {num_blocks * block_bytes // _MEGABYTE:,} MiB, but "
-            f"{available // _MEGABYTE:,} MiB is available. Lower num_gpu_blocks_override or "
-            "free some memory"
+            f"{num_blocks:,} KV blocks need {_mebibytes(num_blocks * block_bytes)}, but "
+            f"{_mebibytes(available)} is available. Lower num_gpu_blocks_override or free some "
+            "memory"
         )
     return num_blocks
+
+
+def _make_caches(
+    backend: Backend, model: Llama, head: MtpHead | None, num_blocks: int, scales: CacheScales
+) -> Caches:
+    layers = scales.layers or [None] * model.config.num_hidden_layers
+    return Caches(
+        [backend.kv_cache(model.cache_shape, num_blocks, each) for each in layers],
+        backend.kv_cache(head.cache_shape, num_blocks, scales.head) if head else None,
+    )

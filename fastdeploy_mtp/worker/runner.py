@@ -1,6 +1,8 @@
 """Runs one step: draft, one target pass over all rows, sample, accept."""
 
-from fastdeploy_mtp.backend import REJECTED, Backend, Samples
+from typing import NamedTuple
+
+from fastdeploy_mtp.backend import REJECTED, Backend, KVCache, Samples
 from fastdeploy_mtp.ipc.messages import (
     Admission,
     Request,
@@ -23,6 +25,11 @@ from fastdeploy_mtp.worker.batch import Batch, Sampled
 from fastdeploy_mtp.worker.sequence import SequenceState
 
 
+class Caches(NamedTuple):
+    layers: list[KVCache]
+    head: KVCache | None
+
+
 class StepRunner:
     def __init__(
         self,
@@ -30,12 +37,13 @@ class StepRunner:
         model: Llama,
         head: MtpHead | None,
         limits: Limits,
-        num_blocks: int,
+        caches: Caches,
         adaptive: bool,
     ) -> None:
         self.backend = backend
         self.model = model
         self.limits = limits
+        self.caches = caches
         self.rows = rows = make_rows(backend, limits)
         self._adaptive = adaptive
         self._sequences: dict[int, SequenceState] = {}
@@ -49,18 +57,16 @@ class StepRunner:
         self._sampled_rows = backend.buffer((limits.sampled_rows,), "int32")
         shape = (limits.sampled_rows, 1 + MAX_LOGPROBS)
         self._samples = Samples(backend.buffer(shape, "int32"), backend.buffer(shape, "float32"))
-        layers = range(model.config.num_hidden_layers)
-        caches = [backend.kv_cache(model.cache_shape, num_blocks) for _ in layers]
 
         def target_pass() -> None:
-            model.forward(rows, caches)
+            model.forward(rows, caches.layers)
             model.compute_logits(self._num_sampled, self._sampled_rows)
 
         self._target_pass = backend.record(target_pass)
         self._proposer: Proposer | None = None
         if head:
             self._proposer = MtpProposer(
-                backend, head, limits, num_blocks, rows, model.hidden, self._next_tokens
+                backend, head, limits, caches.head, rows, model.hidden, self._next_tokens
             )
 
     def step(self, plan: StepPlan, *, draft_in_full: bool = False) -> StepResult:
@@ -76,7 +82,7 @@ class StepRunner:
         self._last_rows = {}
         self._head_rows_wait = bool(plan.runs)
         if not plan.runs:
-            return StepResult([])
+            return StepResult([], self.backend.clipping())
 
         batch = Batch(self.limits.block_size)
         for table, run in enumerate(plan.runs):
@@ -84,7 +90,8 @@ class StepRunner:
             batch.add(run, self._sequences[run.request_id], drafted)
         next_tokens = self._run_target(batch)
         pairs = zip(plan.runs, batch.sampled, strict=True)
-        return StepResult([self._accept(run, sampled, next_tokens) for run, sampled in pairs])
+        results = [self._accept(run, sampled, next_tokens) for run, sampled in pairs]
+        return StepResult(results, self.backend.clipping())
 
     def warm_up(self, max_drafts: int) -> None:
         """Takes a request through prefill, drafting and release, as a real one goes."""
@@ -93,6 +100,7 @@ class StepRunner:
         self.step(StepPlan([], [Admission(request, [])], [Run(0, 0, 1, 0, [0])]))
         self.step(StepPlan([], [], [Run(0, 1, 1, max_drafts, [0])]), draft_in_full=True)
         self.step(StepPlan([0], [], []))
+        self.backend.reset_clipping()
 
     def _draft(self, runs: list[Run], adaptive: bool) -> dict[int, Draft]:
         if self._proposer is None or not self._head_rows_wait:

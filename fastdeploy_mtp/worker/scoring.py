@@ -1,6 +1,7 @@
-"""Logits at every position of a text, for measuring accuracy."""
+"""States and logits at every position of a text, for calibrating and for measuring accuracy."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,21 +10,89 @@ from fastdeploy_mtp.ipc.messages import Admission, Request, Run, Sampling, StepP
 from fastdeploy_mtp.worker.runner import StepRunner
 
 
-def all_logits(
-    runner: StepRunner, token_ids: list[int], attention_mask_offset: list[int] | None = None
+def prefill(
+    runner: StepRunner,
+    token_ids: list[int],
+    first_block: int = 0,
+    attention_mask_offset: list[int] | None = None,
 ) -> np.ndarray:
-    """The runner must be idle, with no prefix cache over it, and the text must fit one step."""
-    request = Request(0, token_ids, Sampling(max_tokens=1), attention_mask_offset)
-    blocks = list(range(-(-len(token_ids) // runner.limits.block_size)))
-    runner.step(StepPlan([], [Admission(request, [])], [Run(0, 0, len(token_ids), 0, blocks)]))
-    logits = np.concatenate(list(_logits_in_parts(runner, len(token_ids))))
+    """Returns the final states, and leaves the KV in consecutive blocks.
+
+    The runner must be idle, with no prefix cache over it.
+    """
+    limits, states = runner.limits, []
+    admitted = [Admission(Request(0, token_ids, Sampling(1), attention_mask_offset), [])]
+    blocks = [first_block + index for index in range(-(-len(token_ids) // limits.block_size))]
+    for start in range(0, len(token_ids), limits.rows):
+        count = min(limits.rows, len(token_ids) - start)
+        runner.step(StepPlan([], admitted if start == 0 else [], [Run(0, start, count, 0, blocks)]))
+        states.append(runner.model.hidden.read(count).copy())
     runner.step(StepPlan([0], [], []))
-    return logits
+    return np.concatenate(states)
 
 
-def _logits_in_parts(runner: StepRunner, count: int) -> Iterator[np.ndarray]:
-    for first in range(0, count, runner.limits.sampled_rows):
-        rows = np.arange(first, min(count, first + runner.limits.sampled_rows), dtype=np.int32)
-        size = filled_buffer(runner.backend, np.array([len(rows)], np.int32))
-        runner.model.compute_logits(size, filled_buffer(runner.backend, rows))
-        yield runner.model.logits.read(len(rows)).copy()
+def logits_in_parts(runner: StepRunner, states: np.ndarray) -> Iterator[np.ndarray]:
+    backend, model, size = runner.backend, runner.model, runner.limits.sampled_rows
+    count, rows = backend.buffer((1,), "int32"), filled_buffer(backend, np.arange(size, dtype="i4"))
+    for first in range(0, len(states), size):
+        part = states[first : first + size]
+        count.write([len(part)])
+        model.hidden.write(part)
+        model.compute_logits(count, rows)
+        yield model.logits.read(len(part)).copy()
+
+
+def score(
+    runner: StepRunner, token_ids: list[int], attention_mask_offset: list[int] | None = None
+) -> Iterator[np.ndarray]:
+    """Every position's logits, in parts."""
+    return logits_in_parts(runner, prefill(runner, token_ids, 0, attention_mask_offset))
+
+
+@dataclass
+class Comparison:
+    """How a changed model predicts texts, beside a reference."""
+
+    tokens: int = 0
+    _divergence: float = 0.0
+    _reference_loss: float = 0.0
+    _loss: float = 0.0
+    _agreements: int = 0
+
+    def add(
+        self, token_ids: list[int], reference: Iterable[np.ndarray], changed: Iterable[np.ndarray]
+    ) -> None:
+        """Takes both models' logits for one text, in parts of the same sizes."""
+        following = np.array(token_ids[1:], int)
+        for expected, actual in zip(reference, changed, strict=True):
+            expected, actual = expected[: len(following)], actual[: len(following)]
+            chosen = np.arange(len(actual)), following[: len(actual)]
+            following = following[len(actual) :]
+            expected, actual = _log_softmax(expected), _log_softmax(actual)
+            self.tokens += len(actual)
+            self._divergence += float((np.exp(expected) * (expected - actual)).sum(axis=1).sum())
+            self._reference_loss -= float(expected[chosen].sum())
+            self._loss -= float(actual[chosen].sum())
+            self._agreements += int((expected.argmax(axis=1) == actual.argmax(axis=1)).sum())
+
+    @property
+    def divergence(self) -> float:
+        """The mean KL divergence from the reference, in nats."""
+        return self._divergence / self.tokens
+
+    @property
+    def reference_perplexity(self) -> float:
+        return float(np.exp(self._reference_loss / self.tokens))
+
+    @property
+    def perplexity_change(self) -> float:
+        return float(np.expm1((self._loss - self._reference_loss) / self.tokens))
+
+    @property
+    def top1_agreement(self) -> float:
+        return self._agreements / self.tokens
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))

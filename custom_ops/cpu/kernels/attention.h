@@ -3,18 +3,23 @@
 // A lane owns one key while scoring and one output element while mixing values, and softmax is
 // folded over fixed tiles of logical position. So a query's result does not depend on the queries
 // beside it, nor on whether its ancestors sit in their final slots or in a draft tree's.
+//
+// An 8-bit cache is never restored. K's steps are folded into the query, its zero points shift all
+// of a query's scores alike, and V's steps and zero points are applied to the result.
 #pragma once
 
-#include "../kv_layout.h"
-#include "simd.h"
+#include "attention_float.h"
+#include "attention_int8.h"
 
 namespace fdmtp::FDMTP_ISA {
 
+template <class Products>
 class GroupAttention {
  public:
   GroupAttention(const Attention& args, QueryGroup group, int kv_head, float* scratch)
       : args_(args),
         cache_(args.cache),
+        products_(args.cache, kv_head),
         group_(group),
         kv_head_(kv_head),
         heads_per_row_(args.heads / args.cache.kv_heads),
@@ -27,18 +32,22 @@ class GroupAttention {
 
   void run() {
     const int start = args_.key_ranges[2 * group_.first_row], end = load_queries();
-    for (tile_ = start / kKeyTile * kKeyTile; tile_ < end; tile_ += kKeyTile) {
+    first_key_ = start / kKeyTile * kKeyTile;
+    if (first_key_ < end) find_next_tile(first_key_, end);
+    for (; first_key_ < end; first_key_ += kKeyTile) {
+      tile_ = next_tile_;
+      if (first_key_ + kKeyTile < end) {
+        find_next_tile(first_key_ + kKeyTile, end);
+      } else {  // Scoring then prefetches this tile's values, which matters if it is the only one.
+        std::memcpy(next_tile_.keys, tile_.values, sizeof tile_.values);
+      }
       for (int first = 0; first < count_; first += kFloatTileRows) {
         with_constant<kFloatTileRows>(count_ - first, [&](auto n) {
-          attend_tile<decltype(n)::value>(first, max(start, tile_));
+          attend_tile<decltype(n)::value>(first, max(start - first_key_, 0));
         });
       }
     }
-    for (int query = 0; query < count_; ++query) {
-      float* out = args_.out + (size_t(row(query)) * args_.heads + head(query)) * cache_.head_dim;
-      const float scale = states_[query].total > 0 ? 1.0f / states_[query].total : 0.0f;
-      for (int i = 0; i < cache_.head_dim; ++i) out[i] = outputs_[query * stride_ + i] * scale;
-    }
+    for (int query = 0; query < count_; ++query) write_output(query);
   }
 
  private:
@@ -46,7 +55,7 @@ class GroupAttention {
     float peak;
     float total;
     int end;
-    int table_end;  // keys from here on are tree nodes that the block table does not lead to
+    int table_end;
   };
 
   int row(int query) const { return group_.first_row + query / heads_per_row_; }
@@ -57,21 +66,38 @@ class GroupAttention {
     return group_.block_table[position / size] * size + position % size;
   }
 
-  int slot(int query, int position) const {
-    if (position < states_[query].table_end) return table_slot(position);
+  int ancestor_slot(int query, int position) const {
     int node = row(query);
     while (args_.positions[node] > position) node = args_.parents[node];
     return args_.slots[node];
   }
 
+  void find_next_tile(int position, int end) {
+    const int size = cache_.block_size;
+    int block = position / size, offset = position % size;
+    for (int chunk = 0; chunk < kTileChunks; ++chunk) {
+      const uint8_t* first = block_head(cache_, group_.block_table[block], kv_head_);
+      next_tile_.keys[chunk] = first + offset * cache_.key_bytes;
+      next_tile_.values[chunk] = first + size * cache_.key_bytes + offset * cache_.value_bytes;
+      if ((position += kKeyChunk) < end && (offset += kKeyChunk) == size) ++block, offset = 0;
+    }
+  }
+
   // Returns the end of the longest key range.
   int load_queries() {
     const int dim = cache_.head_dim, row_width = (args_.heads + 2 * cache_.kv_heads) * dim;
-    const float scale = 1.0f / __builtin_sqrtf(dim);
+    const float scale = Products::kUnit / __builtin_sqrtf(dim);
     int longest = 0;
     for (int query = 0; query < count_; ++query) {
       const float* source = args_.qkv + size_t(row(query)) * row_width + head(query) * dim;
-      for (int i = 0; i < dim; ++i) queries_[query * stride_ + i] = source[i] * scale;
+      float* scaled = queries_ + query * stride_;
+      for (int i = 0; i < dim; ++i) scaled[i] = source[i] * scale;
+      if (cache_.scales) {
+        const float* steps = steps_of(cache_, false, kv_head_);
+        for (int i = 0; i < dim; ++i) scaled[i] *= steps[i];
+      }
+      products_.prepare_query(scaled);
+
       const int end = args_.key_ranges[2 * row(query) + 1];
       int table_end = end;
       for (int node = row(query); args_.parents[node] >= 0; node = args_.parents[node]) {
@@ -87,148 +113,88 @@ class GroupAttention {
 
   template <int kQueries>
   void attend_tile(int first, int start) {
-    int ends[kQueries], longest = 0, shared_end = tile_ + kKeyTile;
+    Visible visible[kQueries];
+    int longest = start;
     for (int q = 0; q < kQueries; ++q) {
-      ends[q] = min(states_[first + q].end, tile_ + kKeyTile);
-      longest = max(longest, ends[q]);
-      shared_end = min(shared_end, states_[first + q].table_end);
+      const auto within = [&](int key) { return max(start, min(key - first_key_, kKeyTile)); };
+      visible[q] = {start, within(states_[first + q].table_end), within(states_[first + q].end)};
+      longest = max(longest, visible[q].end);
     }
-    if (longest <= start) return;
-    shared_end = max(shared_end, start);
+    if (longest == start) return;
+    const auto slot_of = [&](int q, int key) { return ancestor_slot(first + q, first_key_ + key); };
+    const float* queries = queries_ + first * stride_;
 
-    score<kQueries>(first, start, longest);
+    products_.template score<kQueries>(queries, tile_, next_tile_, start, longest, weights_);
+    const int from = start / kKeyRun * kKeyRun, to = round_up(longest, kKeyRun);
     float peaks[kQueries], totals[kQueries];
     for (int q = 0; q < kQueries; ++q) {
-      for (int key = max(start, states_[first + q].table_end); key < ends[q]; ++key)
-        weights_[q][key - tile_] = score_one(first + q, slot(first + q, key));
-      softmax(weights_[q], start - tile_, ends[q] - tile_, peaks[q], totals[q]);
+      for (int key = visible[q].table_end; key < visible[q].end; ++key)
+        weights_[q][key] = products_.score_one(queries + q * stride_, slot_of(q, key));
+      // Hidden keys are overwritten, not multiplied by zero: a stale slot may hold NaN.
+      for (int key = from; key < start; ++key) weights_[q][key] = -kInfinity;
+      for (int key = visible[q].end; key < to; ++key) weights_[q][key] = -kInfinity;
+      peaks[q] = highest(weights_[q], from, to);
     }
-    mix<kQueries>(start, shared_end);
+    for (int q = 0; q < kQueries; ++q) totals[q] = Products::weigh(weights_[q], from, to, peaks[q]);
+    products_.template mix<kQueries>(tile_, next_tile_, visible, slot_of, weights_, mixed_);
     for (int q = 0; q < kQueries; ++q) {
-      if (ends[q] <= start) continue;
-      for (int key = shared_end; key < ends[q]; ++key)
-        mix_one(weights_[q][key - tile_], slot(first + q, key), mixed_ + q * stride_);
-      fold(first + q, peaks[q], totals[q], mixed_ + q * stride_);
+      if (visible[q].end > start) fold(first + q, peaks[q], totals[q], mixed_ + q * stride_);
     }
   }
 
-  template <int kQueries>
-  void score(int first, int start, int end) {
-    const float* queries = queries_ + first * stride_;
-    for (int key = start / (2 * kLanes) * (2 * kLanes); key < end; key += 2 * kLanes) {
-      const uint16_t* left = key_at(cache_, table_slot(key), kv_head_);
-      const uint16_t* right =
-          key + kLanes < end ? key_at(cache_, table_slot(key + kLanes), kv_head_) : left;
-      // The values are needed next, and this loop leaves the memory bus idle.
-      const uint16_t* values = value_at(cache_, table_slot(key), kv_head_);
-      F32 sums[kQueries][2] = {};
-      for (int i = 0; i < cache_.head_dim; ++i) {
-        __builtin_prefetch(values + i * 2 * kLanes, 0, 2);
-        const F32 a = load_half(left + i * kKeyChunk), b = load_half(right + i * kKeyChunk);
-        FDMTP_UNROLL
-        for (int q = 0; q < kQueries; ++q) {
-          const F32 x = splat(queries[q * stride_ + i]);
-          sums[q][0] = fma(a, x, sums[q][0]);
-          sums[q][1] = fma(b, x, sums[q][1]);
-        }
-      }
-      FDMTP_UNROLL
-      for (int q = 0; q < kQueries; ++q) {
-        store(weights_[q] + key - tile_, sums[q][0]);
-        store(weights_[q] + key - tile_ + kLanes, sums[q][1]);
-      }
+  static FDMTP_INLINE float highest(const float* scores, int from, int to) {
+    F32 left = splat(-kInfinity), right = left;
+    for (int key = from; key < to; key += 2 * kLanes) {
+      left = max(left, load<F32>(scores + key));
+      right = max(right, load<F32>(scores + key + kLanes));
     }
+    return max_lane(max(left, right));
   }
 
-  // Scores a whole vector of keys and keeps one, so that the arithmetic is that of score().
-  float score_one(int query, int slot) const {
-    const int lane = slot % kLanes;
-    const uint16_t* keys = key_at(cache_, slot - lane, kv_head_);
-    F32 sum = {};
-    for (int i = 0; i < cache_.head_dim; ++i)
-      sum = fma(load_half(keys + i * kKeyChunk), splat(queries_[query * stride_ + i]), sum);
-    return sum[lane];
-  }
-
-  // Hidden keys are overwritten, not multiplied by zero: a stale slot may hold NaN.
-  static void softmax(float* weights, int start, int end, float& peak, float& total) {
-    const int first = start / kLanes * kLanes;
-    F32 peaks = splat(-kInfinity), totals = {};
-    for (int i = first; i < end; i += kLanes) {
-      F32 scores = load<F32>(weights + i);
-      if (i < start || i + kLanes > end) {
-        const I32 keys = lane_numbers() + i;
-        scores = (keys >= start) & (keys < end) ? scores : splat(-kInfinity);
-        store(weights + i, scores);
-      }
-      peaks = max(peaks, scores);
-    }
-    peak = max_lane(peaks);
-    for (int i = first; i < end; i += kLanes) {
-      const F32 exponentials = exp(load<F32>(weights + i) - peak);
-      store(weights + i, exponentials);
-      totals += exponentials;
-    }
-    total = sum_lanes(totals);
-  }
-
-  template <int kQueries>
-  void mix(int start, int end) {
-    for (int i = 0; i < cache_.head_dim; i += 2 * kLanes) {
-      F32 sums[kQueries][2] = {};
-      for (int key = start; key < end;) {
-        const uint16_t* value = value_at(cache_, table_slot(key), kv_head_) + i;
-        const int block_end = min(end, round_up(key + 1, cache_.block_size));
-        for (; key < block_end; ++key, value += stride_) {
-          const F32 a = load_half(value), b = load_half(value + kLanes);
-          FDMTP_UNROLL
-          for (int q = 0; q < kQueries; ++q) {
-            const F32 weight = splat(weights_[q][key - tile_]);
-            sums[q][0] = fma(a, weight, sums[q][0]);
-            sums[q][1] = fma(b, weight, sums[q][1]);
-          }
-        }
-      }
-      FDMTP_UNROLL
-      for (int q = 0; q < kQueries; ++q) {
-        store(mixed_ + q * stride_ + i, sums[q][0]);
-        store(mixed_ + q * stride_ + i + kLanes, sums[q][1]);
-      }
-    }
-  }
-
-  void mix_one(float weight, int slot, float* mixed) const {
-    const uint16_t* value = value_at(cache_, slot, kv_head_);
-    for (int i = 0; i < cache_.head_dim; i += kLanes)
-      store(mixed + i, fma(load_half(value + i), splat(weight), load<F32>(mixed + i)));
-  }
-
-  void fold(int query, float peak, float total, const float* mixed) {
+  FDMTP_INLINE void fold(int query, float peak, float total, const float* mixed) {
     State& state = states_[query];
-    const float highest = max(state.peak, peak);
-    const F32 factors = exp(F32{state.peak - highest, peak - highest});
+    const float higher = max(state.peak, peak);
+    const F32 factors = exp(F32{state.peak - higher, peak - higher});
     const float before = factors[0], now = factors[1];
-    state.peak = highest;
+    state.peak = higher;
     state.total = state.total * before + total * now;
     float* output = outputs_ + query * stride_;
     for (int i = 0; i < cache_.head_dim; i += kLanes)
       store(output + i, load<F32>(output + i) * before + load<F32>(mixed + i) * now);
   }
 
+  void write_output(int query) const {
+    const int dim = cache_.head_dim;
+    float* out = args_.out + (size_t(row(query)) * args_.heads + head(query)) * dim;
+    const bool sees_keys = states_[query].total > 0;
+    const float scale = sees_keys ? Products::kUnit / states_[query].total : 0.0f;
+    for (int i = 0; i < dim; ++i) out[i] = outputs_[query * stride_ + i] * scale;
+    if (!cache_.scales || !sees_keys) return;
+    const float* steps = steps_of(cache_, true, kv_head_);
+    const float* zero_points = zero_points_of(cache_, true, kv_head_);
+    for (int i = 0; i < dim; ++i) out[i] = (out[i] - Products::kOffset - zero_points[i]) * steps[i];
+  }
+
   const Attention& args_;
   const KvCache cache_;
+  const Products products_;
   const QueryGroup group_;
   const int kv_head_, heads_per_row_, count_, stride_;
   float* const queries_;
   float* const outputs_;
   float* const mixed_;
   State* const states_;
-  int tile_ = 0;
-  alignas(64) float weights_[kFloatTileRows][kKeyTile];
+  int first_key_ = 0;
+  KeyTile tile_, next_tile_;
+  alignas(64) TileWeights weights_[kFloatTileRows];
 };
 
 inline void attend(const Attention& args, QueryGroup group, int kv_head, float* scratch) {
-  GroupAttention(args, group, kv_head, scratch).run();
+  if (args.cache.type == kInt8)
+    return GroupAttention<Int8Products>(args, group, kv_head, scratch).run();
+  if (args.cache.type == kE4m3)
+    return GroupAttention<FloatProducts<kE4m3>>(args, group, kv_head, scratch).run();
+  GroupAttention<FloatProducts<kFloat16>>(args, group, kv_head, scratch).run();
 }
 
 }  // namespace fdmtp::FDMTP_ISA

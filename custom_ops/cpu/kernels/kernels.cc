@@ -2,6 +2,7 @@
 #include "kernels.h"
 
 #include "attention.h"
+#include "kv_access.h"
 #include "panel.h"
 #include "product.h"
 #include "rowwise.h"
@@ -9,8 +10,8 @@
 
 namespace fdmtp::FDMTP_ISA {
 
-const Kernels kKernels = {matrix_layout,  pack_panel,   unpack_row,      prepare_row,
-                          multiply_panel, rms_norm,     rope_and_cache,  attend,
-                          argmax,         exponentials, select_at_least, draw};
+const Kernels kKernels = {matrix_layout, pack_panel,   unpack_row,      prepare_row, multiply_panel,
+                          rms_norm,      rope,         write_kv,        read_kv,     attend,
+                          argmax,        exponentials, select_at_least, draw};
 
 }  // namespace fdmtp::FDMTP_ISA

@@ -5,6 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "../../common/kv_codec.h"
+
 namespace fdmtp {
 
 // Matrices are padded to this many inputs, which every activation group size divides.
@@ -47,14 +49,17 @@ struct Product {
   bool accumulate;
 };
 
-// One layer's cache: fp16, indexed [block][kv head], each holding K and then V.
+// One layer's cache. kv_layout.h says where things are in it.
 struct KvCache {
-  uint16_t* data;
+  uint8_t* data;
+  KvType type;
   int kv_heads;
   int head_dim;
   int block_size;
-  int value_stride;
-  size_t head_stride;
+  int key_bytes;
+  int value_bytes;
+  int value_stride;     // elements in a padded V row
+  const float* scales;  // [steps, zero points][K, V][kv head][element]; null for fp16
 };
 
 struct Attention {
@@ -84,7 +89,10 @@ struct Kernels {
   void (*multiply_panel)(const Product&, int panel, int first_row, int rows);
 
   void (*rms_norm)(const float* x, const float* gain, float epsilon, int size, float* out);
-  void (*rope_and_cache)(float* qkv_row, int heads, const float* cos_sin, const KvCache&, int slot);
+  void (*rope)(float* x, int heads, int head_dim, const float* cos_sin);
+  // `kv` holds every head's K, then every head's V. Returns how many values were clipped.
+  int (*write_kv)(const KvCache&, int slot, const float* kv);
+  void (*read_kv)(const KvCache&, int slot, float* kv);
   // `scratch` holds (queries + kMaxTileRows) * (2 * value_stride + 4) floats.
   void (*attend)(const Attention&, QueryGroup, int kv_head, float* scratch);
 

@@ -53,7 +53,8 @@ struct Tile {
   const uint8_t* rows;
   size_t row_bytes;
   int inputs;
-  size_t prefetch_bytes;
+  const uint8_t* ahead;  // where to start prefetching
+  int ahead_per_step;
 };
 
 FDMTP_INLINE void prefetch_step(const uint8_t* step) {
@@ -64,9 +65,9 @@ FDMTP_INLINE void prefetch_step(const uint8_t* step) {
 template <int kRows>
 void multiply_bfloat16(const Tile& tile, F32 (*totals)[2]) {
   F32 sums[kRows][2] = {};
-  const uint8_t* step = tile.weights;
-  for (int i = 0; i < tile.inputs; i += 2, step += kStepBytes) {
-    prefetch_step(step + tile.prefetch_bytes);
+  const uint8_t *step = tile.weights, *ahead = tile.ahead;
+  for (int i = 0; i < tile.inputs; i += 2, step += kStepBytes, ahead += tile.ahead_per_step) {
+    prefetch_step(ahead);
 #ifdef FDMTP_HAS_BF16_DOT
     const I32 left = load<I32>(step), right = load<I32>(step + kStepBytes / 2);
     FDMTP_UNROLL
@@ -100,7 +101,7 @@ template <int kRows>
 void multiply_int8(const Tile& tile, F32 (*totals)[2]) {
   FDMTP_UNROLL
   for (int r = 0; r < kRows; ++r) totals[r][0] = totals[r][1] = F32{};
-  const uint8_t* step = tile.weights;
+  const uint8_t *step = tile.weights, *ahead = tile.ahead;
   for (int g = 0; g < tile.inputs / kGroupSize; ++g) {
     const QuantizedGroup* groups[kRows];
     I32 sums[kRows][2];
@@ -111,8 +112,8 @@ void multiply_int8(const Tile& tile, F32 (*totals)[2]) {
     }
     // Unrolled further, loads and prefetches bunch up, and memory stops overlapping arithmetic.
 #pragma GCC unroll 2
-    for (int i = 0; i < kGroupSize; i += 4, step += kStepBytes) {
-      prefetch_step(step + tile.prefetch_bytes);
+    for (int i = 0; i < kGroupSize; i += 4, step += kStepBytes, ahead += tile.ahead_per_step) {
+      prefetch_step(ahead);
       const I32 left = load<I32>(step), right = load<I32>(step + kStepBytes / 2);
       FDMTP_UNROLL
       for (int r = 0; r < kRows; ++r) {
@@ -138,15 +139,21 @@ inline void multiply_panel(const Product& product, int panel, int first_row, int
   const MatrixShape shape = product.shape;
   const MatrixLayout layout = matrix_layout(shape);
   const uint8_t* packed = product.weights + panel * layout.panel_bytes;
-  // One tile waits on memory and wants its own next lines. Several have time to fetch a panel
-  // ahead.
-  Tile tile = {packed + sizeof(PanelHeader), nullptr, layout.prepared_row_bytes,
-               padded_inputs(shape), rows > layout.tile_rows ? layout.panel_bytes : kPrefetchBytes};
+  // One tile waits on memory and wants its own next lines. Several each fetch a share of the next
+  // panel, so that memory is busy throughout.
+  const int tiles = round_up(rows, layout.tile_rows) / layout.tile_rows;
+  Tile tile = {packed + sizeof(PanelHeader),
+               nullptr,
+               layout.prepared_row_bytes,
+               padded_inputs(shape),
+               packed + (tiles > 1 ? layout.panel_bytes : kPrefetchBytes),
+               round_up(kStepBytes, tiles) / tiles};
   const auto* header = reinterpret_cast<const PanelHeader*>(packed);
   const int first_output = panel * panel_outputs(shape), outputs = shape.outputs - first_output;
 
-  for (int row = first_row; row < first_row + rows; row += layout.tile_rows) {
-    const int height = min(layout.tile_rows, first_row + rows - row);
+  const int even_height = round_up(rows, tiles) / tiles;
+  for (int row = first_row; row < first_row + rows; row += even_height) {
+    const int height = min(even_height, first_row + rows - row);
     tile.rows = product.prepared_rows + row * tile.row_bytes;
     F32 totals[kMaxTileRows][2];
     if (shape.int8) {
@@ -155,6 +162,7 @@ inline void multiply_panel(const Product& product, int panel, int first_row, int
       with_constant<kFloatTileRows>(height,
                                     [&](auto n) { multiply_bfloat16<n.value>(tile, totals); });
     }
+    tile.ahead += layout.panel_bytes / tiles;
     for (int r = 0; r < height; ++r) {
       const F32 left = fma(totals[r][0], load<F32>(header->scales), load<F32>(header->biases));
       const F32 right =

@@ -1,7 +1,6 @@
 // Kernels that work on one row at a time.
 #pragma once
 
-#include "../kv_layout.h"
 #include "simd.h"
 
 namespace fdmtp::FDMTP_ISA {
@@ -16,32 +15,16 @@ inline void rms_norm(const float* x, const float* gain, float epsilon, int size,
   for (int i = 0; i < size; ++i) out[i] = x[i] * scale * gain[i];
 }
 
-FDMTP_INLINE uint16_t to_saturated_half(float value) {
-  return to_half(min(max(value, -65504.0f), 65504.0f));
-}
-
-// Rotates Q and K in place, then stores K and V. `cos_sin` holds the cosines, then the sines.
-inline void rope_and_cache(float* qkv, int heads, const float* cos_sin, const KvCache& cache,
-                           int slot) {
-  const int dim = cache.head_dim, half = dim / 2;
-  for (int head = 0; head < heads + cache.kv_heads; ++head) {
-    float* x = qkv + head * dim;
+// Rotates in place. `cos_sin` holds the cosines, then the sines.
+inline void rope(float* x, int heads, int head_dim, const float* cos_sin) {
+  const int half = head_dim / 2;
+  for (int head = 0; head < heads; ++head, x += head_dim) {
     for (int i = 0; i < half; i += kLanes) {
       const int count = half - i;
       const F32 cos = load_some(cos_sin + i, count), sin = load_some(cos_sin + half + i, count);
       const F32 first = load_some(x + i, count), second = load_some(x + half + i, count);
       store_some(x + i, first * cos - second * sin, count);
       store_some(x + half + i, second * cos + first * sin, count);
-    }
-  }
-  for (int head = 0; head < cache.kv_heads; ++head) {
-    const float* key = qkv + (heads + head) * dim;
-    const float* value = key + cache.kv_heads * dim;
-    uint16_t* stored_key = key_at(cache, slot, head);
-    uint16_t* stored_value = value_at(cache, slot, head);
-    for (int i = 0; i < dim; ++i) {
-      stored_key[i * kKeyChunk] = to_saturated_half(key[i]);
-      stored_value[i] = to_saturated_half(value[i]);
     }
   }
 }

@@ -32,6 +32,8 @@ constexpr int kLanes = 4, kFloatTileRows = 4, kInt8TileRows = 2;
 typedef float F32 __attribute__((vector_size(4 * kLanes)));
 typedef int32_t I32 __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t U32 __attribute__((vector_size(4 * kLanes)));
+typedef int16_t I16 __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t U16 __attribute__((vector_size(4 * kLanes)));
 
 constexpr float kInfinity = __builtin_inff();
 
@@ -128,16 +130,34 @@ FDMTP_INLINE float from_bfloat16(uint16_t value) {
 //   fma(a, b, c)       a * b + c
 //   any(mask)          whether a lane is set
 //   load_half(p)       kLanes fp16 values as floats
+//   load_e4m3(p)       kLanes FP8 values as floats, divided by kE4m3Shift
 //   to_half(x)         one finite float in fp16's range, rounded to nearest even
 //   dot4(sum, u, s)    per lane, sum + the products of four unsigned and four signed bytes
+//   narrow(a, b)       two vectors of values that fit int16, as one
+//   dot2(sum, a, b)    per lane, sum + the products of two pairs of int16 values
 // kPairSumsSaturate says that dot4 adds neighbouring products in 16 bits.
+
+// An e4m3 code is read as the fp16 with the same sign, exponent and mantissa bits.
+constexpr float kE4m3Shift = 256;
+constexpr uint16_t kE4m3InHalf = 0xbf80;
 
 #if defined(FDMTP_ISA_AVX512)
 
 constexpr bool kPairSumsSaturate = false;
 FDMTP_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 FDMTP_INLINE bool any(I32 mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
-FDMTP_INLINE F32 load_half(const uint16_t* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+FDMTP_INLINE F32 load_half(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+FDMTP_INLINE F32 load_e4m3(const void* from) {
+  const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load<__m128i>(from)), 7);
+  return _mm512_cvtph_ps(shifted & _mm256_set1_epi16(kE4m3InHalf));
+}
+FDMTP_INLINE I16 narrow(I32 a, I32 b) {
+  const __m512i order = {0, 2, 4, 6, 1, 3, 5, 7};
+  return (I16)_mm512_permutexvar_epi64(order, _mm512_packs_epi32((__m512i)a, (__m512i)b));
+}
+FDMTP_INLINE I32 dot2(I32 sum, I16 a, I16 b) {
+  return (I32)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+}
 FDMTP_INLINE uint16_t to_half(float value) { return _cvtss_sh(value, 0); }
 FDMTP_INLINE I32 dot4(I32 sum, I32 u, I32 s) {
   return (I32)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)u, (__m512i)s);
@@ -154,14 +174,22 @@ FDMTP_INLINE F32 dot2(F32 sum, I32 a, I32 b) {
 constexpr bool kPairSumsSaturate = true;
 FDMTP_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 FDMTP_INLINE bool any(I32 mask) { return _mm256_movemask_ps((__m256)mask); }
-FDMTP_INLINE F32 load_half(const uint16_t* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+FDMTP_INLINE F32 load_half(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+FDMTP_INLINE F32 load_e4m3(const void* from) {
+  const __m128i codes = _mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(from)));
+  return _mm256_cvtph_ps(_mm_slli_epi16(codes, 7) & _mm_set1_epi16(kE4m3InHalf));
+}
 FDMTP_INLINE uint16_t to_half(float value) { return _cvtss_sh(value, 0); }
-FDMTP_INLINE I32 dot4(I32 sum, I32 u, I32 s) {
-  const __m256i pairs = _mm256_maddubs_epi16((__m256i)u, (__m256i)s);
-  sum += (I32)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-  // Without this the compiler regroups the additions and runs out of registers.
-  asm("" : "+x"(sum));
+FDMTP_INLINE I16 narrow(I32 a, I32 b) {
+  return (I16)_mm256_permute4x64_epi64(_mm256_packs_epi32((__m256i)a, (__m256i)b), 0xd8);
+}
+FDMTP_INLINE I32 dot2(I32 sum, I16 a, I16 b) {
+  // Left to itself the compiler regroups the additions, or copies the sums between registers.
+  asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));
   return sum;
+}
+FDMTP_INLINE I32 dot4(I32 sum, I32 u, I32 s) {
+  return dot2(sum, (I16)_mm256_maddubs_epi16((__m256i)u, (__m256i)s), I16{} + 1);
 }
 
 #else
@@ -171,9 +199,29 @@ FDMTP_INLINE F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
 FDMTP_INLINE bool any(I32 mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 
 // fp16 and fp32 differ by 2^112 once their mantissas are aligned.
-FDMTP_INLINE F32 load_half(const uint16_t* from) {
-  const U32 bits = {from[0], from[1], from[2], from[3]};
+FDMTP_INLINE F32 from_half(U32 bits) {
   return (F32)((bits & 0x7fff) << 13 | (bits & 0x8000) << 16) * 0x1p112f;
+}
+
+FDMTP_INLINE F32 load_half(const void* from) {
+  const auto* halves = static_cast<const uint16_t*>(from);
+  return from_half(U32{halves[0], halves[1], halves[2], halves[3]});
+}
+
+FDMTP_INLINE F32 load_e4m3(const void* from) {
+  const auto* codes = static_cast<const int8_t*>(from);
+  return from_half((U32)I32{codes[0], codes[1], codes[2], codes[3]} << 7 & kE4m3InHalf);
+}
+
+FDMTP_INLINE I16 narrow(I32 a, I32 b) {
+  I16 both = {};
+  for (int i = 0; i < kLanes; ++i) both[i] = a[i], both[kLanes + i] = b[i];
+  return both;
+}
+
+FDMTP_INLINE I32 dot2(I32 sum, I16 a, I16 b) {
+  const auto low = [](I16 x) { return (I32)((U32)x << 16) >> 16; };
+  return sum + low(a) * low(b) + ((I32)a >> 16) * ((I32)b >> 16);
 }
 
 FDMTP_INLINE uint16_t to_half(float value) {
@@ -184,8 +232,6 @@ FDMTP_INLINE uint16_t to_half(float value) {
 
 // Single products fit 16 bits, the widest multiplication that every vector unit has.
 FDMTP_INLINE I32 dot4(I32 sum, I32 u, I32 s) {
-  typedef int16_t I16 __attribute__((vector_size(4 * kLanes)));
-  typedef uint16_t U16 __attribute__((vector_size(4 * kLanes)));
   const I32 low = (I32)((I16)((U16)u & 0xff) * ((I16)((U16)s << 8) >> 8));
   const I32 high = (I32)((I16)((U16)u >> 8) * ((I16)s >> 8));
   return sum + (low >> 16) + ((I32)((U32)low << 16) >> 16) + (high >> 16) +

@@ -10,11 +10,13 @@ from fastapi import FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from starlette.exceptions import HTTPException
 
 from fastdeploy_mtp.client.engine import EngineClient, Generation
 from fastdeploy_mtp.client.outputs import Collector, RequestOutput
 from fastdeploy_mtp.client.requests import Prompt
+from fastdeploy_mtp.entrypoints.openai.metrics import EngineMetrics
 from fastdeploy_mtp.entrypoints.openai.protocol import ChatRequest, CompletionRequest
 from fastdeploy_mtp.entrypoints.openai.replies import (
     ChatReply,
@@ -34,6 +36,8 @@ def create_app(engine: EngineClient, model_name: str) -> FastAPI:
     for kind in (InputError, EngineError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _error_response)
     started = int(time.time())
+    registry = CollectorRegistry()
+    registry.register(EngineMetrics(engine))
 
     async def respond(
         http: Request,
@@ -87,6 +91,11 @@ def create_app(engine: EngineClient, model_name: str) -> FastAPI:
     async def health() -> Response:
         engine.connection.check_alive()
         return _json({"status": "ok"})
+
+    # Not async: the engine answers only between steps.
+    @app.get("/metrics")
+    def metrics() -> Response:
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
     return app
 

@@ -1,0 +1,88 @@
+"""The texts that scales are fitted to and judged on."""
+
+import dataclasses
+import random
+from collections import defaultdict
+from typing import NamedTuple
+
+from tqdm import tqdm
+
+from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.text.chat_template import Message
+from fastdeploy_mtp.training.self_chat import SelfChat
+from fastdeploy_mtp.worker.model_files import ModelFiles
+
+Text = list[int]
+
+_TOKENS = 8000
+_HELD_OUT_SHARE = 0.27
+_LONG_TEXT_TOKENS = 2560
+_CONCURRENCY = 24
+_OPENINGS, _OPENING_TOKENS = 32, 6
+
+
+class Texts(NamedTuple):
+    fitted: list[Text]
+    held_out: list[Text]
+
+
+def write_texts(
+    config: EngineConfig, files: ModelFiles, prompts: list[list[Message]] | None, context: int
+) -> Texts:
+    """Chats with one prompt stay on one side, so the held-out ones are really unseen."""
+    rng = random.Random(0)
+    groups = _generate(config, files, prompts)
+    if len(groups) < 2:
+        raise InputError("the prompts are all alike, so none can be held out")
+    rng.shuffle(groups)
+    total = sum(len(chat) for group in groups for chat in group)
+    held_out = groups.pop()
+    while len(groups) > 1 and _count(held_out + groups[-1]) <= _HELD_OUT_SHARE * total:
+        held_out += groups.pop()
+    fitted = [chat for group in groups for chat in group]
+    # The first token draws most of the attention, and a plain completion may start with any.
+    starts = [(chat, rng.randrange(len(chat))) for chat in rng.choices(fitted, k=_OPENINGS)]
+    openings = [chat[start : start + _OPENING_TOKENS] for chat, start in starts]
+    return Texts(
+        [text[:context] for text in _with_a_long_text(fitted, context) + openings],
+        [text[:context] for text in _with_a_long_text(held_out, context)],
+    )
+
+
+def _generate(
+    config: EngineConfig, files: ModelFiles, prompts: list[list[Message]] | None
+) -> list[list[Text]]:
+    # Only the tokens are kept, so the quicker weights will do.
+    config = dataclasses.replace(config, quantization="wint8")
+    writer = SelfChat(config, files, prompts, 0, shorten_prompts=True)
+    finished = []
+    with tqdm(desc="writing texts", total=_TOKENS, unit="token", mininterval=1) as bar:
+        while True:
+            for _ in range(4):
+                finished += writer.step(_CONCURRENCY)
+            by_prompt = defaultdict(list)
+            for chat in finished + writer.unfinished_chats():
+                by_prompt[chat.token_ids[: chat.answer_start].tobytes()].append(
+                    chat.token_ids.tolist()
+                )
+            count = sum(map(_count, by_prompt.values()))
+            bar.update(min(count, _TOKENS) - bar.n)
+            # Long prompts may be alike in the parts that are kept.
+            if count >= _TOKENS * (1 if len(by_prompt) > 1 else 3):
+                return list(by_prompt.values())
+
+
+def _count(texts: list[Text]) -> int:
+    return sum(map(len, texts))
+
+
+def _with_a_long_text(chats: list[Text], context: int) -> list[Text]:
+    """Joins some chats, since attention over a long context gives other states."""
+    long_text, others = list(chats[0]), []
+    for chat in chats[1:]:
+        if len(long_text) + len(chat) <= min(_LONG_TEXT_TOKENS, context):
+            long_text += chat
+        else:
+            others.append(chat)
+    return [long_text, *others]

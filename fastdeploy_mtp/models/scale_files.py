@@ -1,0 +1,90 @@
+"""Reads KV scales from our own files, FastDeploy's and checkpoints."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fastdeploy_mtp.config import KV_QUANT_TYPES
+from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.models.checkpoint import Checkpoint
+from fastdeploy_mtp.models.config import Size, read_model_config
+from fastdeploy_mtp.models.files import FASTDEPLOY_SCALES, read_json
+from fastdeploy_mtp.models.versioned import FileFormat
+from fastdeploy_mtp.quantization.kv_scales import StoredScales
+
+BUNDLED_SCALES = Path(__file__).parent.parent / "scales"
+
+
+@dataclass(frozen=True)
+class Calibration:
+    base_model: str
+    base_fingerprint: str
+    head_fingerprint: str | None
+    kv_cache_quant_type: str
+    max_model_len: Size  # the positions that the scales cover
+    record: dict[str, Any]  # for people; nothing reads it back
+    scales: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        if self.kv_cache_quant_type not in KV_QUANT_TYPES:
+            raise ValueError(f"kv_cache_quant_type {self.kv_cache_quant_type!r} is not supported")
+
+
+SCALES_FORMAT = FileFormat("fastdeploy-mtp-kv-scales", 1, Calibration, "calibrate")
+
+
+class ScaleSource(NamedTuple):
+    stored: StoredScales
+    calibration: Calibration | None = None  # only our own files say what they were made for
+
+
+def read_scales(path: Path) -> list[ScaleSource]:
+    """The scales in a JSON file, a safetensors file or a model's folder."""
+    if path.is_dir():
+        checkpoint = Checkpoint(path) if any(path.glob("*.safetensors")) else None
+        return list(scales_of_model(path, checkpoint))
+    if path.suffix == ".safetensors" and not _is_json(path):
+        return list(_tensor_scales(path, Checkpoint(path), None))
+    return [_json_scales(path)]
+
+
+def scales_of_model(folder: Path, checkpoint: Checkpoint | None) -> Iterator[ScaleSource]:
+    if (folder / FASTDEPLOY_SCALES).exists():
+        yield _json_scales(folder / FASTDEPLOY_SCALES)
+    if checkpoint:
+        has_config = (folder / "config.json").exists()
+        declared = read_model_config(folder).quantization if has_config else None
+        yield from _tensor_scales(folder, checkpoint, declared and declared.kv_cache_quant_type)
+
+
+def bundled_scales(quant_type: str) -> Iterator[ScaleSource]:
+    for path in sorted(BUNDLED_SCALES.glob(f"*.{quant_type}.json")):
+        yield _own_scales(f"the bundled {path.name}", SCALES_FORMAT.read(path))
+
+
+def _is_json(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return b"\0" not in file.read(8)  # safetensors begins with a 64-bit length
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _json_scales(path: Path) -> ScaleSource:
+    settings = read_json(path)
+    if "format" not in settings:
+        return ScaleSource(StoredScales(str(path), settings))
+    return _own_scales(str(path), SCALES_FORMAT.convert(settings, path))
+
+
+def _own_scales(source: str, calibration: Calibration) -> ScaleSource:
+    stored = StoredScales(source, calibration.scales, steps_for=calibration.kv_cache_quant_type)
+    return ScaleSource(stored, calibration)
+
+
+def _tensor_scales(
+    path: Path, checkpoint: Checkpoint, steps_for: str | None
+) -> Iterator[ScaleSource]:
+    if tensors := checkpoint.kv_scales():
+        yield ScaleSource(StoredScales(str(path), tensors, are_tensors=True, steps_for=steps_for))

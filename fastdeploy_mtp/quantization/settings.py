@@ -1,0 +1,73 @@
+"""What a `quantization_config` asks for, in FastDeploy's words or compressed-tensors'."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from fastdeploy_mtp.config import FP8, INT8, KV_QUANT_TYPES, EngineConfig, refuse_unknown
+from fastdeploy_mtp.errors import InputError
+
+_WEIGHT_KEYS = ("quantization", "dense_quant_type", "moe_quant_type")
+_KV_KEYS = ("kv_cache_quant_type", "is_channel_wise", "has_zero_point")
+
+
+@dataclass(frozen=True)
+class Quantization:
+    wint8: bool = False
+    kv_cache_quant_type: str | None = None
+    # What FastDeploy's scale tensors are declared to be. None leaves it to the tensors.
+    is_channel_wise: bool | None = None
+    has_zero_point: bool | None = None
+
+
+def parse_quantization(settings: Mapping[str, Any]) -> Quantization:
+    """Only weights that are stored unquantised can be read."""
+    if settings.get("kv_cache_scheme") and _names(settings) == ["COMPRESSED-TENSORS"]:
+        if not any(settings.get(key) for key in ("config_groups", "transform_config")):
+            return _parse_kv_cache_scheme(settings["kv_cache_scheme"])
+    elif set(_names(settings)) <= {"MIX_QUANT", "WINT8"} and not settings.get("is_quantized"):
+        known = [*_WEIGHT_KEYS, *_KV_KEYS, "is_quantized"]
+        refuse_unknown("quantization key", [k for k, v in settings.items() if v], known)
+        given = {key: settings.get(key) for key in _KV_KEYS}
+        parsed = msgspec.convert({**given, "wint8": "WINT8" in _names(settings)}, Quantization)
+        if parsed.kv_cache_quant_type:
+            refuse_unknown("kv_cache_quant_type", [parsed.kv_cache_quant_type], [*KV_QUANT_TYPES])
+        return parsed
+    raise InputError(
+        f"weights quantised with {', '.join(_names(settings)) or 'an unnamed method'} are not "
+        "supported. Use the unquantised model, with quantization wint8 for 8-bit weights"
+    )
+
+
+def resolve_quantization(config: EngineConfig, of_checkpoint: Quantization) -> Quantization:
+    """The engine's options win over the checkpoint's config.json."""
+    given = Quantization(wint8=config.quantization == "wint8")
+    if config.quantization not in (None, "wint8"):
+        try:
+            given = parse_quantization(msgspec.json.decode(config.quantization, type=dict))
+        except msgspec.DecodeError as error:
+            raise InputError(f"quantization: {error}") from None
+    option, in_json = config.kv_cache_quant_type, given.kv_cache_quant_type
+    if option and in_json and option != in_json:
+        raise InputError(f"kv_cache_quant_type is {option}, but quantization asks for {in_json}")
+    kv = given if in_json else of_checkpoint
+    return Quantization(
+        given.wint8 or of_checkpoint.wint8,
+        None if option == "none" else option or kv.kv_cache_quant_type,
+        kv.is_channel_wise,
+        kv.has_zero_point,
+    )
+
+
+def _names(settings: Mapping[str, Any]) -> list[str]:
+    keys = ("quant_method", *_WEIGHT_KEYS, "quant_algo")
+    return [str(settings[key]).upper() for key in keys if settings.get(key)]
+
+
+def _parse_kv_cache_scheme(scheme: Mapping[str, Any]) -> Quantization:
+    quant_type = {"float": FP8, "int": INT8}.get(scheme.get("type", "int"))
+    if not quant_type or scheme.get("num_bits", 8) != 8 or scheme.get("dynamic"):
+        raise InputError("kv_cache_scheme must be static, with 8 bits of type float or int")
+    return Quantization(kv_cache_quant_type=quant_type)

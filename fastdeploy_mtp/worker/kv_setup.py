@@ -1,0 +1,126 @@
+"""Chooses the KV scales for a model and its head. Nothing ever falls back to a default."""
+
+import itertools
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from fastdeploy_mtp.backend import KvScales
+from fastdeploy_mtp.config import INT8, EngineConfig
+from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.models import head_files, llama
+from fastdeploy_mtp.models.config import LayerShape
+from fastdeploy_mtp.models.scale_files import (
+    ScaleSource,
+    bundled_scales,
+    read_scales,
+    scales_of_model,
+)
+from fastdeploy_mtp.quantization.settings import Quantization
+from fastdeploy_mtp.worker.model_files import ModelFiles
+
+
+@dataclass
+class CacheScales:
+    """Without a `quant_type`, every cache is 16-bit."""
+
+    quant_type: str | None = None
+    source: str = ""
+    layers: list[KvScales] = field(default_factory=list)
+    head: KvScales | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+def find_scales(config: EngineConfig, wanted: Quantization, files: ModelFiles) -> CacheScales:
+    quant_type = wanted.kv_cache_quant_type
+    if not quant_type and not config.kv_cache_scales:
+        return CacheScales()
+    try:
+        source = _choose(config.kv_cache_scales, quant_type, files)
+        quant_type = quant_type or source.stored.quant_type
+        if not quant_type:
+            raise InputError(
+                f"{source.stored.source} suits either type, so set kv_cache_quant_type"
+            )
+        return _read(source, quant_type, wanted, files, config.max_model_len)
+    except InputError as error:
+        raise InputError(
+            f"{error}. Make scales with `{_calibrate_command(config, quant_type or INT8)}`, and "
+            "pass --kv-cache-scales scales.json"
+        ) from None
+
+
+def _calibrate_command(config: EngineConfig, quant_type: str) -> str:
+    words = ["--model", config.model, "--kv-cache-quant-type", quant_type]
+    if head := config.speculative_config.model:
+        words += ["--speculative-config", msgspec.json.encode({"model": head}).decode()]
+    return f"fastdeploy-mtp calibrate {shlex.join(words)} --output scales.json"
+
+
+def _choose(named: str | None, quant_type: str | None, files: ModelFiles) -> ScaleSource:
+    """The named scales, or else the model's own, or else the bundled ones."""
+    if named:
+        sources = iter(read_scales(Path(named).expanduser()))
+    else:
+        assert quant_type
+        bundled = (
+            each
+            for each in bundled_scales(quant_type)
+            if each.calibration and each.calibration.base_fingerprint == files.fingerprint
+        )
+        sources = itertools.chain(scales_of_model(files.folder, files.checkpoint), bundled)
+    problem = f"{named} holds no KV scales" if named else "no KV scales were found for this model"
+    for source in sources:
+        stored = source.stored
+        if quant_type is None or stored.quant_type in (None, quant_type):
+            return source
+        problem = f"the scales in {stored.source} are for {stored.quant_type}, not {quant_type}"
+    raise InputError(problem)
+
+
+def _read(
+    source: ScaleSource,
+    quant_type: str,
+    declared: Quantization,
+    files: ModelFiles,
+    max_model_len: int | None,
+) -> CacheScales:
+    stored, calibration = source
+    model, scales = files.config, CacheScales(quant_type, stored.source)
+    if calibration and calibration.base_fingerprint != files.fingerprint:
+        raise InputError(f"{stored.source} was made for other weights ({calibration.base_model})")
+    if calibration and calibration.max_model_len < (max_model_len or model.max_position_embeddings):
+        scales.warnings.append(
+            f"{stored.source} covers only {calibration.max_model_len:,} positions. "
+            "Longer contexts may be clipped."
+        )
+
+    def layer(source: ScaleSource, checkpoint_prefix: str, shape: LayerShape) -> KvScales:
+        heads, dim = shape.num_key_value_heads, shape.head_dim
+        return source.stored.layer(checkpoint_prefix, quant_type, heads, dim)
+
+    prefixes = [llama.layer_prefix(index) for index in range(model.num_hidden_layers)]
+    stored.check_declared(declared, prefixes[0], model.layer.head_dim)
+    stored.check_no_layer(llama.layer_prefix(len(prefixes)))
+    scales.layers = [layer(source, prefix, model.layer) for prefix in prefixes]
+    if files.head:
+        of_head = _source_for_head(source, quant_type, files.head.checkpoint.fingerprint())
+        try:
+            scales.head = layer(of_head, head_files.LAYER_PREFIX, files.head.config.layer)
+        except InputError as error:
+            raise InputError(
+                f'{error}. That is for the MTP head, which speculative method "none" does without'
+            ) from None
+    return scales
+
+
+def _source_for_head(source: ScaleSource, quant_type: str, fingerprint: str) -> ScaleSource:
+    """A file made with another head still serves beside a bundled head, which releases replace."""
+    if not source.calibration or source.calibration.head_fingerprint in (None, fingerprint):
+        return source
+    for each in bundled_scales(quant_type):
+        if each.calibration and each.calibration.head_fingerprint == fingerprint:
+            return each
+    raise InputError(f"{source.stored.source} was made with another MTP head")
