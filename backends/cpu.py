@@ -149,7 +149,9 @@ class CpuBackend:
     def kv_cache(self, shape: CacheShape, num_blocks: int, scales: KvScales | None = None) -> Cache:
         quant_type = scales.quant_type if scales else None
         memory = _untouched_memory(num_blocks * self.kv_block_bytes(shape, quant_type))
-        table = scales and filled_buffer(self, np.stack([scales.steps, scales.zero_points]))
+        table = (
+            filled_buffer(self, np.stack([scales.steps, scales.zero_points])) if scales else None
+        )
         return Cache(SharedBuffer(memory), table, shape, _cache_attributes(shape, quant_type))
 
     def read_kv(self, cache: Cache, slots: np.ndarray) -> np.ndarray:

@@ -23,7 +23,8 @@ TARGET = 1.3
 
 def decode_speed(llm: LLM, prompts: list[list[int]]) -> float:
     params = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
-    begun, tokens, start = set(), 0, 0.0
+    begun: set[int] = set()
+    tokens, start = 0, 0.0
     with contextlib.closing(llm.stream(prompts, params)) as pieces:
         for piece in pieces:
             if len(begun) < len(prompts):

@@ -148,7 +148,7 @@ def _fit(
         head = files.head.config
         table = Rope(head.rope_theta).table(context, head.layer.head_dim)
         layers.append((head_files.LAYER_PREFIX, runner.caches.head, table))
-    scales = {}
+    scales: dict[str, Any] = {}
     for checkpoint_prefix, cache, table in tqdm(layers, "fitting", unit="layer", mininterval=1):
         sample = Sample(runner.backend.read_kv(cache, slots), positions, halves)
         fitted = fit_scales(spread_over_positions(sample, table), recipe)

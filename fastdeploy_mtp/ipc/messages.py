@@ -42,7 +42,7 @@ class TokenLogprobs:
     top: list[tuple[int, float]]
 
 
-class Clipping(Message, frozen=True):
+class Clipping(msgspec.Struct, frozen=True, array_like=True):
     """Values written to 8-bit caches, and those of them that lay outside the scales' range."""
 
     written: int = 0

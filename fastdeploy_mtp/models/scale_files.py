@@ -12,6 +12,7 @@ from fastdeploy_mtp.models.config import Size, read_model_config
 from fastdeploy_mtp.models.files import FASTDEPLOY_SCALES, read_json
 from fastdeploy_mtp.models.versioned import FileFormat
 from fastdeploy_mtp.quantization.kv_scales import StoredScales
+from fastdeploy_mtp.quantization.settings import Quantization
 
 BUNDLED_SCALES = Path(__file__).parent.parent / "scales"
 
@@ -54,8 +55,8 @@ def scales_of_model(folder: Path, checkpoint: Checkpoint | None) -> Iterator[Sca
         yield _json_scales(folder / FASTDEPLOY_SCALES)
     if checkpoint:
         has_config = (folder / "config.json").exists()
-        declared = read_model_config(folder).quantization if has_config else None
-        yield from _tensor_scales(folder, checkpoint, declared and declared.kv_cache_quant_type)
+        declared = read_model_config(folder).quantization if has_config else Quantization()
+        yield from _tensor_scales(folder, checkpoint, declared.kv_cache_quant_type)
 
 
 def bundled_scales(quant_type: str) -> Iterator[ScaleSource]:

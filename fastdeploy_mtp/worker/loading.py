@@ -1,6 +1,8 @@
 """Turns an engine's options into a warmed-up step runner."""
 
-from fastdeploy_mtp.backend import Backend, create_backend
+from collections.abc import Sequence
+
+from fastdeploy_mtp.backend import Backend, KvScales, create_backend
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.ipc.messages import Ready
@@ -110,7 +112,7 @@ def _count_blocks(config: EngineConfig, limits: Limits, block_bytes: int, availa
 def _make_caches(
     backend: Backend, model: Llama, head: MtpHead | None, num_blocks: int, scales: CacheScales
 ) -> Caches:
-    layers = scales.layers or [None] * model.config.num_hidden_layers
+    layers: Sequence[KvScales | None] = scales.layers or [None] * model.config.num_hidden_layers
     return Caches(
         [backend.kv_cache(model.cache_shape, num_blocks, each) for each in layers],
         backend.kv_cache(head.cache_shape, num_blocks, scales.head) if head else None,
