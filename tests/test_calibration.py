@@ -50,7 +50,6 @@ def test_the_margin_follows_the_measured_error():
 def test_the_first_token_and_constant_channels_are_stored_exactly():
     rng = np.random.default_rng(0)
     sample = sample_of(rng.normal(size=(400, 2, 2, 8)))
-    sample.kv[sample.positions == 0] = rng.normal(size=(2, 2, 8))
     sample.kv[..., 0], sample.kv[..., 1] = 0, 300
     missed = round_trip(sample.kv, fit_scales(sample, Recipe(INT8))) - sample.kv
     assert np.abs(missed[0]).max() < 1e-4 and np.abs(missed[..., :2]).max() < 1e-4
@@ -91,7 +90,7 @@ def test_calibrate_reports_the_loss_and_its_file_serves(tiny_model, tiny_head, t
     output, speculative = tmp_path / "new" / "scales.json", fixed_drafts(2, str(tiny_head))
     flags = ["--prompts", tmp_path / "prompts.txt", "--speculative-config", json.dumps(speculative)]
     done = command("calibrate", "--model", tiny_model, "--output", output, *flags)
-    assert 0 < float(re.search(r"perplexity\): ([\d.]+)%, limit 2%", done.stdout)[1]) < 0.1
+    assert 0 < float(re.search(r"perplexity\): ([\d.]+)%, limit 1%", done.stdout)[1]) < 0.1
     assert list(output.parent.iterdir()) == [output]
     with LLM(tiny_model, kv_cache_scales=output, speculative_config=speculative) as llm:
         biased = {"logit_bias": {1: 100}, "max_tokens": 10}
@@ -114,6 +113,8 @@ def test_calibrate_refuses_at_once_what_cannot_work(tiny_model, tmp_path):
     (tmp_path / "one.txt").write_text("Hi\nHi\n")
     assert "2 different prompts" in refusal(tmp_path / "x", "--prompts", tmp_path / "one.txt")
     assert "another --output" in refusal(tiny_model / "config.json")
+    assert "at least 128" in refusal(tmp_path / "x", "--max-model-len", "20")
+    assert "no KV settings" in refusal(tmp_path / "x", "--quantization", '{"has_zero_point": true}')
     assert "cannot write" in refusal(tmp_path / "one.txt" / "x")
 
 

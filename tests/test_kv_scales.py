@@ -113,6 +113,9 @@ def test_vllm_tensors(model, tiny_model, tmp_path, name, shape):
     check(found(model, kv_cache_quant_type=FP8), FP8, spread(values))
     save_file(values, tmp_path / "scales.safetensors")
     check(found(tiny_model, kv_cache_scales=tmp_path / "scales.safetensors"), FP8, spread(values))
+    set_config(model, {"kv_cache_quant_type": INT8})
+    with pytest.raises(InputError, match="are for float8_e4m3fn, not int8"):
+        found(model)
     for kind, kv_type in (("float", FP8), ("int", INT8)):
         set_config(model, COMPRESSED | {"kv_cache_scheme": {"type": kind, "num_bits": 8}})
         check(found(model), kv_type, spread(values))
@@ -189,6 +192,8 @@ def test_a_bad_scale_is_named_with_the_fix(
 def test_tensors_must_be_what_the_config_declares(model, declared, zero_points, problem):
     values = named(FASTDEPLOY)
     add_tensors(model, values | (zero_points_for(values) if zero_points else {}))
+    with pytest.raises(InputError, match=problem):
+        found(model, kv_cache_quant_type=INT8, quantization=declared)
     set_config(model, {"quantization": "mix_quant", "kv_cache_quant_type": INT8, **declared})
     with pytest.raises(InputError, match=problem):
         found(model)

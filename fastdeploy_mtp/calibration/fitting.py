@@ -7,6 +7,7 @@ import numpy as np
 
 from fastdeploy_mtp.backend import KV_BOUNDS, KvScales
 from fastdeploy_mtp.config import FP8
+from fastdeploy_mtp.quantization.kv_scales import short_decimals
 
 # Multiples of the range that the sample spans: below 1 clips, and above 1 leaves room.
 MARGINS = (0.8, 0.9, 1.0, 1.1, 1.25, 1.5, 2.0)
@@ -22,7 +23,7 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Sample:
-    kv: np.ndarray  # [rows, K and V, kv heads, head_dim]
+    kv: np.ndarray  # [rows, K and V, kv heads, head_dim]; row 0 is the token that begins a chat
     positions: np.ndarray
     halves: np.ndarray  # bool: each half's range is tried on the other half
 
@@ -57,7 +58,7 @@ def fit_scales(sample: Sample, recipe: Recipe) -> KvScales:
     margins = np.array(MARGINS, np.float32)[errors.argmin(0)][..., None]
     scales = _scales(*_range(sample.kv, recipe), margins, recipe)
     if recipe.zero_points and recipe.per_channel:
-        scales = _centre_on_a_code(scales, np.median(sample.kv[sample.positions == 0], axis=0))
+        scales = _centre_on_a_code(scales, sample.kv[0])
     return scales
 
 
@@ -91,7 +92,8 @@ def _scales(
 ) -> KvScales:
     # A constant channel must not get a step so fine that float32 cannot hold its zero point.
     width = np.maximum(high - low, np.maximum(np.abs(high) / 100, _SMALLEST_RANGE))
-    steps = (width * margin / (2 * KV_BOUNDS[recipe.quant_type])).astype(np.float32)
+    steps = width * margin / (2 * KV_BOUNDS[recipe.quant_type])
+    steps = short_decimals(steps).astype(np.float32)
     return KvScales(recipe.quant_type, steps, -(low + high) / 2 / steps)
 
 

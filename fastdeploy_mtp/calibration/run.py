@@ -23,6 +23,7 @@ from fastdeploy_mtp.models.files import read_json
 from fastdeploy_mtp.models.rope import Rope
 from fastdeploy_mtp.models.scale_files import SCALES_FORMAT, Calibration
 from fastdeploy_mtp.quantization.kv_scales import name_scales
+from fastdeploy_mtp.quantization.settings import refuse_kv_settings
 from fastdeploy_mtp.text.prompt_file import read_prompts
 from fastdeploy_mtp.worker.loading import choose_context, load_runner
 from fastdeploy_mtp.worker.model_files import ModelFiles, open_model
@@ -30,6 +31,7 @@ from fastdeploy_mtp.worker.runner import StepRunner
 from fastdeploy_mtp.worker.scoring import Comparison, logits_in_parts, prefill, score
 
 _BLOCK_SIZE = 16
+_SHORTEST_CONTEXT = 128
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Report:
 
     comparison: Comparison
     clip_rate: float
+    longest_text: int
 
     @property
     def loss(self) -> float:
@@ -50,11 +53,14 @@ def calibrate(
     config: EngineConfig, recipe: Recipe, output: Path, prompt_file: Path | None, max_loss: float
 ) -> Report:
     """Writes `output` only if the loss is at most `max_loss`."""
+    refuse_kv_settings(config, "calibrate")
     prompts = read_prompts(prompt_file) if prompt_file else None
     if prompts and all(each == prompts[0] for each in prompts):
         raise InputError(f"{prompt_file} needs at least 2 different prompts, as some are held out")
     files = open_model(config)
     context = choose_context(config, files.config)
+    if context < _SHORTEST_CONTEXT:
+        raise InputError(f"calibrating needs a max_model_len of at least {_SHORTEST_CONTEXT}")
     config = dataclasses.replace(config, kv_cache_quant_type="none", block_size=_BLOCK_SIZE)
     with _folder_beside(output) as folder:
         texts = write_texts(config, files, prompts, context)
@@ -160,4 +166,4 @@ def _judge(config: EngineConfig, texts: list[Text], reference: list[np.ndarray])
     runner, comparison = _load(config, max(map(_blocks_for, texts))), Comparison()
     for text, expected in zip(_with_progress("judging", texts), reference, strict=True):
         comparison.add(text, logits_in_parts(runner, expected), score(runner, text))
-    return Report(comparison, runner.backend.clipping().rate)
+    return Report(comparison, runner.backend.clipping().rate, max(map(len, texts)))

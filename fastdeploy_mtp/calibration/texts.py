@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import statistics
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ Text = list[int]
 _TOKENS = 8000
 _HELD_OUT_SHARE = 0.27
 _LONG_TEXT_TOKENS = 2560
+_LONGEST_PROMPT = 1024
 _CONCURRENCY = 24
 _OPENINGS, _OPENING_TOKENS = 32, 6
 
@@ -32,7 +34,7 @@ def write_texts(
 ) -> Texts:
     """Chats with one prompt stay on one side, so the held-out ones are really unseen."""
     rng = random.Random(0)
-    groups = _generate(config, files, prompts)
+    groups = _generate(config, files, prompts, context)
     if len(groups) < 2:
         raise InputError("the prompts are all alike, so none can be held out")
     rng.shuffle(groups)
@@ -45,17 +47,17 @@ def write_texts(
     starts = [(chat, rng.randrange(len(chat))) for chat in rng.choices(fitted, k=_OPENINGS)]
     openings = [chat[start : start + _OPENING_TOKENS] for chat, start in starts]
     return Texts(
-        [text[:context] for text in _with_a_long_text(fitted, context) + openings],
-        [text[:context] for text in _with_a_long_text(held_out, context)],
+        _with_a_long_text(fitted, context) + openings, _with_a_long_text(held_out, context)
     )
 
 
 def _generate(
-    config: EngineConfig, files: ModelFiles, prompts: list[list[Message]] | None
+    config: EngineConfig, files: ModelFiles, prompts: list[list[Message]] | None, context: int
 ) -> list[list[Text]]:
     # Only the tokens are kept, so the quicker weights will do.
     config = dataclasses.replace(config, quantization="wint8")
-    writer = SelfChat(config, files, prompts, 0, shorten_prompts=True)
+    longest = min(_LONGEST_PROMPT, context // 2)
+    writer = SelfChat(config, files, prompts, 0, hold_out=False, shorten_prompts_to=longest)
     finished = []
     with tqdm(desc="writing texts", total=_TOKENS, unit="token", mininterval=1) as bar:
         while True:
@@ -63,9 +65,8 @@ def _generate(
                 finished += writer.step(_CONCURRENCY)
             by_prompt = defaultdict(list)
             for chat in finished + writer.unfinished_chats():
-                by_prompt[chat.token_ids[: chat.answer_start].tobytes()].append(
-                    chat.token_ids.tolist()
-                )
+                text = chat.token_ids[:context].tolist()
+                by_prompt[tuple(text[: chat.answer_start])].append(text)
             count = sum(map(_count, by_prompt.values()))
             bar.update(min(count, _TOKENS) - bar.n)
             # Long prompts may be alike in the parts that are kept.
@@ -79,6 +80,8 @@ def _count(texts: list[Text]) -> int:
 
 def _with_a_long_text(chats: list[Text], context: int) -> list[Text]:
     """Joins some chats, since attention over a long context gives other states."""
+    usual_start = statistics.mode(chat[0] for chat in chats)
+    chats = sorted(chats, key=lambda chat: chat[0] != usual_start)
     long_text, others = list(chats[0]), []
     for chat in chats[1:]:
         if len(long_text) + len(chat) <= min(_LONG_TEXT_TOKENS, context):

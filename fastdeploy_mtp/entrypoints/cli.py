@@ -118,22 +118,26 @@ def _calibrate(args: argparse.Namespace) -> None:
     from fastdeploy_mtp.calibration.fitting import Recipe
     from fastdeploy_mtp.calibration.run import calibrate
 
-    if not args.max_loss >= 0:
-        raise InputError(f"--max-loss must be at least 0, not {args.max_loss}")
     is_int8 = args.kv_cache_quant_type == INT8
+    limit = (1 if is_int8 else 2) if args.max_loss is None else args.max_loss
+    if not limit >= 0:
+        raise InputError(f"--max-loss must be at least 0, not {limit}")
     if args.zero_points and not is_int8:
         raise InputError("--zero-points is only for int8")
     zero_points = is_int8 and args.zero_points is not False
     recipe = Recipe(args.kv_cache_quant_type, args.granularity == "channel", zero_points)
     config = EngineConfig.from_options(_given(args, _CALIBRATION_OPTIONS))
-    report = calibrate(config, recipe, args.output, args.prompts, args.max_loss / 100)
+    report = calibrate(config, recipe, args.output, args.prompts, limit / 100)
     comparison = report.comparison
-    print(f"{recipe.quant_type} against 16 bits, on {comparison.tokens:,} held-out tokens:")
-    print(f"  loss (expected rise in perplexity): {report.loss:.3%}, limit {args.max_loss:g}%")
+    print(
+        f"{recipe.quant_type} against 16 bits, on {comparison.tokens:,} held-out tokens in texts "
+        f"of up to {report.longest_text:,}:"
+    )
+    print(f"  loss (expected rise in perplexity): {report.loss:.3%}, limit {limit:g}%")
     print(f"  perplexity of this text: {comparison.perplexity_change:+.2%}")
     print(f"  same likeliest token: {comparison.top1_agreement:.1%}")
     print(f"  values clipped: {report.clip_rate:.4%}")
-    if not report.loss <= args.max_loss / 100:
+    if not report.loss <= limit / 100:
         sys.exit(f"error: the loss is above --max-loss, so {args.output} was not written")
     print(f"Wrote {args.output}. Serve with --kv-cache-scales {shlex.quote(str(args.output))}")
 
@@ -189,9 +193,8 @@ def build_parser() -> argparse.ArgumentParser:
     scales.add_argument(
         "--max-loss",
         type=float,
-        default=2,
         metavar="PERCENT",
-        help="fail above this expected rise in perplexity (default: 2)",
+        help="fail above this expected rise in perplexity (default: 1 for int8, 2 for FP8)",
     )
     return parser
 

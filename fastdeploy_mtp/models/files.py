@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +71,12 @@ def locate(model: str, *, weights: bool = True) -> Path:
     if not has_config and any(folder.glob("*.gguf")):
         raise InputError(f"{model}: {_GGUF_ADVICE}")
     return folder.absolute()
+
+
+def hub_name(folder: Path) -> str | None:
+    """The name of the model, if the folder is in Hugging Face's cache."""
+    cached = re.fullmatch(r".*/models--([^/]+)/snapshots/[^/]+", folder.as_posix())
+    return cached[1].replace("--", "/") if cached else None
 
 
 def _is_complete(folder: Path) -> bool:

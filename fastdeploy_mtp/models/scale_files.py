@@ -56,7 +56,7 @@ def scales_of_model(folder: Path, checkpoint: Checkpoint | None) -> Iterator[Sca
     if checkpoint:
         has_config = (folder / "config.json").exists()
         declared = read_model_config(folder).quantization if has_config else Quantization()
-        yield from _tensor_scales(folder, checkpoint, declared.kv_cache_quant_type)
+        yield from _tensor_scales(folder, checkpoint, declared.scheme_type)
 
 
 def bundled_scales(quant_type: str) -> Iterator[ScaleSource]:

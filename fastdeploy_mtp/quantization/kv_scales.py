@@ -36,15 +36,21 @@ class Naming:
         return f"{self.root}.{layer}.self_attn.{self.stem.format(part=part)}_{kind}"
 
 
+def short_decimals(steps: np.ndarray) -> np.ndarray:
+    """Four digits, which is all that our files keep."""
+    return np.vectorize(lambda step: float(f"{step:.4g}"))(steps)
+
+
 def name_scales(checkpoint_prefix: str, scales: KvScales, zero_points: bool) -> dict[str, Any]:
     """One layer's entries for our own file, with one number for a head whose channels agree."""
-    kinds = {"scale": scales.steps} | ({"zero_point": scales.zero_points} if zero_points else {})
+    kinds = {"scale": short_decimals(scales.steps)}
+    if zero_points:
+        kinds["zero_point"] = scales.zero_points.astype(float).round(2)
     entries = {}
     for kind, both in kinds.items():
         for part, values in zip(_PARTS, both, strict=True):
             brief = values[:, 0] if (values == values[:, :1]).all() else values
-            rounded = np.vectorize(lambda value: float(f"{value:.5g}"))(brief)
-            entries[Naming().key(checkpoint_prefix, part, kind)] = rounded.tolist()
+            entries[Naming().key(checkpoint_prefix, part, kind)] = brief.tolist()
     return entries
 
 

@@ -1,7 +1,7 @@
 """What a `quantization_config` asks for, in FastDeploy's words or compressed-tensors'."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -20,6 +20,7 @@ class Quantization:
     # What FastDeploy's scale tensors are declared to be. None leaves it to the tensors.
     is_channel_wise: bool | None = None
     has_zero_point: bool | None = None
+    scheme_type: str | None = None  # the cache type that compressed-tensors made its scales for
 
 
 def parse_quantization(settings: Mapping[str, Any]) -> Quantization:
@@ -41,24 +42,34 @@ def parse_quantization(settings: Mapping[str, Any]) -> Quantization:
     )
 
 
+def requested_quantization(config: EngineConfig) -> Quantization:
+    if config.quantization in (None, "wint8"):
+        return Quantization(wint8=bool(config.quantization))
+    try:
+        return parse_quantization(msgspec.json.decode(config.quantization, type=dict))
+    except msgspec.DecodeError as error:
+        raise InputError(f"quantization: {error}") from None
+
+
 def resolve_quantization(config: EngineConfig, of_checkpoint: Quantization) -> Quantization:
-    """The engine's options win over the checkpoint's config.json."""
-    given = Quantization(wint8=config.quantization == "wint8")
-    if config.quantization not in (None, "wint8"):
-        try:
-            given = parse_quantization(msgspec.json.decode(config.quantization, type=dict))
-        except msgspec.DecodeError as error:
-            raise InputError(f"quantization: {error}") from None
+    """Each setting that the engine's options give wins over the checkpoint's config.json."""
+    given = requested_quantization(config)
     option, in_json = config.kv_cache_quant_type, given.kv_cache_quant_type
     if option and in_json and option != in_json:
         raise InputError(f"kv_cache_quant_type is {option}, but quantization asks for {in_json}")
-    kv = given if in_json else of_checkpoint
-    return Quantization(
-        given.wint8 or of_checkpoint.wint8,
-        None if option == "none" else option or kv.kv_cache_quant_type,
-        kv.is_channel_wise,
-        kv.has_zero_point,
-    )
+    changes = {name: value for name, value in vars(given).items() if value is not None}
+    changes["wint8"] = given.wint8 or of_checkpoint.wint8
+    if option:
+        changes["kv_cache_quant_type"] = None if option == "none" else option
+    return replace(of_checkpoint, **changes)
+
+
+def refuse_kv_settings(config: EngineConfig, command: str) -> None:
+    given = requested_quantization(config)
+    if given != Quantization(given.wint8):
+        raise InputError(
+            f"{command} takes no KV settings in --quantization: use wint8 or leave it out"
+        )
 
 
 def _names(settings: Mapping[str, Any]) -> list[str]:
@@ -70,4 +81,4 @@ def _parse_kv_cache_scheme(scheme: Mapping[str, Any]) -> Quantization:
     quant_type = {"float": FP8, "int": INT8}.get(scheme.get("type", "int"))
     if not quant_type or scheme.get("num_bits", 8) != 8 or scheme.get("dynamic"):
         raise InputError("kv_cache_scheme must be static, with 8 bits of type float or int")
-    return Quantization(kv_cache_quant_type=quant_type)
+    return Quantization(kv_cache_quant_type=quant_type, scheme_type=quant_type)

@@ -14,6 +14,7 @@ from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.models.head_files import HeadConfig, write_head
 from fastdeploy_mtp.models.llama import read_embeddings
+from fastdeploy_mtp.quantization.settings import refuse_kv_settings
 from fastdeploy_mtp.text.prompt_file import read_prompts
 from fastdeploy_mtp.training.corpus import Corpus, count_tokens
 from fastdeploy_mtp.training.progress import Progress, Stopwatch, deferred_interrupt, resume
@@ -32,6 +33,7 @@ def train_head(
     """Spends what is left of the budget, writes the head, and returns acceptance by depth."""
     if not 0 < max_minutes < math.inf:
         raise InputError(f"--max-minutes must be above 0, not {max_minutes}")
+    refuse_kv_settings(config, "train-mtp")
     run = TrainingRun(config, output, prompt_file)
     with _exclusive(output / "state"):
         run.generate(60 * max_minutes * GENERATION_SHARE)

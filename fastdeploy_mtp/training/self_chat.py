@@ -26,7 +26,6 @@ from fastdeploy_mtp.worker.model_files import ModelFiles
 MAX_CONTEXT = 4096
 MIN_ANSWER_TOKENS = 8
 _MAX_ANSWER_TOKENS = 176
-_SHORTENED_PROMPT_TOKENS = 1024
 _ANSWER_TEMPERATURE = 0.6
 _HOLD_OUT_EVERY = 30
 _BLOCK_SIZE = 16
@@ -50,10 +49,12 @@ class SelfChat:
         prompts: list[list[Message]] | None,
         chats_begun: int,
         *,
-        shorten_prompts: bool = False,
+        hold_out: bool = True,
+        shorten_prompts_to: int | None = None,
     ) -> None:
         folder, model = files.folder, files.config
         self.chats_begun = chats_begun
+        self._hold_out = hold_out
         self._tokenizer = Tokenizer(folder)
         self._template = ChatTemplate(folder, self._tokenizer)
         eos = self._template.eos_token_id
@@ -72,7 +73,7 @@ class SelfChat:
         self._runner, ready = load_runner(config)
         self._context = ready.max_model_len
         self._prompts = [
-            self._encode_given(number, chat, shorten_prompts)
+            self._encode_given(number, chat, shorten_prompts_to)
             for number, chat in enumerate(prompts or (), 1)
         ]
         # A file is often sorted by subject, and the time may run out before its end.
@@ -127,15 +128,18 @@ class SelfChat:
             np.array(token_ids, np.int32), self._hidden[slots], turn.prompt_length, turn.held_out
         )
 
+    def _is_held_out(self, number: int) -> bool:
+        return self._hold_out and number % _HOLD_OUT_EVERY == 0
+
     def _begin_chat(self) -> None:
         number = self.chats_begun
         self.chats_begun += 1
         if self._prompts:
             index = int(self._prompt_order[number % len(self._prompts)])
-            self._answer(number, self._prompts[index], held_out=index % _HOLD_OUT_EVERY == 0)
+            self._answer(number, self._prompts[index], self._is_held_out(index))
             return
         task = draw_task(random.Random(number), self._words)
-        held_out = number % _HOLD_OUT_EVERY == 0
+        held_out = self._is_held_out(number)
         if task.bare:
             prompt = self._tokenizer.encode(task.opening.lstrip())
             self._answer(number, prompt, held_out, task.max_tokens)
@@ -176,7 +180,7 @@ class SelfChat:
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=self._template.source is None)
 
-    def _encode_given(self, number: int, messages: list[Message], shorten: bool) -> list[int]:
+    def _encode_given(self, number: int, messages: list[Message], kept: int | None) -> list[int]:
         try:
             if self._template.source is None:
                 token_ids = self._encode("\n\n".join(str(m.get("content")) for m in messages))
@@ -185,7 +189,7 @@ class SelfChat:
         except InputError as error:
             raise InputError(f"prompt {number}: {error}") from None
         limit = self._context - MIN_ANSWER_TOKENS
-        if shorten and len(token_ids) > (kept := min(limit, _SHORTENED_PROMPT_TOKENS)):
+        if kept and len(token_ids) > kept:
             return token_ids[: kept // 2] + token_ids[-(kept // 2) :]
         if len(token_ids) > limit:
             raise InputError(f"prompt {number} has {len(token_ids)} tokens; the limit is {limit}")

@@ -12,6 +12,7 @@ from fastdeploy_mtp.config import INT8, EngineConfig
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.models import head_files, llama
 from fastdeploy_mtp.models.config import LayerShape
+from fastdeploy_mtp.models.files import hub_name
 from fastdeploy_mtp.models.scale_files import (
     ScaleSource,
     bundled_scales,
@@ -53,7 +54,12 @@ def find_scales(config: EngineConfig, wanted: Quantization, files: ModelFiles) -
 
 
 def _calibrate_command(config: EngineConfig, quant_type: str) -> str:
-    words = ["--model", config.model, "--kv-cache-quant-type", quant_type]
+    words = [
+        "--model",
+        hub_name(Path(config.model)) or config.model,
+        "--kv-cache-quant-type",
+        quant_type,
+    ]
     if head := config.speculative_config.model:
         words += ["--speculative-config", msgspec.json.encode({"model": head}).decode()]
     return f"fastdeploy-mtp calibrate {shlex.join(words)} --output scales.json"
@@ -107,6 +113,8 @@ def _read(
     scales.layers = [layer(source, prefix, model.layer) for prefix in prefixes]
     if files.head:
         of_head = _source_for_head(source, quant_type, files.head.checkpoint.fingerprint())
+        if of_head is not source:
+            scales.source += f", and for the head {of_head.stored.source}"
         try:
             scales.head = layer(of_head, head_files.LAYER_PREFIX, files.head.config.layer)
         except InputError as error:

@@ -51,7 +51,7 @@ def load_runner(config: EngineConfig) -> tuple[StepRunner, Ready]:
     speculation = f"MTP with up to {max_drafts} drafts" if head else "no speculation"
     if not head and speculative.method == "auto":
         speculation += " (`fastdeploy-mtp train-mtp` makes a head for this model)"
-    cache = f"{scales.quant_type or '16-bit'} KV cache"
+    cache = f"{scales.quant_type or 'unquantised'} KV cache"
     cache += f" with scales from {scales.source}" if scales.quant_type else ""
     kv_bytes = num_blocks * block_bytes
     summary = (

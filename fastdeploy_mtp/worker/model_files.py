@@ -7,7 +7,7 @@ from fastdeploy_mtp.config import EngineConfig, SpeculativeConfig
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.models.checkpoint import Checkpoint
 from fastdeploy_mtp.models.config import ModelConfig, read_model_config
-from fastdeploy_mtp.models.files import locate
+from fastdeploy_mtp.models.files import hub_name, locate
 from fastdeploy_mtp.models.head_files import HeadFiles, find_bundled_head, open_head
 
 
@@ -28,7 +28,7 @@ def open_model(config: EngineConfig) -> ModelFiles:
     fingerprint = checkpoint.fingerprint()
     head_folder = _find_head(config.speculative_config, fingerprint)
     head = open_head(head_folder, model_config) if head_folder else None
-    name = folder.resolve().name if Path(config.model).expanduser().is_dir() else config.model
+    name = hub_name(folder) or folder.resolve().name
     return ModelFiles(name, folder, model_config, checkpoint, fingerprint, head)
 
 
