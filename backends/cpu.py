@@ -30,8 +30,6 @@ from fastdeploy_mtp.ipc.messages import Clipping
 from fastdeploy_mtp.native import run_op
 
 ISAS = ["plain", "avx2", "avx512"]  # in the order of enum Isa in custom_ops/cpu/isa.h
-# Arithmetic rate over memory bandwidth, in rows. See docs/architecture.md.
-_CHEAP_ROWS = {"plain": 2, "avx2": 5, "avx512": 8}
 _KV_TYPES = [None, INT8, FP8]  # in the order of enum KvType in custom_ops/common/kv_codec.h
 _ARENA_BYTES = 64 << 20
 _MAX_THREADS = 1024
@@ -106,7 +104,6 @@ class CpuBackend:
             raise InputError(f"num_threads must be at most {_MAX_THREADS}")
         self._library.fdmtp_set_threads(threads)
         self.description = f"cpu ({isa}, {threads} thread{'s' * (threads > 1)})"
-        self.cheap_rows = _CHEAP_ROWS[isa]
         self._isa = ISAS.index(isa)
         self._arena = np.empty(0, np.uint8)
         self.weight_bytes = self.buffer_bytes = 0
@@ -257,29 +254,36 @@ class CpuBackend:
         self._run("fdmtp_build_mtp_rows", [*outputs, *inputs, num_drafting, drafting_rows])
 
     def update_attn_mask_offsets(self, inputs: MaskInputs, key_ranges: Buffer) -> None:
-        replay, result = self._mask_passes.get(inputs) or self._record_mask_op(inputs)
+        if inputs not in self._mask_passes:
+            self._mask_passes[inputs] = self._record_mask_op(inputs)
+        replay, result = self._mask_passes[inputs]
         replay()
         key_ranges.write(result)
 
     def _record_mask_op(self, inputs: Any) -> tuple[Callable[[], None], np.ndarray]:
+        """Unlike our own ops, this one has FastDeploy's signature, and returns its result."""
         tensors = [buffer.tensor for buffer in inputs]
         results: list[paddle.Tensor] = []
         replay = self.record(
             lambda: results.extend(run_op("fdmtp_update_attn_mask_offsets", *tensors))
         )
         address = ctypes.cast(results[0].data_ptr(), ctypes.POINTER(ctypes.c_int32))
-        recorded = replay, np.ctypeslib.as_array(address, results[0].shape)
-        # Wider offsets belong to a prompt, whose buffer is used only once.
-        if inputs.attn_mask_offsets_full.array.shape[1] == 1:
-            self._mask_passes[inputs] = recorded
-        return recorded
+        return replay, np.ctypeslib.as_array(address, results[0].shape)
 
-    def sample(
+    def sample(self, logits: Buffer, specs: Sequence[SampleSpec], out: Samples) -> None:
+        self._run_sampler(logits, specs, out, None)
+
+    def rank_drafts(
+        self, logits: Buffer, specs: Sequence[SampleSpec], out: Samples, token_of_column: Buffer
+    ) -> None:
+        self._run_sampler(logits, specs, out, token_of_column)
+
+    def _run_sampler(
         self,
         logits: Buffer,
         specs: Sequence[SampleSpec],
         out: Samples,
-        token_of_column: Buffer | None = None,
+        token_of_column: Buffer | None,
     ) -> None:
         num_edits = sum(len(spec.edits.columns) for spec in specs if spec.edits)
         inputs = self._sampler

@@ -78,7 +78,6 @@ def _leading(buffer: Buffer, rows: int) -> paddle.Tensor:
 
 class PortableBackend:
     exact = False
-    cheap_rows = 4
 
     def __init__(self, config: EngineConfig) -> None:
         if config.cpu_isa:
@@ -234,20 +233,23 @@ class PortableBackend:
         buffers: Sequence[Buffer] = inputs
         key_ranges.assign(portable_ops.update_attn_mask_offsets(*[each.tensor for each in buffers]))
 
-    def sample(
-        self,
-        logits: Buffer,
-        specs: Sequence[SampleSpec],
-        out: Samples,
-        token_of_column: Buffer | None = None,
-    ) -> None:
-        columns = logits.tensor.shape[1]
-        token_ids = token_of_column.read(columns) if token_of_column else np.arange(columns)
+    def sample(self, logits: Buffer, specs: Sequence[SampleSpec], out: Samples) -> None:
         for row, spec in enumerate(specs):
-            chosen, logprobs = portable_ops.sample(logits.tensor[row], token_ids, spec)
-            out.token_ids.write_row(row, token_ids[chosen])
+            chosen, logprobs = portable_ops.sample(logits.tensor[row], spec)
+            out.token_ids.write_row(row, chosen)
             if len(logprobs):
                 out.logprobs.write_row(row, logprobs)
+
+    def rank_drafts(
+        self, logits: Buffer, specs: Sequence[SampleSpec], out: Samples, token_of_column: Buffer
+    ) -> None:
+        token_ids, width = token_of_column.tensor.numpy(), out.token_ids.read(1).shape[1]
+        for row, spec in enumerate(specs):
+            scores = portable_ops.noisy_scores(logits.tensor[row], token_ids, spec)
+            scores *= spec.temperature or 1
+            best = scores.argsort(descending=True, stable=True)[:width].numpy()
+            out.token_ids.write_row(row, token_ids[best])
+            out.logprobs.write_row(row, (scores - scores.logsumexp()).numpy()[best])
 
     def verify_drafts(
         self, count: Buffer, sampled_rows: Buffer, samples: Samples, rows: Rows, next_tokens: Buffer

@@ -1,6 +1,7 @@
 """The portable back end's longer compositions of stock Paddle ops."""
 
 import itertools
+import sys
 from collections.abc import Iterator
 
 import numpy as np
@@ -16,8 +17,10 @@ def visible_slots(
     rows: Rows, size: int, block_size: int
 ) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
     """For each sequence: its rows, the slots that any of them sees, and which row sees which."""
-    tables, parents = rows.table_of_row.read(size), rows.parents.read(size)
-    positions, slots = rows.positions.read(size), rows.slots.read(size)
+    tables, whole = rows.table_of_row.read(size), sys.maxsize  # Ancestors may lie past `size`.
+    parents, positions, slots = (
+        each.read(whole) for each in (rows.parents, rows.positions, rows.slots)
+    )
     ranges = rows.key_ranges.read(2 * size).reshape(size, 2)
     block_tables = rows.block_tables.read(tables.max() + 1)
     for table, group in itertools.groupby(range(size), tables.__getitem__):
@@ -96,11 +99,8 @@ def gumbel_noise(key: int, token_ids: np.ndarray) -> np.ndarray:
     return -np.log(-np.log1p(-(bits + 0.5) / 2**31)).astype(np.float32)
 
 
-def sample(
-    logits: paddle.Tensor, token_ids: np.ndarray, spec: SampleSpec
-) -> tuple[list[int], np.ndarray]:
-    """The sampled column and then the likeliest ones, with their logprobs if those are wanted."""
-    scores = logits
+def noisy_scores(logits: paddle.Tensor, token_ids: np.ndarray, spec: SampleSpec) -> paddle.Tensor:
+    scores = logits.clone()
     if spec.edits and len(spec.edits.columns):
         columns, penalties, biases = map(paddle.to_tensor, spec.edits)
         old = logits.gather(columns)
@@ -113,7 +113,12 @@ def sample(
         weights = scores.exp()
         kept = weights >= _weight_floor(weights, spec)
         scores = paddle.where(kept, noisy, paddle.full_like(noisy, -np.inf))
-    chosen = [int(scores.argmax())]
+    return scores
+
+
+def sample(logits: paddle.Tensor, spec: SampleSpec) -> tuple[list[int], np.ndarray]:
+    """The sampled token and then the likeliest ones, with their logprobs if those are wanted."""
+    chosen = [int(noisy_scores(logits, np.arange(logits.shape[0]), spec).argmax())]
     if spec.num_logprobs < 0:
         return chosen, np.empty(0)
     chosen += logits.argsort(descending=True, stable=True)[: spec.num_logprobs].tolist()

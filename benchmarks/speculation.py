@@ -1,76 +1,93 @@
-"""Greedy decoding with MTP against our own plain decoding. Target: 1.3x for one stream.
+"""One stream with the default speculation, against our own plain decoding.
 
-Two engines take turns on each prompt, or each batch of prompts, with cold caches. One stream is
-timed from its first token to its last. A batch is timed whole, prefill included.
+Two engines take turns on each prompt, with cold caches, and each answer is timed from its first
+token to its last. Greedy targets: 1.8x in bf16 and 1.65x in wint8, with no category under 1.2x.
+Sampled: 1.4x. Without --prompts the task is to return a file with one name changed: 3x.
 """
 
 import argparse
+import inspect
 import json
 import sys
-import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from fastdeploy_mtp import LLM, RequestOutput, SamplingParams
+from fastdeploy_mtp import LLM, RequestOutput, SamplingParams, host
+from fastdeploy_mtp.engine import block_pool
+from fastdeploy_mtp.models.files import read_text
+from fastdeploy_mtp.text.chat_template import Message
 from fastdeploy_mtp.text.prompt_file import read_prompts
 
-TARGET = 1.3
+Pair = tuple[RequestOutput, RequestOutput]
 
 
-class Side:
-    def __init__(self, llm: LLM) -> None:
-        self.llm = llm
-        self.results: list[RequestOutput] = []
-        self.seconds = 0.0
-        self.tokens = 0
+def code_edits() -> list[tuple[str, list[Message]]]:
+    edits: list[tuple[Callable[..., object], str, str]] = [
+        (block_pool.BlockPool.release, "block", "page"),
+        (block_pool.BlockPool.allocate, "block", "index"),
+        (host.usable_cores, "limits", "bounds"),
+        (host.available_memory, "folder", "group"),
+    ]
+    ask = "```python\n{}```\n\nRename the variable `{}` to `{}`, and return the whole code."
+    texts = [ask.format(inspect.getsource(code), old, new) for code, old, new in edits]
+    return [("code edit", [{"role": "user", "content": text}]) for text in texts]
 
-    def answer(self, chats: list, params: SamplingParams, streams: int) -> None:
-        start = time.perf_counter()
-        results = self.llm.chat(chats, params, use_tqdm=False)
-        self.seconds += time.perf_counter() - start
-        self.tokens += sum(result.metrics.num_output_tokens for result in results)
-        if streams == 1:
-            self.seconds -= results[0].metrics.first_token_time or 0.0
-            self.tokens -= 1
-        self.results += results
+
+def categorised_prompts(path: Path) -> list[tuple[str, list[Message]]]:
+    chats = read_prompts(path)
+    lines = read_text(path).splitlines() if path.suffix == ".jsonl" else []
+    entries = [json.loads(line) for line in lines if line.strip()] or [None] * len(chats)
+    names = [each.get("category", "") if isinstance(each, dict) else "" for each in entries]
+    return list(zip(names, chats, strict=True))
+
+
+def report(name: str, pairs: Sequence[Pair]) -> float:
+    tokens = sum(plain.metrics.num_output_tokens - 1 for plain, _ in pairs)
+    plain_speed, speed = (
+        tokens
+        / sum((r.metrics.last_token_time or 0) - (r.metrics.first_token_time or 0) for r in side)
+        for side in zip(*pairs, strict=True)
+    )
+    steps = sum(result.metrics.num_steps - 1 for _, result in pairs)
+    drafts = sum(result.metrics.num_draft_tokens for _, result in pairs)
+    print(
+        f"{name} ({len(pairs)} prompts): plain {plain_speed:.1f} tokens/s, ours {speed:.1f}, "
+        f"ratio {speed / plain_speed:.2f}; {tokens / steps:.2f} tokens and {drafts / steps:.1f} "
+        "drafts per step"
+    )
+    return speed / plain_speed
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)
     parser.add_argument("--quantization")
-    parser.add_argument("--prompts", type=Path, required=True)
+    parser.add_argument("--prompts", type=Path)
     parser.add_argument("--every", type=int, default=1, help="use every nth prompt")
-    parser.add_argument("--max-tokens", type=int, default=128)
-    parser.add_argument("--streams", type=int, default=1)
-    parser.add_argument("--speculative-config", type=json.loads, default={"method": "mtp"})
+    parser.add_argument("--temperature", type=float, default=0)
+    parser.add_argument("--speculative-config")
     args = parser.parse_args()
 
-    chats = read_prompts(args.prompts)[:: args.every]
-    params = SamplingParams(temperature=0, max_tokens=args.max_tokens)
+    prompts = categorised_prompts(args.prompts) if args.prompts else code_edits()
     options = {"quantization": args.quantization, "enable_prefix_caching": False}
+    by_category: dict[str, list[Pair]] = defaultdict(list)
     with (
-        LLM(args.model, speculative_config={"method": "none"}, **options) as plain_llm,
-        LLM(args.model, speculative_config=args.speculative_config, **options) as mtp_llm,
+        LLM(args.model, speculative_config={"method": "none"}, **options) as plain,
+        LLM(args.model, speculative_config=args.speculative_config, **options) as speculating,
     ):
-        plain, mtp = sides = [Side(plain_llm), Side(mtp_llm)]
-        for first in range(0, len(chats), args.streams):
-            sides.reverse()
-            for side in sides:
-                side.answer(chats[first : first + args.streams], params, args.streams)
+        for seed, (category, chat) in enumerate(prompts[:: args.every]):
+            params = SamplingParams(temperature=args.temperature, max_tokens=128, seed=seed)
+            order = [plain, speculating][:: 1 if seed % 2 else -1]
+            results = {llm: llm.chat(chat, params, use_tqdm=False)[0] for llm in order}
+            if results[plain].outputs != results[speculating].outputs:
+                sys.exit("speculation changed the output")
+            by_category[category].append((results[plain], results[speculating]))
 
-    if [each.outputs for each in plain.results] != [each.outputs for each in mtp.results]:
-        sys.exit("speculation changed the output")
-    metrics = [result.metrics for result in mtp.results]
-    per_step = sum(m.num_output_tokens - 1 for m in metrics) / sum(m.num_steps - 1 for m in metrics)
-    accepted = sum(m.num_accepted_tokens for m in metrics)
-    drafted = sum(m.num_draft_tokens for m in metrics)
-    speed_up = plain.seconds / mtp.seconds
-    print(
-        f"{len(chats)} prompts, {args.streams} at a time: plain {plain.tokens / plain.seconds:.1f} "
-        f"tokens/s, MTP {mtp.tokens / mtp.seconds:.1f}, ratio {speed_up:.2f}; "
-        f"{per_step:.2f} tokens per step, {accepted} of {drafted} drafts accepted"
-    )
-    return int(args.streams == 1 and speed_up < TARGET)
+    least = min(report(name, pairs) for name, pairs in by_category.items())
+    overall = report("all", [pair for pairs in by_category.values() for pair in pairs])
+    target = 1.4 if args.temperature else 1.65 if args.quantization else 1.8
+    return int(overall < (target if args.prompts else 3) or (least < 1.2 and not args.temperature))
 
 
 if __name__ == "__main__":

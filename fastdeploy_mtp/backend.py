@@ -67,7 +67,9 @@ class Rows:
     token_ids: Buffer
     positions: Buffer
     slots: Buffer  # block * block_size + offset: where the row's K and V go
-    parents: Buffer  # the earlier row that a draft follows, else NO_PARENT
+    # The row that a draft follows, else NO_PARENT. One from an earlier pass is listed past `count`,
+    # with its position, slot and parent.
+    parents: Buffer
     key_ranges: Buffer  # flat (start, end) pairs of visible logical positions
     table_of_row: Buffer
     block_tables: Buffer
@@ -120,8 +122,6 @@ class Backend(Protocol):
     description: str
     exact: bool
     """Whether a row's bits are independent of the batch, the chunking and the thread count."""
-    cheap_rows: int
-    """About how many rows a pass computes in the time that it takes to read the weights."""
     weight_bytes: int
     buffer_bytes: int
     """What matrix() and buffer() have allocated so far."""
@@ -209,13 +209,16 @@ class Backend(Protocol):
 
     def update_attn_mask_offsets(self, inputs: MaskInputs, key_ranges: Buffer) -> None: ...
 
-    def sample(
-        self,
-        logits: Buffer,
-        specs: Sequence[SampleSpec],
-        out: Samples,
-        token_of_column: Buffer | None = None,
-    ) -> None: ...
+    def sample(self, logits: Buffer, specs: Sequence[SampleSpec], out: Samples) -> None: ...
+
+    def rank_drafts(
+        self, logits: Buffer, specs: Sequence[SampleSpec], out: Samples, token_of_column: Buffer
+    ) -> None:
+        """Fills `out` with the tokens that would come nearest to being sampled, best first.
+
+        A token's score is its edited logit plus the temperature times its noise, or -inf if it is
+        filtered out. The logprobs are the log-softmax of the scores.
+        """
 
     def verify_drafts(
         self, count: Buffer, sampled_rows: Buffer, samples: Samples, rows: Rows, next_tokens: Buffer

@@ -12,7 +12,7 @@ import msgspec
 
 from fastdeploy_mtp.errors import InputError
 
-MAX_SPECULATIVE_TOKENS = 16
+MAX_SPECULATIVE_TOKENS = 64
 BLOCK_SIZE_UNIT = 16
 INT8, FP8 = KV_QUANT_TYPES = ("int8", "float8_e4m3fn")
 
@@ -29,22 +29,70 @@ def refuse_unknown(kind: str, given: Iterable[str], known: list[str]) -> None:
             raise InputError(f"{kind} {name!r} is not supported. {hint}")
 
 
+_SUFFIX_METHODS = ("suffix", "ngram", "ngram_match")
+_OFF_METHODS = ("none", "naive")
+
+
 @dataclass(frozen=True)
 class SpeculativeConfig:
     method: str = "auto"
     model: str | None = None
-    num_speculative_tokens: int = 4
+    num_speculative_tokens: int | None = None
     adaptive: bool = True
+    min_ngram_size: int = 1
+    max_ngram_size: int = 32
+    suffix_cache_tokens: int = 0
+    # FastDeploy's other keys
+    num_model_steps: int = MAX_SPECULATIVE_TOKENS
+    mtp_strategy: str = "default"
+    quantization: str = "wint8"
+    verify_strategy: str = "target_match"
+    benchmark_mode: bool = False
 
     def __post_init__(self) -> None:
-        refuse_unknown("speculative method", [self.method], ["auto", "mtp", "none"])
-        if not 1 <= self.num_speculative_tokens <= MAX_SPECULATIVE_TOKENS:
+        methods = ["auto", "mtp", *_SUFFIX_METHODS, *_OFF_METHODS]
+        refuse_unknown("speculative method", [self.method], methods)
+        refuse_unknown("mtp_strategy", [self.mtp_strategy], ["default", "with_ngram"])
+        if self.quantization.lower() != "wint8":
             raise InputError(
-                f"num_speculative_tokens must be from 1 to {MAX_SPECULATIVE_TOKENS}, not "
-                f'{self.num_speculative_tokens}; {{"method": "none"}} turns speculation off'
+                f"speculative quantization {self.quantization!r} is not supported: heads are wint8"
             )
-        if self.method == "none" and self.model is not None:
-            raise InputError('speculative_config names a model, but its method is "none"')
+        if self.verify_strategy != "target_match":
+            raise InputError(
+                f"verify_strategy {self.verify_strategy!r} is not supported: only target_match "
+                "leaves the output unchanged"
+            )
+        for name in ("num_speculative_tokens", "num_model_steps"):
+            if (
+                value := getattr(self, name)
+            ) is not None and not 0 < value <= MAX_SPECULATIVE_TOKENS:
+                raise InputError(
+                    f"{name} must be from 1 to {MAX_SPECULATIVE_TOKENS}, not {value}; "
+                    '{"method": "none"} turns speculation off'
+                )
+        if not 1 <= self.min_ngram_size <= self.max_ngram_size:
+            raise InputError("min_ngram_size must be at least 1, and at most max_ngram_size")
+        if self.suffix_cache_tokens < 0:
+            raise InputError("suffix_cache_tokens must be at least 0")
+        if self.suffix_cache_tokens and not self.uses_suffix:
+            raise InputError(f'suffix_cache_tokens does nothing with method "{self.method}"')
+        if self.model is not None and not self.uses_head:
+            raise InputError(f'speculative_config names a model, but its method is "{self.method}"')
+
+    @property
+    def uses_head(self) -> bool:
+        return self.method in ("auto", "mtp")
+
+    @property
+    def uses_suffix(self) -> bool:
+        with_ngram = self.method == "mtp" and self.mtp_strategy == "with_ngram"
+        return with_ngram or self.method in ("auto", *_SUFFIX_METHODS)
+
+    @property
+    def max_drafts(self) -> int:
+        if self.method in _OFF_METHODS:
+            return 0
+        return self.num_speculative_tokens or (16 if self.adaptive else 4)
 
 
 @dataclass(frozen=True)
@@ -64,7 +112,7 @@ class EngineConfig:
     )
     speculative_config: SpeculativeConfig = option(
         SpeculativeConfig(),
-        'JSON with "method" (auto, mtp, none), "model", "num_speculative_tokens" and "adaptive"',
+        'JSON with "method" (auto, mtp, suffix, none), "model", "num_speculative_tokens" and more',
     )
     max_model_len: int | None = option(None, "prompt plus output tokens (default: the model's)")
     max_num_seqs: int = option(32, "requests that run at once")

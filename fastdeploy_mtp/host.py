@@ -1,5 +1,7 @@
 """What this process may really use, containers' limits included."""
 
+import contextlib
+import ctypes
 import math
 import os
 from pathlib import Path
@@ -40,6 +42,12 @@ def usable_cores(root: Path = Path("/")) -> int:
         if len(quota) == 2 and quota[0].isdigit():
             limits.append(math.floor(int(quota[0]) / int(quota[1])))
     return max(1, min(limits))
+
+
+def return_freed_memory() -> None:
+    """glibc otherwise keeps some of what loading the weights went through."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def available_memory(root: Path = Path("/")) -> int:

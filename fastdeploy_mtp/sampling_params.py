@@ -35,6 +35,7 @@ class SamplingParams:
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
     logprobs: int | None = None
+    speculative: bool = True
 
     def __post_init__(self) -> None:
         for name, (kind, least, most) in _RANGES.items():
@@ -43,8 +44,9 @@ class SamplingParams:
                 check_number(name, value, kind, least, most)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InputError(f"min_tokens {self.min_tokens} is above max_tokens {self.max_tokens}")
-        if not isinstance(self.ignore_eos, bool):
-            raise InputError(f"ignore_eos must be True or False, not {self.ignore_eos!r}")
+        for name in ("ignore_eos", "speculative"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise InputError(f"{name} must be True or False, not {value!r}")
         if not isinstance(self.stop, Sequence | None) or not all(
             isinstance(text, str) and text for text in self.stop_strings
         ):

@@ -15,6 +15,7 @@ from fastdeploy_mtp.engine.scheduler import Scheduler
 from fastdeploy_mtp.models.checkpoint import Checkpoint
 from fastdeploy_mtp.models.config import read_model_config
 from fastdeploy_mtp.models.head_files import HeadConfig, write_head
+from fastdeploy_mtp.speculative.cost import PassCost, StepCosts, row_counts
 from fastdeploy_mtp.training.head import TrainableHead
 from fastdeploy_mtp.worker.loading import load_runner
 from fastdeploy_mtp.worker.scoring import score
@@ -81,6 +82,17 @@ def write_scales(path, model, kv_type=INT8, per_channel=True, zero_points=None, 
     return calibrate(config, recipe, path, None, max_loss=np.inf)
 
 
+def set_costs(engine, free_rows, head_share=0.03):
+    """Stands in for the clock: rows are nearly free up to a number, and cost in full after it."""
+    rows = engine.runner.limits.sampled_rows
+    seconds = {count: max(1 + count / 100, count / free_rows) for count in row_counts(rows + 1)}
+    head = PassCost({count: head_share * each for count, each in seconds.items()}, 1e-9, rows)
+    costs = StepCosts(PassCost(seconds, 1e-9, rows), head)
+    costs.observe_target = lambda work, seconds: None
+    engine.runner.drafter.costs = costs
+    return costs
+
+
 class InProcess:
     """The real scheduler and step runner without their sockets, so that a test can look inside."""
 
@@ -90,16 +102,19 @@ class InProcess:
         self.ready = ready
         self.scheduler = Scheduler(config, ready.num_blocks, ready.max_drafts)
         self.deltas = defaultdict(list)
+        self.branched = 0  # how many trees did
         self.drafts = defaultdict(dict)  # request id -> position of the first draft -> tokens
 
     def step(self):
         plan = self.scheduler.schedule()
         result = self.runner.step(plan)
-        row = 0
+        row, rows = 0, self.runner.target.rows
         for run, outcome in zip(plan.runs, result.results, strict=True):
             row += run.num_tokens + outcome.num_drafted
             if outcome.num_drafted:
-                tokens = self.runner.rows.token_ids.read(row)[-outcome.num_drafted :]
+                tokens = rows.token_ids.read(row)[-outcome.num_drafted :]
+                parents = rows.parents.read(row)[-outcome.num_drafted :]
+                self.branched += len(set(parents)) < len(parents)
                 self.drafts[run.request_id][run.start + 1] = tokens.tolist()
         for delta in self.scheduler.commit(plan, result):
             self.deltas[delta.request_id].append(delta)
@@ -118,4 +133,4 @@ class InProcess:
         return [entry for delta in self.deltas[request_id] for entry in delta.logprobs]
 
     def accepted(self, request_id):
-        return sum(delta.num_accepted for delta in self.deltas[request_id])
+        return sum(len(delta.accepted) for delta in self.deltas[request_id])

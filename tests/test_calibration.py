@@ -179,7 +179,7 @@ def test_buffers_follow_the_step_and_not_sequences_times_context(tiny_model, tin
         engine = InProcess(
             tiny_model, max_num_seqs=sequences, speculative_config=speculative, **limits
         )
-        assert engine.runner.model.hidden.array.shape[0] == rows
+        assert engine.runner.target.model.hidden.array.shape[0] == rows
         return engine.runner.backend.buffer_bytes
 
     both, longer, wider, base = (buffer_bytes(s, c) for s in (60, 6) for c in (512, 51))

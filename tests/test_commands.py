@@ -8,11 +8,19 @@ import shutil
 import signal
 import subprocess
 
+import numpy as np
 import pytest
 
 from fastdeploy_mtp import SamplingParams
+from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.ipc.messages import Request, Sampling
+from fastdeploy_mtp.models.config import read_model_config
+from fastdeploy_mtp.models.head_files import open_head
 from fastdeploy_mtp.training.corpus import Corpus
+from fastdeploy_mtp.training.head import TrainableHead
+from fastdeploy_mtp.training.self_chat import SelfChat
+from fastdeploy_mtp.worker.model_files import open_model
+from fastdeploy_mtp.worker.scoring import prefill
 from tests import tiny
 from tests.support import COMMAND, CYCLE, InProcess, command, fixed_drafts, run
 
@@ -90,7 +98,7 @@ def test_training_survives_ctrl_c_resumes_and_gives_a_head_that_drafts(tiny_mode
         prompt = chat.token_ids[: chat.answer_start].tolist()
         engine.finish(Request(index, prompt, Sampling(len(chat.token_ids) - len(prompt))))
     deltas = [delta for each in engine.deltas.values() for delta in each]
-    served = sum(delta.num_accepted for delta in deltas) / sum(
+    served = sum(len(delta.accepted) for delta in deltas) / sum(
         delta.num_drafted for delta in deltas
     )
     assert served == pytest.approx(rates[0], abs=0.15)
@@ -110,6 +118,38 @@ def test_training_from_a_prompt_file_holds_some_prompts_out(tiny_model, tmp_path
         for held in (False, True)
     )
     assert len(held_out) == 1 and 1 <= len(trained) <= 2 and not trained & held_out
+
+
+def test_init_goes_on_from_a_head(tiny_model, tiny_head, tmp_path):
+    model = read_model_config(tiny_model)
+    head = TrainableHead(model, np.zeros(model.layer.hidden_size), context=8)
+    head.load(stored := open_head(tiny_head, model))
+    for name, weight in head.export().items():
+        read = stored.checkpoint.weight if weight.ndim == 2 else stored.checkpoint.tensor
+        assert np.array_equal(weight, read(name, *weight.shape))
+
+    flags = ["train-mtp", "--model", tiny_model, "--output", tmp_path, "--max-minutes", "0.15"]
+    assert "no MTP head is bundled" in command(*flags, "--init", "bundled").stderr
+    done = command(*flags, "--init", tiny_head)
+    after, before = map(float, re.search(r"depth 1: (.+)% \(was (.+)%\)", done.stdout).groups())
+    assert after > before
+    assert "another --init" in command(*flags).stderr
+
+
+def test_some_chats_go_on_for_several_turns(tmp_path):
+    model = tiny.write_model(tmp_path)
+    settings = tiny.CONFIGS["llama"] | {"max_position_embeddings": 2400}
+    (model / "config.json").write_text(json.dumps(settings))
+    config = EngineConfig(str(model))
+    writer, chats = SelfChat(config, open_model(config), None, 0), []
+    while writer.chats_begun < 300:
+        chats += writer.step(8)
+    turn_ends = [np.count_nonzero(chat.token_ids == 258) for chat in chats]
+    longest = chats[np.argmax(turn_ends)]
+    assert max(turn_ends) >= 3 and len(longest.token_ids) > 1200
+    # Earlier turns' states come from the prefix cache's slots.
+    runner = InProcess(model).runner
+    assert np.array_equal(longest.hidden, prefill(runner, longest.token_ids.tolist()).astype("f2"))
 
 
 def test_training_never_writes_over_a_model(tiny_model, tmp_path):

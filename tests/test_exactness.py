@@ -9,7 +9,7 @@ from fastdeploy_mtp import LLM, SamplingParams
 from fastdeploy_mtp.config import FP8, INT8
 from fastdeploy_mtp.ipc.messages import Request, Sampling
 from tests import tiny
-from tests.support import CYCLE, InProcess, fixed_drafts, run, stats
+from tests.support import CYCLE, InProcess, fixed_drafts, run, set_costs, stats
 
 SOLO = {"speculative_config": {"method": "none"}, "enable_prefix_caching": False, "num_threads": 1}
 PRECISIONS = [{}, {"quantization": "wint8"}, {"quantization": "wint8", "kv_cache_quant_type": INT8}]
@@ -43,14 +43,13 @@ def random_request(rng, request_id, stems):
     return Request(request_id, prompt, sampling, offsets)
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_random_traffic_on_a_tight_pool(tiny_model, tiny_head, tiny_scales, device, seed):
+@pytest.mark.parametrize("seed,shape", [*enumerate(["chains", "chains", "trees", "trees"] * 3)])
+def test_random_traffic_on_a_tight_pool(tiny_model, tiny_head, tiny_scales, device, seed, shape):
     if device["backend"] == "portable":
         pytest.skip("portable does not promise exactness")
     rng = random.Random(seed)
     common = {**device, "quantization": ["wint8", None][seed % 2]}
-    if seed >= 6:
-        common["kv_cache_scales"] = tiny_scales[INT8 if seed < 8 else FP8]
+    common["kv_cache_scales"] = tiny_scales.get([None, INT8, FP8][seed // 4])
     stem = rng.choices(range(256), k=140)
     stems = [stem, [*stem[:16], 7, *stem[17:]], [*stem[:18], 7, *stem[19:]]]
     requests = [random_request(rng, request_id, stems) for request_id in range(80)]
@@ -58,22 +57,28 @@ def test_random_traffic_on_a_tight_pool(tiny_model, tiny_head, tiny_scales, devi
     for request in requests:
         solo.finish(request)
 
+    trees = {"model": tiny_head, "suffix_cache_tokens": 300}
     busy = InProcess(
         tiny_model,
         **common,
-        speculative_config=fixed_drafts(1 + seed % 6, tiny_head),
+        speculative_config=trees if shape == "trees" else fixed_drafts(1 + seed % 7, tiny_head),
         block_size=16,
         num_gpu_blocks_override=13,
         max_num_seqs=rng.choice([3, 8]),
         max_num_batched_tokens=[7, 19, 64][seed % 3],
         num_threads=rng.randint(2, 4),
     )
+    moves = []
+    if shape == "trees":
+        set_costs(busy, free_rows=64)
+        compact = busy.runner.target.compact
+        busy.runner.target.compact = lambda *args: (moves.extend(args[1]), compact(*args))
     arrivals, aborted = requests[::-1], set()
     while arrivals or busy.scheduler.has_work:
         while arrivals and rng.random() < 0.15:
             busy.scheduler.add(arrivals.pop())
         plan = busy.step()
-        if plan.runs and rng.random() < 0.01:
+        if plan.runs and rng.random() < 0.02:
             aborted.add(victim := rng.choice(plan.runs).request_id)
             busy.scheduler.abort(victim)
 
@@ -85,6 +90,7 @@ def test_random_traffic_on_a_tight_pool(tiny_model, tiny_head, tiny_scales, devi
     assert final.used_blocks == 0
     # Otherwise the run proves nothing.
     assert aborted and final.preemptions
+    assert shape == "chains" or (busy.branched > 50 and len(moves) > 20)
     assert sum(map(busy.accepted, range(len(requests)))) > 100
     assert any(delta.num_cached_tokens for deltas in busy.deltas.values() for delta in deltas)
 
@@ -98,14 +104,15 @@ def test_portable_speculates_to_the_same_tokens(tiny_model, tiny_head, tiny_scal
     busy = InProcess(
         tiny_model,
         **common,
-        speculative_config=fixed_drafts(3, tiny_head),
-        max_num_batched_tokens=24,
+        speculative_config={"model": tiny_head},
+        max_num_batched_tokens=40,
     )
+    set_costs(busy, free_rows=64)
     busy.finish(*requests)
     for request in requests:
         solo.finish(request)
         assert busy.tokens(request.request_id) == solo.tokens(request.request_id)
-    assert sum(map(busy.accepted, range(8))) > 10
+    assert sum(map(busy.accepted, range(8))) > 10 and busy.branched
 
 
 def test_blocks_that_differ_only_after_a_kv_block_do_not_share_it(tiny_model):
@@ -123,7 +130,7 @@ def test_blocks_that_differ_only_after_a_kv_block_do_not_share_it(tiny_model):
     assert engine.logprobs(2) == engine.logprobs(1)
 
 
-@pytest.mark.parametrize("seed,precision", enumerate(PRECISIONS))
+@pytest.mark.parametrize("seed,precision", [*enumerate(PRECISIONS)])
 def test_random_traffic_through_the_processes(seed, precision):
     rng = random.Random(seed)
     story = "Once upon a time there was a miller who had three sons and a cat. " * 2
@@ -146,7 +153,7 @@ def test_random_traffic_through_the_processes(seed, precision):
     with LLM(
         tiny.SMOLLM2,
         **precision,
-        speculative_config=fixed_drafts(rng.randint(2, 5)) | {"adaptive": seed == 1},
+        speculative_config={} if seed else fixed_drafts(rng.randint(2, 5)),
         block_size=16,
         num_gpu_blocks_override=9,
         max_num_batched_tokens=rng.randint(12, 30),

@@ -178,7 +178,7 @@ def test_other_kinds_of_folder_are_named(tmp_path, file, named):
         ({"block_size": 10}, "multiple of 16"),
         ({"speculative_config": "{"}, "not valid JSON"),
         ({"speculative_config": {"method": "eagle"}}, "eagle"),
-        ({"speculative_config": {"num_model_steps": 2}}, "num_model_steps"),
+        ({"speculative_config": {"num_steps": 2}}, "num_steps"),
         ({"speculative_config": {"method": "mtp"}}, "train-mtp"),
         ({"max_model_len": 513}, "max_position_embeddings"),
         ({"backend": "tpu"}, "tpu"),

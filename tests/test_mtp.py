@@ -5,17 +5,16 @@ import paddle
 import pytest
 from fastdeploy_mtp_backends.portable import PortableBackend
 
+from fastdeploy_mtp.engine.request import RequestState
 from fastdeploy_mtp.ipc.messages import Admission, Request, Run, Sampling, StepPlan
 from fastdeploy_mtp.models.checkpoint import Checkpoint
 from fastdeploy_mtp.models.config import read_model_config
-from fastdeploy_mtp.models.files import locate
 from fastdeploy_mtp.models.llama import read_embeddings
 from fastdeploy_mtp.models.mtp_head import MtpHead
 from fastdeploy_mtp.quantization.weights import dequantize_int8, quantize_int8
-from fastdeploy_mtp.text.tokenizer import Tokenizer
+from fastdeploy_mtp.speculative.budget import FixedBudget
 from fastdeploy_mtp.training.head import Unroll
-from tests.support import CYCLE, InProcess, all_logits, fixed_drafts, write_random_head
-from tests.tiny import SMOLLM2
+from tests.support import InProcess, all_logits, fixed_drafts, set_costs, write_random_head
 
 PROMPT = np.random.default_rng(0).integers(0, 256, 100).tolist()
 
@@ -76,7 +75,7 @@ def test_deferred_catch_up_drafts_as_eager_catch_up(engine):
             eager.step(StepPlan([], [], []))
             eager.step(StepPlan([], [], [Run(0, start, 1, 0, blocks)]))
         eager.step(StepPlan([], [], [Run(0, position - 1, 1, len(drafts), blocks)]))
-        assert eager.rows.token_ids.read(1 + len(drafts)).tolist() == [
+        assert eager.target.rows.token_ids.read(1 + len(drafts)).tolist() == [
             tokens[position - 1],
             *drafts,
         ]
@@ -93,7 +92,7 @@ def test_served_drafts_are_those_of_the_head_as_trained(tmp_path, tiny_model):
     engine.finish(Request(0, PROMPT[:20], Sampling(25)))
     tokens = PROMPT[:20] + engine.tokens(0)
     all_logits(engine.runner, tokens)
-    hidden = engine.runner.model.hidden.read(len(tokens))
+    hidden = engine.runner.target.model.hidden.read(len(tokens))
     table, _ = read_embeddings(Checkpoint(tiny_model), read_model_config(tiny_model))
     table = table.astype(np.float32)
     lm_head = dequantize_int8(*quantize_int8(table[draft_ids]))
@@ -111,6 +110,59 @@ def test_served_drafts_are_those_of_the_head_as_trained(tmp_path, tiny_model):
             [paddle.to_tensor(table[[token]]) for token in drafts[:-1]],
         )
         assert [draft_ids[np.argmax(lm_head @ s.numpy()[0])] for s in head.unroll(batch)] == drafts
+
+
+def test_every_node_of_a_tree_is_what_the_head_gives_after_its_own_path(
+    tiny_model, tiny_head, device
+):
+    """A fresh engine, made to draft one path as a chain, is the reference for that path's nodes."""
+
+    def grow(choose_tips, width):
+        engine = InProcess(
+            tiny_model, **device, speculative_config=fixed_drafts(12, tiny_head), block_size=16
+        )
+        engine.scheduler.add(Request(0, PROMPT[:30], Sampling(40)))
+        engine.scheduler.add(Request(1, PROMPT[5:20], Sampling(40)))
+        engine.step()
+        trees = []
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(FixedBudget, "width", width)
+            patch.setattr(FixedBudget, "choose_to_extend", lambda _, tips: choose_tips(tips))
+            patch.setattr(FixedBudget, "choose_to_verify", lambda self: trees.extend(self._trees))
+            engine.step()
+        return {(tree.table, node.path): node.probability for tree in trees for node in tree.nodes}
+
+    bushy = grow(lambda tips: [tip for tip in tips if len(tip[1].path) < 3], width=2)
+    leaves = [key for key in bushy if len(key[1]) == 3]
+    assert len(leaves) == 16
+    for table, path in leaves[::3]:
+
+        def on_path(tips, table=table, path=path):
+            return [
+                (t, n)
+                for t, n in tips
+                if t.table == table and n.path in (path[:d] for d in range(3))
+            ]
+
+        assert grow(on_path, width=2)[table, path] == pytest.approx(bushy[table, path], rel=1e-3)
+
+
+def test_catching_up_after_a_tree_leaves_the_head_as_after_a_chain(engine):
+    chains, trees = engine(), engine(8, adaptive=True)
+    set_costs(trees, free_rows=64)
+    request = Request(0, PROMPT[:20], narrow(60))
+    for each in (chains, trees):
+        each.scheduler.add(request)
+        each.finish()
+    assert trees.branched > 10 and trees.tokens(0) == chains.tokens(0)
+
+    def head_cache(each):
+        state = RequestState(Request(1, PROMPT[:20] + each.tokens(0), Sampling(1)), 16)
+        blocks = each.scheduler._cached_prefix(state)
+        slots = np.array([16 * block + offset for block in blocks for offset in range(16)])
+        return each.runner.backend.read_kv(each.runner.drafter.proposers[0].cache, slots)
+
+    assert len(head_cache(trees)) == 64 and np.array_equal(head_cache(trees), head_cache(chains))
 
 
 def test_drafts_agree_whatever_the_chunks(engine):
@@ -182,25 +234,6 @@ def test_a_request_drafts_in_every_step_while_others_come_and_go(engine):
     assert all(busy.accepted(i) > 0 for i in (0, 2, 4, 5))
 
 
-def test_drafting_fades_out_under_load_and_comes_back():
-    engine = InProcess(SMOLLM2, quantization="wint8")
-    cycle = Tokenizer(locate(SMOLLM2)).encode(CYCLE)
-    cheap_rows, drafted = engine.runner.backend.cheap_rows, []
-    for request_id in range(16):
-        engine.scheduler.add(Request(request_id, cycle, Sampling(400)))
-        engine.step()
-        engine.step()
-        drafted.append(sum(engine.deltas[i][-1].num_drafted for i in range(request_id + 1)))
-    assert sum(drafted) > 0
-    assert all(count <= max(0, cheap_rows - load) for load, count in enumerate(drafted, 1))
-    for request_id in range(1, 16):
-        engine.scheduler.abort(request_id)
-    before = engine.accepted(0)
-    for _ in range(6):
-        engine.step()
-    assert engine.accepted(0) > before
-
-
 def test_attention_takes_its_key_ranges_from_the_op_in_every_pass(engine, monkeypatch):
     calls, attention = [], PortableBackend.attention
     update = PortableBackend.update_attn_mask_offsets
@@ -219,7 +252,7 @@ def test_attention_takes_its_key_ranges_from_the_op_in_every_pass(engine, monkey
     monkeypatch.setattr(PortableBackend, "update_attn_mask_offsets", spy_on_update)
     monkeypatch.setattr(PortableBackend, "attention", spy_on_attention)
     engine.step()
-    head, target = calls[0][1], engine.runner.rows.key_ranges
+    head, target = calls[0][1], engine.runner.target.rows.key_ranges
     draft_pass, target_pass = [("op", head), ("attention", head)], [("attention", target)] * 2
     assert calls == [*draft_pass, *draft_pass, ("op", target), *target_pass]
     assert head.read(2).tolist() == [0, 6]
@@ -227,7 +260,7 @@ def test_attention_takes_its_key_ranges_from_the_op_in_every_pass(engine, monkey
 
 
 def test_warm_up_drafts_and_leaves_nothing_behind(engine, head_passes):
-    engine = engine(3, adaptive=True, backend="portable")
+    engine = engine(3, backend="portable")
     assert [drafting for _, drafting in head_passes] == [1, 1, 1, 0]
     head_passes.clear()
     engine.scheduler.add(Request(0, [0], Sampling(1)))

@@ -14,9 +14,10 @@ def sample(backend, logits, specs, token_ids=None):
     rows = filled_buffer(backend, np.tile(np.float32(logits), (len(specs), 1)))
     shape = (len(specs), 21)
     out = Samples(backend.buffer(shape, "int32"), backend.buffer(shape, "float32"))
-    backend.sample(
-        rows, specs, out, None if token_ids is None else filled_buffer(backend, token_ids)
-    )
+    if token_ids is None:
+        backend.sample(rows, specs, out)
+    else:
+        backend.rank_drafts(rows, specs, out, filled_buffer(backend, token_ids))
     return out.token_ids.read(len(specs)), out.logprobs.read(len(specs))
 
 
@@ -56,16 +57,31 @@ def test_draws_follow_the_filtered_distribution(backend, options):
 
 
 @pytest.mark.parametrize("options", FILTERS, ids=str)
-def test_a_token_is_the_gumbel_argmax_with_noise_keyed_by_its_id(backend, options):
-    rng = np.random.default_rng(1)
-    logits = rng.normal(0, 3, 5003)
-    token_ids = np.sort(rng.choice(50_000, 5003, replace=False)).astype(np.int32)
-    keys = [noise_key(7, 0, position) for position in range(40)]
+def test_a_token_is_the_gumbel_argmax(backend, options):
+    logits, keys = (
+        np.random.default_rng(1).normal(0, 3, 5003),
+        [noise_key(7, 0, i) for i in range(40)],
+    )
     specs = [SampleSpec(noise_key=key, **options) for key in keys]
     with np.errstate(divide="ignore"):
         scores = np.log(distribution(logits, **options))
-    expected = [token_ids[np.argmax(scores + gumbel_noise(key, token_ids))] for key in keys]
-    assert sample(backend, logits, specs, token_ids)[0][:, 0].tolist() == expected
+    expected = [np.argmax(scores + gumbel_noise(key, np.arange(5003))) for key in keys]
+    assert sample(backend, logits, specs)[0][:, 0].tolist() == expected
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, *FILTERS], ids=str)
+def test_drafts_are_ranked_under_the_noise_of_their_token_ids(backend, options):
+    rng = np.random.default_rng(1)
+    logits, temperature = rng.normal(0, 3, 5003), options["temperature"]
+    token_ids = np.sort(rng.choice(50_000, 5003, replace=False)).astype(np.int32)
+    keys = [noise_key(7, 0, position) for position in range(40)]
+    specs = [SampleSpec(noise_key=key, **options) for key in keys]
+    kept = distribution(logits, **options) > 0 if temperature else True
+    for key, tokens, logprobs in zip(keys, *sample(backend, logits, specs, token_ids), strict=True):
+        scores = np.where(kept, logits + temperature * gumbel_noise(key, token_ids), -np.inf)
+        best = np.argsort(-scores)[:3]
+        assert tokens[:3].tolist() == token_ids[best].tolist()
+        np.testing.assert_allclose(logprobs[:3], special.log_softmax(scores)[best], atol=1e-3)
 
 
 def test_extreme_settings_give_the_likeliest_token(backend):

@@ -109,7 +109,9 @@ def test_nothing_after_a_stop_token_is_kept_or_cached():
     scheduler = make_scheduler(4)
     scheduler.add(Request(0, [0] * 13, Sampling(10, stop_token_ids=frozenset([7]))))
     scheduler.commit(scheduler.schedule(), StepResult([RunResult([1])]))
-    [delta] = scheduler.commit(scheduler.schedule(), StepResult([RunResult([7, 2, 3, 4], None, 3)]))
-    assert (delta.token_ids, delta.num_accepted, delta.finish_reason) == ([7], 1, "stop")
+    [delta] = scheduler.commit(
+        scheduler.schedule(), StepResult([RunResult([7, 2, 3, 4], None, 3, ["mtp"] * 3)])
+    )
+    assert (delta.token_ids, delta.accepted, delta.finish_reason) == ([7], ["mtp"], "stop")
     scheduler.add(Request(1, [0] * 13 + [1, 7, 2, 3, 4], Sampling(1)))
     assert scheduler.schedule().runs[0].start == 0

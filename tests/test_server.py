@@ -124,6 +124,15 @@ def test_completions_equal_the_offline_class(client, plain):
         assert choice.logprobs.token_logprobs == [entry.logprob for entry in expected.logprobs]
 
 
+def test_a_request_can_switch_speculation_off(client):
+    def details(**extra):
+        reply = client.completions.create(model="m", prompt=CYCLE, temperature=0, extra_body=extra)
+        counts = reply.usage.completion_tokens_details
+        return counts.accepted_prediction_tokens, counts.rejected_prediction_tokens
+
+    assert details()[0] > 0 and details(speculative=False) == (0, 0)
+
+
 def test_stop_strings_are_held_back_then_cut_or_released(client):
     reply = complete(client, prompt=CYCLE, stop="ur five s")
     assert (reply.choices[0].text, reply.choices[0].finish_reason) == (" three fo", "stop")

@@ -11,7 +11,7 @@ namespace fdmtp {
 namespace {
 
 // Fewer rows than this are not worth a trip to another core.
-constexpr int kRowsPerChunk = 8;
+constexpr int kRowsPerChunk = 4;
 constexpr int kRowsPerQueryGroup = 16;
 // The rows that meet a panel together should stay in the L2 cache.
 constexpr size_t kRowBlockBytes = 192 << 10;
@@ -117,13 +117,19 @@ void attention(Cpu cpu, int rows, const Attention& args, BlockTables tables) {
         args.key_ranges[2 * row] == args.key_ranges[2 * last->first_row]) {
       ++last->rows;
     } else {
-      groups[count++] = {row, 1, table};
+      groups[count++] = {row, 1, table, 0};
     }
   }
   const int most_queries = kRowsPerQueryGroup * args.heads / args.cache.kv_heads;
   const size_t floats = (most_queries + kMaxTileRows) * (2 * args.cache.value_stride + 4);
-  cpu.pool.for_each(count * args.cache.kv_heads, [&](int chunk) {
-    cpu.kernels.attend(args, groups[chunk % count], chunk / count,
+  const int chunks = count * args.cache.kv_heads;
+  const auto group_of = [&](int chunk) {
+    QueryGroup group = groups[chunk % count];
+    group.kv_head = chunk / count;
+    return group;
+  };
+  cpu.pool.for_each(chunks, [&](int chunk) {
+    cpu.kernels.attend(args, group_of(chunk), group_of(std::min(chunk + 1, chunks - 1)),
                        chunk_scratch.get<float>(floats));
   });
 }

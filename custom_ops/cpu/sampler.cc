@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "scratch.h"
 
@@ -12,6 +13,12 @@ namespace {
 constexpr float kSmallestWeight = 1e-36f;
 
 thread_local Scratch logit_scratch, weight_scratch, index_scratch;
+
+struct LogSoftmax {
+  float peak;
+  float log_total;
+  float operator()(float value) const { return value - peak - log_total; }
+};
 
 struct Row {
   const Kernels& kernels;
@@ -34,6 +41,19 @@ struct Row {
       return values[a] > values[b] || (!(values[a] < values[b]) && a < b);
     };
     std::partial_sort(indices, indices + wanted, indices + count, before);
+  }
+
+  LogSoftmax weigh(const float* values) const {
+    const float peak = values[kernels.argmax(values, columns)];
+    return {peak, std::log(kernels.exponentials(values, columns, peak, 1, weights))};
+  }
+
+  // After weigh(), puts the largest values' columns first in `indices`.
+  void find_best(const float* values, int wanted) const {
+    if (wanted == 0) return;
+    int count = collect_heaviest([&](int found) { return found >= wanted; });
+    if (count < wanted) std::iota(indices, indices + (count = columns), 0);
+    rank(values, wanted, count);
   }
 
   double mass(int count) const {
@@ -78,51 +98,72 @@ const float* apply_edits(const Sampling& args, const float* logits, SampleInts i
   return edited;
 }
 
-int choose(const Sampling& args, const Row& row, const float* logits, SampleFloats floats,
-           SampleInts ints) {
+int choose(const Row& row, const float* logits, SampleFloats floats, SampleInts ints) {
   const int likeliest = row.kernels.argmax(logits, row.columns);
   if (floats.temperature == 0 || !std::isfinite(logits[likeliest])) return likeliest;
   const float total = row.kernels.exponentials(logits, row.columns, logits[likeliest],
                                                1 / floats.temperature, row.weights);
-  return row.kernels.draw(row.weights, args.token_of_column, row.columns,
-                          row.weight_floor(floats, ints.top_k, total), ints.noise_key);
+  return row.kernels.draw(row.weights, row.columns, row.weight_floor(floats, ints.top_k, total),
+                          ints.noise_key);
 }
 
-void sample_row(const Kernels& kernels, const Sampling& args, size_t index) {
-  const Row row = {kernels, args.columns, weight_scratch.get<float>(args.columns),
-                   index_scratch.get<int32_t>(args.columns)};
+void sample_row(const Row& row, const Sampling& args, size_t index) {
   const float* logits = args.logits + index * args.columns;
   const SampleInts ints = args.ints[index];
   int32_t* tokens = args.tokens + index * args.result_width;
   float* logprobs = args.logprobs + index * args.result_width;
-  const auto token = [&](int column) {
-    return args.token_of_column ? args.token_of_column[column] : column;
-  };
-
-  const int chosen = choose(args, row, apply_edits(args, logits, ints), args.floats[index], ints);
-  tokens[0] = token(chosen);
+  tokens[0] = choose(row, apply_edits(args, logits, ints), args.floats[index], ints);
   if (ints.num_logprobs < 0) return;
 
   // Logprobs describe the model: they come before edits, temperature and filters.
-  const float peak = logits[kernels.argmax(logits, args.columns)];
-  const float log_total =
-      std::log(kernels.exponentials(logits, args.columns, peak, 1, row.weights));
-  logprobs[0] = logits[chosen] - peak - log_total;
+  const LogSoftmax log_softmax = row.weigh(logits);
+  logprobs[0] = log_softmax(logits[tokens[0]]);
   const int wanted = std::min<int>(ints.num_logprobs, args.columns);
-  if (wanted == 0) return;
-  int count = row.collect_heaviest([&](int found) { return found >= wanted; });
-  if (count < wanted) count = kernels.select_at_least(row.weights, args.columns, 0, row.indices);
-  row.rank(logits, wanted, count);
+  row.find_best(logits, wanted);
   for (int i = 0; i < wanted; ++i) {
-    tokens[i + 1] = token(row.indices[i]);
-    logprobs[i + 1] = logits[row.indices[i]] - peak - log_total;
+    tokens[i + 1] = row.indices[i];
+    logprobs[i + 1] = log_softmax(logits[row.indices[i]]);
+  }
+}
+
+void rank_row(const Row& row, const Sampling& args, size_t index) {
+  const SampleFloats floats = args.floats[index];
+  const SampleInts ints = args.ints[index];
+  const float* scores = apply_edits(args, args.logits + index * args.columns, ints);
+  if (floats.temperature > 0) {
+    float floor = -INFINITY;
+    if (floats.top_p < 1 || floats.min_p > 0 || ints.top_k > 0) {
+      const float peak = scores[row.kernels.argmax(scores, row.columns)];
+      const float total =
+          row.kernels.exponentials(scores, row.columns, peak, 1 / floats.temperature, row.weights);
+      // A little lower, so that rounding cannot drop the token on the edge.
+      floor =
+          peak + floats.temperature * std::log(row.weight_floor(floats, ints.top_k, total)) - 1e-4f;
+    }
+    float* noisy = logit_scratch.get<float>(args.columns);
+    row.kernels.add_noise(scores, args.token_of_column, row.columns, floor, floats.temperature,
+                          ints.noise_key, noisy);
+    scores = noisy;
+  }
+  const LogSoftmax log_softmax = row.weigh(scores);
+  const int wanted = std::min(args.result_width, args.columns);
+  row.find_best(scores, wanted);
+  for (int i = 0; i < args.result_width; ++i) {
+    const int column = row.indices[i < wanted ? i : 0];
+    args.tokens[index * args.result_width + i] = args.token_of_column[column];
+    args.logprobs[index * args.result_width + i] =
+        i < wanted ? log_softmax(scores[column]) : -INFINITY;
   }
 }
 
 }  // namespace
 
 void sample(Cpu cpu, int rows, const Sampling& args) {
-  cpu.pool.for_each(rows, [&](int row) { sample_row(cpu.kernels, args, row); });
+  cpu.pool.for_each(rows, [&](int index) {
+    const Row row = {cpu.kernels, args.columns, weight_scratch.get<float>(args.columns),
+                     index_scratch.get<int32_t>(args.columns)};
+    (args.token_of_column ? rank_row : sample_row)(row, args, index);
+  });
 }
 
 }  // namespace fdmtp

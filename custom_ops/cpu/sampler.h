@@ -27,12 +27,13 @@ struct LogitEdit {
 struct Sampling {
   const float* logits;
   int columns;
-  const int32_t* token_of_column;  // null if columns are token ids
+  const int32_t* token_of_column;  // given for ranking drafts, and only then
   const SampleFloats* floats;
   const SampleInts* ints;
   const int32_t* edit_columns;
   const LogitEdit* edits;
-  // Per row, `result_width` entries: the sampled token, then the likeliest ones.
+  // Per row, `result_width` entries: the sampled token and then the likeliest ones, or the
+  // best drafts.
   int result_width;
   int32_t* tokens;
   float* logprobs;

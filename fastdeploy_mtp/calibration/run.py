@@ -24,6 +24,7 @@ from fastdeploy_mtp.models.rope import Rope
 from fastdeploy_mtp.models.scale_files import SCALES_FORMAT, Calibration
 from fastdeploy_mtp.quantization.kv_scales import name_scales
 from fastdeploy_mtp.quantization.settings import refuse_kv_settings
+from fastdeploy_mtp.speculative.mtp import MtpProposer
 from fastdeploy_mtp.text.prompt_file import read_prompts
 from fastdeploy_mtp.worker.loading import choose_context, load_runner
 from fastdeploy_mtp.worker.model_files import ModelFiles, open_model
@@ -148,12 +149,13 @@ def _fit(
     table = model.rope.table(context, model.layer.head_dim)
     layers: list[tuple[str, KVCache, np.ndarray]] = [
         (llama.layer_prefix(index), cache, table)
-        for index, cache in enumerate(runner.caches.layers)
+        for index, cache in enumerate(runner.target.caches)
     ]
-    if files.head:
+    if files.head and runner.drafter:
         head = files.head.config
+        [mtp] = [each for each in runner.drafter.proposers if isinstance(each, MtpProposer)]
         table = Rope(head.rope_theta).table(context, head.layer.head_dim)
-        layers.append((head_files.LAYER_PREFIX, runner.caches.head, table))
+        layers.append((head_files.LAYER_PREFIX, mtp.cache, table))
     scales: dict[str, Any] = {}
     for checkpoint_prefix, cache, table in tqdm(layers, "fitting", unit="layer", mininterval=1):
         sample = Sample(runner.backend.read_kv(cache, slots), positions, halves)

@@ -57,7 +57,7 @@ def _generate(
     # Only the tokens are kept, so the quicker weights will do.
     config = dataclasses.replace(config, quantization="wint8")
     longest = min(_LONGEST_PROMPT, context // 2)
-    writer = SelfChat(config, files, prompts, 0, hold_out=False, shorten_prompts_to=longest)
+    writer = SelfChat(config, files, prompts, 0, for_training=False, shorten_prompts_to=longest)
     finished = []
     with tqdm(desc="writing texts", total=_TOKENS, unit="token", mininterval=1) as bar:
         while True:

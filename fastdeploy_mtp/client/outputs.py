@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from fastdeploy_mtp.ipc.messages import FinishReason, TokenLogprobs
+from fastdeploy_mtp.ipc.messages import FinishReason, Source, TokenLogprobs
 
 
 @dataclass
@@ -49,6 +49,8 @@ class RequestOutput:
     outputs: CompletionOutput
     metrics: RequestMetrics
     num_cached_tokens: int = 0
+    # For each token, the text that it released and where it came from.
+    sources: list[tuple[str, Source]] = field(default_factory=list)
 
     @property
     def finished(self) -> bool:
@@ -66,6 +68,7 @@ class Collector:
         if whole is piece:
             return
         whole.metrics = piece.metrics
+        whole.sources += piece.sources
         whole.outputs.text += piece.outputs.text
         whole.outputs.token_ids += piece.outputs.token_ids
         whole.outputs.finish_reason = piece.outputs.finish_reason

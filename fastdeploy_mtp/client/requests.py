@@ -98,6 +98,7 @@ class RequestBuilder:
             stop_token_ids=stop_token_ids
             | (frozenset() if params.ignore_eos else self._eos_token_ids),
             num_logprobs=None if params.logprobs is None else int(params.logprobs),
+            speculative=params.speculative,
         )
 
     def _token_ids(self, name: str, values: object) -> list[int]:

@@ -28,7 +28,7 @@ def obey(command: Submit | Abort | Inspect, scheduler: Scheduler, front_end: Cha
             scheduler.abort(request_id)
     else:
         if command.reset_caches:
-            scheduler.pool.forget_prefixes()
+            scheduler.reset_caches()
         front_end.send(scheduler.stats())
 
 

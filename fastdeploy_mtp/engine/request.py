@@ -65,7 +65,7 @@ class RequestState:
                 *offsets,
                 *range(start + len(offsets), end),
             ]
-            parent = keys[-1] if keys else hashlib.sha256(self.request.cache_salt.encode()).digest()
+            parent = keys[-1] if keys else self.request.salt_digest
             keys.append(hashlib.sha256(parent + array("i", contents).tobytes()).digest())
         return keys[index]
 

@@ -31,16 +31,21 @@ class Scheduler:
         self._running: dict[int, RequestState] = {}
         self._released: list[int] = []
         self._preemptions = 0
+        self._reset_worker = False
         self._rows_promised = 0  # to a bidirectional block that did not fit the last step
 
     @property
     def has_work(self) -> bool:
-        return bool(self._running or self._waiting or self._released)
+        return bool(self._running or self._waiting or self._released or self._reset_worker)
 
     def stats(self) -> Stats:
         used_blocks = self.pool.num_blocks - self.pool.num_free
         running, waiting = len(self._running), len(self._waiting)
         return Stats(running, waiting, used_blocks, self._preemptions, self.clipping)
+
+    def reset_caches(self) -> None:
+        self.pool.forget_prefixes()
+        self._reset_worker = True
 
     def add(self, request: Request) -> None:
         self._waiting[request.request_id] = RequestState(request, self._config.block_size)
@@ -60,16 +65,22 @@ class Scheduler:
         rows -= len(runs)
 
         # A long prompt must not switch speculation off, nor speculation starve the prompt.
-        kept_for_drafts = min(len(decoding) * self._max_drafts, rows // 2, rows - promised)
+        drafting = [
+            pair
+            for pair in zip(decoding, runs, strict=True)
+            if pair[0].request.sampling.speculative
+        ]
+        kept_for_drafts = min(len(drafting) * self._max_drafts, rows // 2, rows - promised)
         chunks, admitted = self._prefill(rows - kept_for_drafts, preemptions == self._preemptions)
         rows -= sum(chunk.num_tokens for chunk in chunks)
 
-        for index, (state, run) in enumerate(zip(decoding, runs, strict=True)):
-            fair_share = -(-rows // (len(runs) - index))
+        for index, (state, run) in enumerate(drafting):
+            fair_share = -(-rows // (len(drafting) - index))
             run.max_drafts = self._grant_drafts(state, fair_share)
             rows -= run.max_drafts
         released, self._released = self._released, []
-        return StepPlan(released, admitted, runs + chunks)
+        reset, self._reset_worker = self._reset_worker, False
+        return StepPlan(released, admitted, runs + chunks, reset)
 
     def commit(self, plan: StepPlan, result: StepResult) -> list[Delta]:
         self.clipping = result.clipping
@@ -178,7 +189,7 @@ class Scheduler:
             result.token_ids[:kept],
             result.logprobs and result.logprobs[:kept],
             result.num_drafted,
-            min(kept, len(result.token_ids) - 1),
+            result.accepted[:kept],
             state.num_cached_tokens,
             finish_reason,
         )

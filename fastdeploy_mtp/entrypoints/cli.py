@@ -60,6 +60,9 @@ def _add_engine_flags(parser: argparse.ArgumentParser, names: Collection[str]) -
 
 def _add_prompt_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="?", help="answer this, after any piped input, and exit")
+    parser.add_argument(
+        "--show-drafts", action="store_true", help="colour accepted drafts by their source"
+    )
     group = parser.add_argument_group("sampling options")
     for name, (kind, description) in _SAMPLING_FLAGS.items():
         group.add_argument(_flag(name), type=kind, help=description)
@@ -78,13 +81,13 @@ def _sampling_params(args: argparse.Namespace) -> SamplingParams:
 def _chat(args: argparse.Namespace) -> None:
     params = _sampling_params(args)
     with LLM(**_given(args, _ENGINE_OPTIONS)) as llm:
-        terminal.chat(llm, params, args.prompt, args.system_prompt)
+        terminal.chat(llm, params, args.prompt, args.system_prompt, args.show_drafts)
 
 
 def _complete(args: argparse.Namespace) -> None:
     params = _sampling_params(args)
     with LLM(**_given(args, _ENGINE_OPTIONS)) as llm:
-        terminal.complete(llm, params, args.prompt)
+        terminal.complete(llm, params, args.prompt, args.show_drafts)
 
 
 def _serve(args: argparse.Namespace) -> None:
@@ -102,14 +105,17 @@ def _train_mtp(args: argparse.Namespace) -> None:
     from fastdeploy_mtp.training.run import train_head
 
     try:
-        acceptance = train_head(config, args.output, args.prompts, args.max_minutes)
+        acceptance, before = train_head(
+            config, args.output, args.prompts, args.init, args.max_minutes
+        )
     except KeyboardInterrupt:
         print("\nStopped. Run the same command again to resume.", file=sys.stderr)
         raise
     print(f"Wrote the head to {args.output}.")
     print(f"Greedy acceptance at {acceptance.positions:,} held-out positions:")
     for depth, rate in enumerate(acceptance.by_depth, 1):
-        print(f"  depth {depth}: {rate:.1%}")
+        was = f" (was {before.by_depth[depth - 1]:.1%})" if before else ""
+        print(f"  depth {depth}: {rate:.1%}{was}")
     if acceptance.positions < _FEW_POSITIONS:
         print("That is too few to trust. A larger --max-minutes continues this run.")
 
@@ -171,6 +177,9 @@ def build_parser() -> argparse.ArgumentParser:
     train = command("train-mtp", _train_mtp, "Train an MTP head for a model.", _TRAINING_OPTIONS)
     train.add_argument("--output", type=Path, required=True, help="the folder for the head")
     train.add_argument("--prompts", type=Path, help="a file of prompts (default: the model's own)")
+    train.add_argument(
+        "--init", metavar="HEAD", help="tune this head: a folder, a Hugging Face name or `bundled`"
+    )
     train.add_argument(
         "--max-minutes",
         type=float,

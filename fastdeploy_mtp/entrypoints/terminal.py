@@ -3,7 +3,7 @@
 import contextlib
 import select
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from fastdeploy_mtp.client.outputs import RequestOutput
 from fastdeploy_mtp.entrypoints.llm import LLM, Chats
@@ -11,18 +11,29 @@ from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.models.files import decode_text
 from fastdeploy_mtp.sampling_params import SamplingParams
 
+_COLOURS = {"mtp": "\x1b[32m", "suffix": "\x1b[36m"}
+_PLAIN = "\x1b[0m"
 
-def chat(llm: LLM, params: SamplingParams, prompt: str | None, system_prompt: str | None) -> None:
+
+def chat(
+    llm: LLM,
+    params: SamplingParams,
+    prompt: str | None,
+    system_prompt: str | None,
+    show_drafts: bool,
+) -> None:
     history = [{"role": "system", "content": system_prompt}] if system_prompt else []
     for text in _prompts(prompt):
         question = {"role": "user", "content": text}
-        if (answer := _answer(llm, [*history, question], params, prompt is None)) is not None:
+        if (
+            answer := _answer(llm, [*history, question], params, prompt is None, show_drafts)
+        ) is not None:
             history += [question, {"role": "assistant", "content": answer}]
 
 
-def complete(llm: LLM, params: SamplingParams, prompt: str | None) -> None:
+def complete(llm: LLM, params: SamplingParams, prompt: str | None, show_drafts: bool) -> None:
     for text in _prompts(prompt):
-        _answer(llm, text, params, prompt is None)
+        _answer(llm, text, params, prompt is None, show_drafts)
 
 
 def _prompts(given: str | None) -> Iterator[str]:
@@ -47,14 +58,18 @@ def _prompts(given: str | None) -> Iterator[str]:
         print()
 
 
-def _answer(llm: LLM, prompt: str | Chats, params: SamplingParams, may_go_on: bool) -> str | None:
+def _answer(
+    llm: LLM, prompt: str | Chats, params: SamplingParams, may_go_on: bool, show_drafts: bool
+) -> str | None:
     text, interactive = "", may_go_on and sys.stdin.isatty()
     try:
         with contextlib.closing(llm.stream(prompt, params)) as pieces:
             for piece in pieces:
                 text += piece.outputs.text
-                print(piece.outputs.text, end="\n" * piece.finished, flush=True)
-        print(_summary(piece), file=sys.stderr)
+                shown = _coloured(piece.sources) if show_drafts else piece.outputs.text
+                print(shown, end="\n" * piece.finished, flush=True)
+        legend = _coloured([(f" {source}", source) for source in _COLOURS])
+        print(_summary(piece) + legend * show_drafts, file=sys.stderr)
     except KeyboardInterrupt:
         if not interactive:
             raise
@@ -65,6 +80,13 @@ def _answer(llm: LLM, prompt: str | Chats, params: SamplingParams, may_go_on: bo
         print(f"error: {error}", file=sys.stderr)
         return None
     return text
+
+
+def _coloured(sources: Iterable[tuple[str, str]]) -> str:
+    return "".join(
+        f"{_COLOURS[source]}{text}{_PLAIN}" if text and source in _COLOURS else text
+        for text, source in sources
+    )
 
 
 def _summary(last: RequestOutput) -> str:

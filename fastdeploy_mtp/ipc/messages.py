@@ -1,5 +1,6 @@
 """Everything that passes between the processes."""
 
+import hashlib
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,6 +9,7 @@ import msgspec
 from fastdeploy_mtp.config import EngineConfig
 
 FinishReason = Literal["stop", "length"]
+Source = Literal["target", "mtp", "suffix"]
 
 
 class Message(msgspec.Struct, tag=True, array_like=True, gc=False):
@@ -31,6 +33,7 @@ class Sampling(Message):
     min_tokens: int = 0
     stop_token_ids: frozenset[int] = frozenset()
     num_logprobs: int | None = None
+    speculative: bool = True
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,10 @@ class Request(Message):
     attention_mask_offset: list[int] | None = None
     cache_salt: str = ""
 
+    @property
+    def salt_digest(self) -> bytes:
+        return hashlib.sha256(self.cache_salt.encode()).digest()
+
 
 class Submit(Message):
     requests: list[Request]
@@ -98,7 +105,7 @@ class Abort(Message):
 
 
 class Inspect(Message):
-    """Asks for Stats, after emptying the prefix cache if told to."""
+    """Asks for Stats, after emptying the prefix and suffix caches if told to."""
 
     reset_caches: bool = False
 
@@ -112,13 +119,13 @@ class Stats(Message):
 
 
 class Delta(Message):
-    """What one step added to a request. The first `num_accepted` tokens were drafts."""
+    """What one step added to a request. Its first tokens were drafts, from `accepted`."""
 
     request_id: int
     token_ids: list[int]
     logprobs: list[TokenLogprobs] | None
     num_drafted: int
-    num_accepted: int
+    accepted: list[Source]
     num_cached_tokens: int
     finish_reason: FinishReason | None
 
@@ -150,6 +157,7 @@ class StepPlan(Message):
     released: list[int]
     admitted: list[Admission]
     runs: list[Run]
+    reset_caches: bool = False
 
 
 class RunResult(Message):
@@ -158,6 +166,7 @@ class RunResult(Message):
     token_ids: list[int]
     logprobs: list[TokenLogprobs] | None = None
     num_drafted: int = 0
+    accepted: list[Source] = msgspec.field(default_factory=list)
 
 
 class StepResult(Message):

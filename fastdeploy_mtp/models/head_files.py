@@ -45,6 +45,15 @@ class HeadFiles:
     config: HeadConfig
     checkpoint: HeadCheckpoint
 
+    def draft_token_ids(self) -> np.ndarray:
+        size = self.config.draft_vocab_size
+        token_ids = self.checkpoint.tensor("draft_token_ids", size, dtypes=("I32",))
+        if token_ids.min() < 0 or token_ids.max() >= self.config.vocab_size:
+            raise InputError(
+                f"draft_token_ids in {self.checkpoint.folder} lie outside the vocabulary"
+            )
+        return token_ids
+
 
 def read_head_config(folder: Path) -> HeadConfig:
     return _FORMAT.read(folder / "config.json")

@@ -1,5 +1,7 @@
 """Llama, and Qwen2, which differs only in its biases."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from fastdeploy_mtp.backend import Backend, Buffer, KVCache, Rows, filled_buffer
@@ -63,7 +65,7 @@ class Llama:
         self._sampled_hidden = backend.buffer((limits.sampled_rows, hidden_size), "float32")
         self.logits = backend.buffer((limits.sampled_rows, config.vocab_size), "float32")
 
-    def forward(self, rows: Rows, caches: list[KVCache]) -> None:
+    def forward(self, rows: Rows, caches: Sequence[KVCache]) -> None:
         """Leaves every row's state after the final norm in `hidden`."""
         residual = self._activations.residual
         self._backend.embed(rows.count, self.embedding, rows.token_ids, residual)

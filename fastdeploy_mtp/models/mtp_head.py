@@ -5,7 +5,6 @@ import dataclasses
 import numpy as np
 
 from fastdeploy_mtp.backend import Backend, Buffer, KVCache, Matrix, Rows, filled_buffer
-from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.models.head_files import LAYER_PREFIX, HeadFiles
 from fastdeploy_mtp.models.layers import (
     Activations,
@@ -28,11 +27,7 @@ class MtpHead:
     ) -> None:
         self.config = config = files.config
         checkpoint, shape, hidden_size = files.checkpoint, config.layer, config.layer.hidden_size
-        self.token_ids = checkpoint.tensor(
-            "draft_token_ids", config.draft_vocab_size, dtypes=("I32",)
-        )
-        if self.token_ids.min() < 0 or self.token_ids.max() >= config.vocab_size:
-            raise InputError(f"draft_token_ids in {checkpoint.folder} lie outside the vocabulary")
+        self.token_ids = files.draft_token_ids()
 
         # Always 8-bit: a head's precision cannot change the output, and its size is its cost.
         load = WeightLoader(backend, checkpoint, shape, int8=True)
@@ -50,8 +45,8 @@ class MtpHead:
         self._lm_head = backend.matrix(lm_head[self.token_ids], int8=True)
         checkpoint.check_all_read()
 
-        self.hidden = backend.buffer((limits.sequences, hidden_size), "float32")
-        self.logits = backend.buffer((limits.sequences, config.draft_vocab_size), "float32")
+        self.hidden = backend.buffer((limits.sampled_rows, hidden_size), "float32")
+        self.logits = backend.buffer((limits.sampled_rows, config.draft_vocab_size), "float32")
 
     def forward(
         self, rows: Rows, num_drafting: Buffer, hidden: Buffer, hidden_rows: Buffer, cache: KVCache

@@ -50,7 +50,6 @@ class Visibility:
 
         self._backend = backend
         self._key_ranges = rows.key_ranges
-        self._num_slots = limits.sequences
         self._slots_in_use = 0
         self._inputs = MaskInputs(
             ids_remove_padding=rows.token_ids,
@@ -58,7 +57,7 @@ class Visibility:
             seq_lens_encoder=per_slot(),
             seq_lens_decoder=per_slot(),
             cu_seqlens_q=backend.buffer((limits.sequences + 1,), "int32"),
-            attn_mask_offsets_full=per_slot(1),
+            attn_mask_offsets_full=per_slot(limits.rows),
             attn_mask_offsets_decoder=per_slot(),
             is_block_step=per_slot(dtype="bool"),
             decode_states=per_slot(1),
@@ -77,12 +76,8 @@ class Visibility:
         inputs.seq_lens_decoder.write(starts + stopped)
         inputs.attn_mask_offsets_decoder.write(starts)
         inputs.cu_seqlens_q.write([0, *accumulate(lengths)])
-        if width := max(prefills):
-            full = inputs.attn_mask_offsets_full
-            if width > 1:
-                full = self._backend.buffer((self._num_slots, width), "int32")
-            for slot, span in enumerate(spans):
-                if prefills[slot]:
-                    full.write_row(slot, span.last_visible or np.arange(span.length))
-            inputs = inputs._replace(attn_mask_offsets_full=full)
+        for slot, span in enumerate(spans):
+            if prefills[slot]:
+                last_visible = span.last_visible or np.arange(span.length)
+                inputs.attn_mask_offsets_full.write_row(slot, last_visible)
         self._backend.update_attn_mask_offsets(inputs, self._key_ranges)

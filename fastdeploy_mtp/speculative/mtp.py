@@ -1,17 +1,21 @@
-"""Drafts with an MTP head.
+"""Drafts with an MTP head, one level of the trees in each pass.
 
 The head needs a row for every committed token. Those rows wait in the target's own buffers and
-join the next step's first draft pass, so k drafts cost k passes and rejected rows cost nothing.
+join the next step's first draft pass, so k levels cost k passes and rejected rows cost nothing.
 That pass takes all waiting rows, also of requests that have ended or been preempted, and precedes
 every other use of the cache. So a block is whole before a prefix hit can read it.
 """
 
-import math
-from collections.abc import Sequence
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from math import exp
+from typing import NamedTuple
 
 import numpy as np
 
 from fastdeploy_mtp.backend import (
+    NO_PARENT,
     Backend,
     Buffer,
     KVCache,
@@ -24,8 +28,20 @@ from fastdeploy_mtp.backend import (
 from fastdeploy_mtp.models.layers import Limits
 from fastdeploy_mtp.models.mtp_head import MtpHead
 from fastdeploy_mtp.models.rows import Span, Visibility, make_rows, slot_of
-from fastdeploy_mtp.speculative.budget import DraftBudget
-from fastdeploy_mtp.speculative.proposer import Draft
+from fastdeploy_mtp.speculative.acceptance import AcceptanceModel
+from fastdeploy_mtp.speculative.budget import AdaptiveBudget, Budget, Tip
+from fastdeploy_mtp.speculative.cost import Work
+from fastdeploy_mtp.speculative.tree import Node, Subject, Tree
+
+_LEAST_PROBABILITY = 1e-6
+
+
+class WaitingRows(NamedTuple):
+    """What the last target pass left behind."""
+
+    rows: Rows
+    hidden: Buffer
+    next_tokens: Buffer
 
 
 class MtpProposer:
@@ -35,96 +51,148 @@ class MtpProposer:
         head: MtpHead,
         limits: Limits,
         cache: KVCache,
-        target_rows: Rows,
-        target_hidden: Buffer,
-        next_tokens: Buffer,
+        waiting: WaitingRows,
+        max_depth: int,
     ) -> None:
+        self.on_pass: Callable[[Work, float], None] = lambda work, seconds: None
+        self.cache = cache
         self._backend = backend
         self._head = head
         self._block_size = limits.block_size
-        self._rows = rows = make_rows(backend, limits, target_rows.block_tables)
+        self._max_depth = max_depth
+        self._rows = rows = make_rows(backend, limits, waiting.rows.block_tables)
         self._visibility = Visibility(backend, rows, limits)
         self._num_drafting = backend.buffer((1,), "int32")
         self._drafting_rows = backend.buffer((limits.sequences,), "int32")
         self._hidden_rows = backend.buffer((limits.rows,), "int32")
-        self._samples = Samples(
-            backend.buffer((limits.sequences, 1), "int32"),
-            backend.buffer((limits.sequences, 1), "float32"),
-        )
+        shape = (limits.sampled_rows, AdaptiveBudget.width)
+        self._ranked = Samples(backend.buffer(shape, "int32"), backend.buffer(shape, "float32"))
         self._token_of_column = filled_buffer(backend, head.token_ids)
         self._column_of_token = np.full(head.config.vocab_size, -1, np.int32)
         self._column_of_token[head.token_ids] = np.arange(len(head.token_ids))
+        # In this step: the slots that each tree has used, and the slot of each node's row.
+        self._slots_used: dict[Tree, int] = {}
+        self._slots: dict[Node, int] = {}
 
         def first_pass() -> None:
             backend.build_mtp_rows(
-                target_rows,
-                next_tokens,
+                waiting.rows,
+                waiting.next_tokens,
                 self._num_drafting,
                 self._drafting_rows,
                 rows,
                 self._hidden_rows,
             )
-            head.forward(rows, self._num_drafting, target_hidden, self._hidden_rows, cache)
+            head.forward(rows, self._num_drafting, waiting.hidden, self._hidden_rows, cache)
 
         self._first_pass = backend.record(first_pass)
         self._later_pass = backend.record(
             lambda: head.forward(rows, self._num_drafting, head.hidden, self._hidden_rows, cache)
         )
 
-    def propose(self, drafts: Sequence[Draft], budget: DraftBudget) -> None:
-        active = [drafts[i] for i in budget.choose_to_extend([1.0] * len(drafts))]
-        active.sort(key=lambda draft: draft.last_row)
-        self._drafting_rows.write([draft.last_row for draft in active])
-        self._describe_drafting_rows(active)
+    def propose(self, trees: Sequence[Tree], budget: Budget, model: AcceptanceModel) -> None:
+        started = time.perf_counter()
+        by_row = sorted(trees, key=lambda tree: tree.last_row)
+        tips = budget.choose_to_extend([(tree, tree.root) for tree in by_row]) if trees else []
+        self._drafting_rows.write([tree.last_row for tree, _ in tips])
+        self._rows.parents.write([NO_PARENT] * len(tips))
+        self._describe_drafting_rows(tips)
         self._first_pass()
-        while active:
-            growing = self._sample(active, budget)
-            survivals = [active[row].survival for row in growing]
-            hidden_rows = [growing[i] for i in budget.choose_to_extend(survivals)]
-            active = [active[row] for row in hidden_rows]
-            if active:
-                self._extend(active, hidden_rows)
+        self._slots_used, self._slots = {}, {}
+        # After a prompt chunk, the first pass is mostly catching up.
+        is_typical = bool(tips) and self._rows.count.read(1)[0] <= 8 * len(trees)
+        while tips:
+            row_of_tip = self._add_children(tips, budget.width, model)
+            keys = sum(tree.position for tree, _ in tips)
+            work = Work(len(tips), keys, keys)
+            tips = self._give_slots(budget.choose_to_extend(list(row_of_tip)))
+            now = time.perf_counter()
+            if is_typical:
+                self.on_pass(work, now - started)
+            started, is_typical = now, True
+            if tips:
+                self._extend(tips, [row_of_tip[tip] for tip in tips])
 
-    def _describe_drafting_rows(self, active: Sequence[Draft]) -> None:
-        self._num_drafting.write([len(active)])
-        if active:
-            self._rows.table_of_row.write([draft.table for draft in active])
-            self._visibility.update([Span(_newest_position(draft), 1) for draft in active])
+    def release(self, subject: Subject) -> None:
+        """Nothing of a request is kept outside its blocks."""
 
-    def _extend(self, active: Sequence[Draft], hidden_rows: list[int]) -> None:
-        rows, size = self._rows, self._block_size
-        rows.count.write([len(active)])
-        rows.token_ids.write([draft.token_ids[-1] for draft in active])
-        rows.positions.write([_newest_position(draft) for draft in active])
-        rows.slots.write([slot_of(d.block_ids, size, _newest_position(d)) for d in active])
+    def reset_caches(self) -> None:
+        """The prefix cache holds the head's KV too."""
+
+    def _add_children(
+        self, tips: Sequence[Tip], width: int, model: AcceptanceModel
+    ) -> dict[Tip, int]:
+        """Returns the new nodes that may be extended, each with the row of its parent's state."""
+        specs = [self._for_head(tree.subject.sample_spec(node.path)) for tree, node in tips]
+        self._backend.rank_drafts(self._head.logits, specs, self._ranked, self._token_of_column)
+        token_ids = self._ranked.token_ids.read(len(tips)).tolist()
+        logprobs = self._ranked.logprobs.read(len(tips)).tolist()
+        row_of_tip = {}
+        for row, (tree, parent) in enumerate(tips):
+            may_extend = len(parent.path) + 1 < min(tree.max_nodes, self._max_depth)
+            for rank in range(width):
+                probability = exp(logprobs[row][rank])
+                if rank and probability < _LEAST_PROBABILITY:
+                    break
+                node = tree.child(parent, token_ids[row][rank])
+                node.probability = probability if probability > 0 else _LEAST_PROBABILITY
+                if may_extend:
+                    row_of_tip[tree, node] = row
+            model.rate(tree, parent)
+        return row_of_tip
+
+    def _give_slots(self, tips: Sequence[Tip]) -> list[Tip]:
+        """A node's row borrows one of the slots granted for drafts. Catching up overwrites them."""
+        placed = []
+        for tree, node in tips:
+            used = self._slots_used.get(tree, 0)
+            if used < tree.max_nodes:
+                self._slots_used[tree] = used + 1
+                self._slots[node] = slot_of(tree.block_ids, self._block_size, tree.position + used)
+                placed.append((tree, node))
+        return placed
+
+    def _describe_drafting_rows(self, tips: Sequence[Tip]) -> None:
+        self._num_drafting.write([len(tips)])
+        if not tips:
+            return
+        self._rows.table_of_row.write([tree.table for tree, _ in tips])
+        spans = []
+        for _, group in itertools.groupby(tips, key=lambda tip: tip[0]):
+            positions = [_position(*tip) for tip in group]
+            spans.append(Span(positions[0], len(positions), positions if positions[1:] else None))
+        self._visibility.update(spans)
+
+    def _extend(self, tips: list[Tip], hidden_rows: list[int]) -> None:
+        # Attention finds ancestors through rows, so those of earlier passes follow the real rows.
+        listed, parents = list(tips), []
+        row_of = {node: row for row, (_, node) in enumerate(tips)}
+        for tree, node in listed:
+            if node.parent and node.parent not in row_of:
+                row_of[node.parent] = len(listed)
+                listed.append((tree, node.parent))
+            parents.append(row_of[node.parent] if node.parent else NO_PARENT)
+        rows = self._rows
+        rows.count.write([len(tips)])
+        rows.token_ids.write([node.path[-1] for _, node in tips])
+        rows.positions.write([_position(*tip) for tip in listed])
+        rows.slots.write([self._slots.get(node, 0) for _, node in listed])
+        rows.parents.write(parents)
         self._hidden_rows.write(hidden_rows)
-        self._describe_drafting_rows(active)
+        self._describe_drafting_rows(tips)
         self._later_pass()
-
-    def _sample(self, active: Sequence[Draft], budget: DraftBudget) -> list[int]:
-        """Adds a token to each draft that the budget allows. Returns the rows that may grow on."""
-        specs = [self._for_head(draft.sample_spec(draft.token_ids)) for draft in active]
-        self._backend.sample(self._head.logits, specs, self._samples, self._token_of_column)
-        token_ids = self._samples.token_ids.read(len(active)).tolist()
-        logprobs = self._samples.logprobs.read(len(active)).tolist()
-        growing = []
-        for row, draft in enumerate(active):
-            draft.survival *= math.exp(logprobs[row][0])
-            if budget.spend_row(draft.survival):
-                draft.token_ids.append(token_ids[row][0])
-                if len(draft.token_ids) < draft.max_tokens:
-                    growing.append(row)
-        return growing
 
     def _for_head(self, spec: SampleSpec) -> SampleSpec:
         """The target's recipe, noise included, over the head's smaller vocabulary."""
         edits = spec.edits
-        if edits is not None:
-            columns = self._column_of_token[edits.columns]
-            kept = columns >= 0
-            edits = LogitEdits(columns[kept], edits.repetition_penalties[kept], edits.biases[kept])
-        return spec._replace(num_logprobs=0, edits=edits)
+        if edits is None:
+            return spec
+        columns = self._column_of_token[edits.columns]
+        kept = columns >= 0
+        edits = LogitEdits(columns[kept], edits.repetition_penalties[kept], edits.biases[kept])
+        return spec._replace(edits=edits)
 
 
-def _newest_position(draft: Draft) -> int:
-    return draft.position + len(draft.token_ids)
+def _position(tree: Tree, node: Node) -> int:
+    """A head row pairs a token with the state before it, and has that state's position."""
+    return tree.position - 1 + len(node.path)

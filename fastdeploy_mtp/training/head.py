@@ -7,7 +7,9 @@ import numpy as np
 import paddle
 from paddle.nn import functional
 
+from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.models.config import LayerShape, ModelConfig
+from fastdeploy_mtp.models.head_files import HeadFiles
 from fastdeploy_mtp.models.rope import Rope
 
 _INIT_STD = 0.02
@@ -85,6 +87,31 @@ class TrainableHead:
             "norm": own["norm"],
         }
         return {f"{name}.weight": weight for name, weight in stored.items()}
+
+    def load(self, stored: HeadFiles) -> None:
+        """The reverse of export()."""
+        checkpoint, config, own = stored.checkpoint, stored.config, self.export()
+        if (config.layer, config.rope_theta) != (self.shape, self.rope_theta):
+            raise InputError(f"the head in {checkpoint.folder} has a shape that cannot be trained")
+
+        def read(name: str) -> np.ndarray:
+            shape = own[f"{name}.weight"].shape
+            tensor = checkpoint.weight if len(shape) == 2 else checkpoint.tensor
+            return tensor(f"{name}.weight", *shape).astype(np.float32)
+
+        joined_gain = np.concatenate([read("embedding_norm"), read("hidden_norm")])
+        qkv = [np.split(read(f"layer.self_attn.{part}_proj") * joined_gain, 2) for part in "qkv"]
+        gate_up = np.concatenate([read(f"layer.mlp.{part}_proj") for part in ("gate", "up")])
+        values = {
+            "projection": read("projection") * joined_gain,
+            **dict(zip(_ATTENTION_HEADS, map(np.concatenate, zip(*qkv, strict=True)), strict=True)),
+            "output": read("layer.self_attn.o_proj"),
+            "gate_up": gate_up * read("layer.post_attention_layernorm"),
+            "down": read("layer.mlp.down_proj"),
+            "norm": read("norm"),
+        }
+        for name, value in values.items():
+            self.parameters[name].set_value(np.ascontiguousarray(value.T))
 
     def unroll(self, batch: Unroll) -> Iterator[paddle.Tensor]:
         """Yields each depth's output states, one row per chain.

@@ -16,6 +16,7 @@ from fastdeploy_mtp.models.versioned import FileFormat
 class Progress:
     base_fingerprint: str
     prompts_digest: str | None
+    initial_head: str | None = None  # its fingerprint
     generation_seconds: float = 0.0
     training_seconds: float = 0.0
     chats_begun: int = 0
@@ -40,6 +41,8 @@ def resume(folder: Path, fresh: Progress) -> Progress:
         raise InputError(f"{folder} holds training for another model; choose another --output")
     if saved.prompts_digest != fresh.prompts_digest:
         raise InputError(f"{folder} holds training on other --prompts; choose another --output")
+    if saved.initial_head != fresh.initial_head:
+        raise InputError(f"{folder} holds training with another --init; choose another --output")
     return saved
 
 

@@ -7,12 +7,14 @@ import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from tqdm import tqdm
 
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.models.head_files import HeadConfig, write_head
+from fastdeploy_mtp.models.files import locate
+from fastdeploy_mtp.models.head_files import HeadConfig, HeadFiles, open_head, write_head
 from fastdeploy_mtp.models.llama import read_embeddings
 from fastdeploy_mtp.quantization.settings import refuse_kv_settings
 from fastdeploy_mtp.text.prompt_file import read_prompts
@@ -20,28 +22,39 @@ from fastdeploy_mtp.training.corpus import Corpus, count_tokens
 from fastdeploy_mtp.training.progress import Progress, Stopwatch, deferred_interrupt, resume
 from fastdeploy_mtp.training.self_chat import SelfChat
 from fastdeploy_mtp.training.trainer import RECIPE, Acceptance, Trainer
-from fastdeploy_mtp.worker.model_files import open_model
+from fastdeploy_mtp.worker.model_files import ModelFiles, open_model
 
 GENERATION_SHARE = 0.45
 _SAVE_SECONDS = 120
 _MAX_CONCURRENCY = 32
 
 
+class Outcome(NamedTuple):
+    acceptance: Acceptance
+    before: Acceptance | None  # of the head that training began with
+
+
 def train_head(
-    config: EngineConfig, output: Path, prompt_file: Path | None, max_minutes: float
-) -> Acceptance:
-    """Spends what is left of the budget, writes the head, and returns acceptance by depth."""
+    config: EngineConfig,
+    output: Path,
+    prompt_file: Path | None,
+    init: str | None,
+    max_minutes: float,
+) -> Outcome:
+    """Spends what is left of the budget, writes the head, and returns its acceptance."""
     if not 0 < max_minutes < math.inf:
         raise InputError(f"--max-minutes must be above 0, not {max_minutes}")
     refuse_kv_settings(config, "train-mtp")
-    run = TrainingRun(config, output, prompt_file)
+    run = TrainingRun(config, output, prompt_file, init)
     with _exclusive(output / "state"):
         run.generate(60 * max_minutes * GENERATION_SHARE)
         return run.distil(60 * max_minutes * (1 - GENERATION_SHARE))
 
 
 class TrainingRun:
-    def __init__(self, config: EngineConfig, output: Path, prompt_file: Path | None) -> None:
+    def __init__(
+        self, config: EngineConfig, output: Path, prompt_file: Path | None, init: str | None
+    ) -> None:
         self._config = config
         self._output = output
         self._state = output / "state"
@@ -54,12 +67,17 @@ class TrainingRun:
                 raise InputError(f"training would replace {output / name}; choose another --output")
         self._files = open_model(config)
         self._model = self._files.config
+        self._initial = _find_initial_head(init, self._files) if init is not None else None
         try:
             self._state.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"cannot write to {output}: {error.strerror}") from None
         digest = self._prompts and hashlib.sha256(json.dumps(self._prompts).encode()).hexdigest()
-        fresh = Progress(self._files.fingerprint, digest or None)
+        fresh = Progress(
+            self._files.fingerprint,
+            digest or None,
+            self._initial.checkpoint.fingerprint() if self._initial else None,
+        )
         self._progress = resume(self._state, fresh)
         self._corpus = Corpus(self._state)
 
@@ -94,11 +112,12 @@ class TrainingRun:
             corpus.chats += chat.unfinished_chats()
             save()
 
-    def distil(self, seconds: float) -> Acceptance:
+    def distil(self, seconds: float) -> Outcome:
         progress, training = self._progress, self._corpus.select(held_out=False)
-        trainer = Trainer(
-            self._model, *read_embeddings(self._files.checkpoint, self._model), training
-        )
+        embeddings = read_embeddings(self._files.checkpoint, self._model)
+        trainer = Trainer(self._model, *embeddings, training, self._initial)
+        held_out = self._corpus.select(held_out=True)
+        before = trainer.evaluate(held_out) if self._initial else None
         trainer.restore(self._state)
 
         def save() -> None:
@@ -121,9 +140,10 @@ class TrainingRun:
                     save()
             save()
 
-        acceptance = trainer.evaluate(self._corpus.select(held_out=True))
+        acceptance = trainer.evaluate(held_out)
         record = {
             "recipe": RECIPE,
+            "began_as": self._initial.config.training if self._initial else None,
             "prompts": "from a file" if self._prompts else "written by the model",
             "generated_with": self._config.quantization or "bf16",
             "generated_tokens": count_tokens(self._corpus.chats),
@@ -142,7 +162,15 @@ class TrainingRun:
             training=record,
         )
         write_head(self._output, config, trainer.head.export(), trainer.draft_token_ids)
-        return acceptance
+        return Outcome(acceptance, before)
+
+
+def _find_initial_head(name: str, model: ModelFiles) -> HeadFiles:
+    if name != "bundled":
+        return open_head(locate(name), model.config)
+    if not model.head:
+        raise InputError(f"no MTP head is bundled for {model.name}, so --init must name one")
+    return model.head
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ The scheduler and the step runner work in this process, so the states never cros
 """
 
 import dataclasses
+import itertools
 import random
 import string
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from fastdeploy_mtp.text.chat_template import ChatTemplate, Message
 from fastdeploy_mtp.text.generation_config import read_generation_config
 from fastdeploy_mtp.text.tokenizer import Tokenizer
 from fastdeploy_mtp.training.corpus import Chat
-from fastdeploy_mtp.training.tasks import Task, draw_task
+from fastdeploy_mtp.training.tasks import Task, draw_next_task, draw_task
 from fastdeploy_mtp.worker.loading import load_runner
 from fastdeploy_mtp.worker.model_files import ModelFiles
 
@@ -28,16 +29,28 @@ MIN_ANSWER_TOKENS = 8
 _MAX_ANSWER_TOKENS = 176
 _ANSWER_TEMPERATURE = 0.6
 _HOLD_OUT_EVERY = 30
+# One chat in this many goes on for turn after turn, which makes about a quarter of the tokens.
+_LONG_EVERY, _LONG_CHAT = 29, 2000
 _BLOCK_SIZE = 16
 _POOL_MEMORY_SHARE = 0.1  # Chats are short, and the corpus needs the room.
 
 
 @dataclass
+class _Conversation:
+    number: int
+    held_out: bool
+    is_long: bool = False
+    rng: random.Random = field(default_factory=random.Random)
+    messages: list[Message] = field(default_factory=list)
+    so_far: Chat | None = None  # up to its last whole answer
+
+
+@dataclass
 class _Turn:
+    conversation: _Conversation
     token_ids: list[int]
     prompt_length: int
     task: Task | None  # set while the model writes the user's turn
-    held_out: bool
     block_ids: list[int] = field(default_factory=list)
 
 
@@ -49,12 +62,14 @@ class SelfChat:
         prompts: list[list[Message]] | None,
         chats_begun: int,
         *,
-        hold_out: bool = True,
+        for_training: bool = True,
         shorten_prompts_to: int | None = None,
     ) -> None:
+        """Only chats `for_training` are sometimes held out or long."""
         folder, model = files.folder, files.config
         self.chats_begun = chats_begun
-        self._hold_out = hold_out
+        self._for_training = for_training
+        self._request_ids = itertools.count()
         self._tokenizer = Tokenizer(folder)
         self._template = ChatTemplate(folder, self._tokenizer)
         eos = self._template.eos_token_id
@@ -94,7 +109,8 @@ class SelfChat:
         plan = self._scheduler.schedule()
         deltas = self._scheduler.commit(plan, self._runner.step(plan))
         count = sum(run.num_tokens for run in plan.runs)
-        self._hidden[self._runner.rows.slots.read(count)] = self._runner.model.hidden.read(count)
+        target = self._runner.target
+        self._hidden[target.rows.slots.read(count)] = target.model.hidden.read(count)
         for request_id in plan.released:
             if request_id in self._turns:
                 self._turns[request_id].block_ids = []
@@ -107,14 +123,31 @@ class SelfChat:
             turn.token_ids += delta.token_ids
             if delta.finish_reason:
                 del self._turns[delta.request_id]
-                if turn.task:
-                    self._answer_own_prompt(delta.request_id, turn, turn.task)
-                elif self._is_usable(turn):
-                    chats.append(self._chat(turn))
+                if chat := self._follow(turn):
+                    chats.append(chat)
         return chats
 
     def unfinished_chats(self) -> list[Chat]:
-        return [self._chat(turn) for turn in self._turns.values() if self._is_usable(turn)]
+        return [chat for turn in self._turns.values() if (chat := self._latest(turn))]
+
+    def _follow(self, turn: _Turn) -> Chat | None:
+        """Starts the conversation's next turn, or else returns it."""
+        conversation = turn.conversation
+        written = self._tokenizer.decode(turn.token_ids[turn.prompt_length :])
+        if task := turn.task:
+            content = task.opening + written + task.closing
+            conversation.messages.append({"role": "user", "content": content})
+            self._answer(conversation, self._encode(self._render(conversation.messages)))
+            return None
+        conversation.so_far = self._latest(turn)
+        if not conversation.is_long or len(turn.token_ids) > min(_LONG_CHAT, self._context // 2):
+            return conversation.so_far
+        conversation.messages.append({"role": "assistant", "content": written})
+        self._write_prompt(conversation, draw_next_task(conversation.rng, self._words))
+        return None
+
+    def _latest(self, turn: _Turn) -> Chat | None:
+        return self._chat(turn) if self._is_usable(turn) else turn.conversation.so_far
 
     def _is_usable(self, turn: _Turn) -> bool:
         answered = len(turn.token_ids) - turn.prompt_length
@@ -125,57 +158,59 @@ class SelfChat:
         token_ids = turn.token_ids[:-1]  # The last token has no hidden state.
         slots = [slot_of(turn.block_ids, _BLOCK_SIZE, at) for at in range(len(token_ids))]
         return Chat(
-            np.array(token_ids, np.int32), self._hidden[slots], turn.prompt_length, turn.held_out
+            np.array(token_ids, np.int32),
+            self._hidden[slots],
+            turn.prompt_length,
+            turn.conversation.held_out,
         )
-
-    def _is_held_out(self, number: int) -> bool:
-        return self._hold_out and number % _HOLD_OUT_EVERY == 0
 
     def _begin_chat(self) -> None:
         number = self.chats_begun
         self.chats_begun += 1
+        index = int(self._prompt_order[number % len(self._prompts)]) if self._prompts else number
+        held_out = self._for_training and index % _HOLD_OUT_EVERY == 0
+        conversation = _Conversation(number, held_out, rng=random.Random(number))
         if self._prompts:
-            index = int(self._prompt_order[number % len(self._prompts)])
-            self._answer(number, self._prompts[index], self._is_held_out(index))
+            self._answer(conversation, self._prompts[index])
             return
-        task = draw_task(random.Random(number), self._words)
-        held_out = self._is_held_out(number)
+        task = draw_task(conversation.rng, self._words)
         if task.bare:
-            prompt = self._tokenizer.encode(task.opening.lstrip())
-            self._answer(number, prompt, held_out, task.max_tokens)
+            self._answer(
+                conversation, self._tokenizer.encode(task.opening.lstrip()), task.max_tokens
+            )
             return
-        mark = "\0"
-        before_user_text = self._render(mark).partition(mark)[0]
-        prompt = self._encode(before_user_text + task.opening) or self._encode("\n")
-        sampling = Sampling(task.max_tokens, 1.0, top_p=0.95, min_tokens=task.min_tokens)
-        self._submit(2 * number, prompt, sampling, task, held_out)
+        conversation.is_long = self._for_training and number % _LONG_EVERY == _LONG_EVERY // 2
+        self._write_prompt(conversation, task)
 
-    def _answer_own_prompt(self, request_id: int, turn: _Turn, task: Task) -> None:
-        written = self._tokenizer.decode(turn.token_ids[turn.prompt_length :])
-        prompt = self._encode(self._render(task.opening + written + task.closing))
-        self._answer(request_id // 2, prompt, turn.held_out)
+    def _write_prompt(self, conversation: _Conversation, task: Task) -> None:
+        mark = "\0\0\0"
+        rendered = self._render([*conversation.messages, {"role": "user", "content": mark}])
+        prompt = self._encode(rendered.rpartition(mark)[0] + task.opening) or self._encode("\n")
+        sampling = Sampling(task.max_tokens, 1.0, top_p=0.95, min_tokens=task.min_tokens)
+        self._submit(conversation, prompt, sampling, task)
 
     def _answer(
-        self, number: int, prompt: list[int], held_out: bool, length: int = _MAX_ANSWER_TOKENS
+        self, conversation: _Conversation, prompt: list[int], length: int = _MAX_ANSWER_TOKENS
     ) -> None:
-        temperature = 0.0 if held_out else _ANSWER_TEMPERATURE
+        temperature = 0.0 if conversation.held_out else _ANSWER_TEMPERATURE
         sampling = Sampling(length, temperature, min_tokens=MIN_ANSWER_TOKENS)
-        self._submit(2 * number + 1, prompt, sampling, None, held_out)
+        self._submit(conversation, prompt, sampling, None)
 
     def _submit(
-        self, request_id: int, prompt: list[int], sampling: Sampling, task: Task | None, held: bool
+        self, conversation: _Conversation, prompt: list[int], sampling: Sampling, task: Task | None
     ) -> None:
         prompt = prompt[-(self._context - MIN_ANSWER_TOKENS) :]
         sampling.max_tokens = min(sampling.max_tokens, self._context - len(prompt))
-        sampling.seed = request_id
+        sampling.seed = 2 * conversation.number + (task is None)
         sampling.stop_token_ids = self._eos
-        self._turns[request_id] = _Turn(list(prompt), len(prompt), task, held)
+        request_id = next(self._request_ids)
+        self._turns[request_id] = _Turn(conversation, list(prompt), len(prompt), task)
         self._scheduler.add(Request(request_id, prompt, sampling))
 
-    def _render(self, user_text: str) -> str:
+    def _render(self, messages: list[Message]) -> str:
         if self._template.source is None:
-            return user_text + "\n\n"
-        return self._template.render([{"role": "user", "content": user_text}])
+            return "".join(f"{message['content']}\n\n" for message in messages)
+        return self._template.render(messages)
 
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=self._template.source is None)

@@ -74,3 +74,17 @@ def draw_task(rng: random.Random, vocabulary: list[str]) -> Task:
     ]
     words["phrase"] = "".join(f" {word}" for word in phrase) + rng.choice(["", "", ",", ".", "\n"])
     return replace(task, opening=task.opening.format(**words), closing=task.closing.format(**words))
+
+
+_FOLLOW_UPS = [
+    Task("Go back to my first question.", max_tokens=24),
+    Task("Summarize our conversation so far.", min_tokens=0, max_tokens=4),
+    Task("Rewrite your last answer, but", max_tokens=16),
+    Task("Earlier you mentioned", max_tokens=32),
+]
+
+
+def draw_next_task(rng: random.Random, vocabulary: list[str]) -> Task:
+    """A later turn refers back or changes the subject, so far text is sometimes of use."""
+    task = draw_task(rng, vocabulary)
+    return rng.choice(_FOLLOW_UPS) if task.bare or rng.random() < 0.2 else task

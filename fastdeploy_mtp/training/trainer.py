@@ -1,6 +1,8 @@
 """Distils a head from a corpus of the target's hidden states."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +12,7 @@ from paddle.nn import functional
 from safetensors.numpy import save
 
 from fastdeploy_mtp.models.config import ModelConfig
+from fastdeploy_mtp.models.head_files import HeadFiles
 from fastdeploy_mtp.models.versioned import write_whole
 from fastdeploy_mtp.training.copying import wire_for_copying
 from fastdeploy_mtp.training.corpus import Chat, read_tensors
@@ -21,7 +24,8 @@ RECIPE = "wired for copying, then KL and state regression against the target, wi
 REPORTED_DEPTHS = 4
 _DRAFT_VOCAB_SIZE = 8192
 _BATCH_ROWS = 1024
-_LEARNING_RATE = 7e-4
+_WINDOW_ROWS = 512
+_LEARNING_RATE, _TUNING_RATE = 7e-4, 3e-4
 # At the full rate, early noise erases the wiring for copying.
 _SLOWED = {"copying_qkv": 0.1, "output": 0.1}
 _WARM_UP_STEPS = 10
@@ -43,9 +47,15 @@ class Acceptance(NamedTuple):
 
 class Trainer:
     def __init__(
-        self, model: ModelConfig, embeddings: np.ndarray, lm_head: np.ndarray, chats: Sequence[Chat]
+        self,
+        model: ModelConfig,
+        embeddings: np.ndarray,
+        lm_head: np.ndarray,
+        chats: Sequence[Chat],
+        initial: HeadFiles | None = None,
     ) -> None:
         self._chats = chats
+        self._windows = [window for chat in chats for window in _windows(chat)]
         self._embeddings, self._lm_head = embeddings, lm_head
 
         counts = np.bincount(
@@ -53,6 +63,8 @@ class Trainer:
         )
         # Tokenizers number their tokens roughly by frequency, which ranks the ones rarely seen.
         expected = counts + model.vocab_size / 8 / (1 + np.arange(model.vocab_size))
+        if initial:  # A small corpus adds to the tokens that the head drafts, and displaces few.
+            expected[initial.draft_token_ids()] += 1
         self._by_frequency = np.argsort(-expected, kind="stable")
         self.draft_token_ids = np.sort(self._by_frequency[:_DRAFT_VOCAB_SIZE])
 
@@ -60,7 +72,11 @@ class Trainer:
         self._state_variance = float(sample.var(axis=0).mean())
         output_gain = np.full(sample.shape[1], np.sqrt(np.square(sample).mean()))
         self.head = TrainableHead(model, output_gain, MAX_CONTEXT + REPORTED_DEPTHS)
-        wire_for_copying(self.head, embeddings, chats)
+        if initial:
+            self.head.load(initial)
+        else:
+            wire_for_copying(self.head, embeddings, chats)
+        self._learning_rate = _TUNING_RATE if initial else _LEARNING_RATE
         self._optimizer = Muon(self.head.parameters, _SLOWED)
         self._unseen: list[int] = []
 
@@ -87,7 +103,7 @@ class Trainer:
             agreements.append(agreement)
         paddle.autograd.backward([surrogate])
         schedule = min((number + 1) / _WARM_UP_STEPS, 1.0, (1 - fraction_done) / 0.8)
-        self._optimizer.step(_LEARNING_RATE * schedule)
+        self._optimizer.step(self._learning_rate * schedule)
         return len(batch.start_rows), agreements[0]
 
     @paddle.no_grad()
@@ -124,12 +140,14 @@ class Trainer:
         chats: list[Chat] = []
         firsts: list[int] = []
         while sum(len(chat.token_ids) for chat in chats) - sum(firsts) < _BATCH_ROWS:
-            self._unseen = self._unseen or rng.permutation(len(self._chats)).tolist()
-            chat = self._chats[self._unseen.pop()]
+            self._unseen = self._unseen or rng.permutation(len(self._windows)).tolist()
+            chat, first = self._windows[self._unseen.pop()]
             answer = chat.answer_start - 1
             template = _common_prefix_length(chat, self._chats[int(rng.integers(len(self._chats)))])
             chats.append(chat)
-            firsts.append(answer if rng.random() < 0.5 else min(answer, template))
+            last = len(chat.token_ids) - REPORTED_DEPTHS
+            skips_user = answer < last and rng.random() < 0.5
+            firsts.append(max(first, answer if skips_user else min(answer, template, last)))
         return chats, firsts
 
     def _lay_out(
@@ -168,6 +186,16 @@ class Trainer:
             saved = read_tensors(folder / _WEIGHTS_FILE)
             for name, tensor in self._state().items():
                 tensor.set_value(saved[name])
+
+
+def _windows(chat: Chat) -> list[tuple[Chat, int]]:
+    """Cuts a long chat into stretches to train on, each with all that came before it."""
+    length = len(chat.token_ids)
+    cuts = np.linspace(0, length, -(-length // _WINDOW_ROWS) + 1).astype(int).tolist()
+    return [
+        (replace(chat, token_ids=chat.token_ids[:end], hidden=chat.hidden[:end]), first)
+        for first, end in pairwise(cuts)
+    ]
 
 
 def _floats(values: np.ndarray) -> paddle.Tensor:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from fastdeploy_mtp.backend import NO_PARENT, REJECTED, SampleSpec
 from fastdeploy_mtp.ipc.messages import Run
 from fastdeploy_mtp.models.rows import Span, slot_of
+from fastdeploy_mtp.speculative.tree import Node
 from fastdeploy_mtp.worker.sequence import SequenceState
 
 
@@ -34,22 +35,35 @@ class Batch:
         self.spans: list[Span] = []
         self.sampled: list[Sampled] = []
 
-    def add(self, run: Run, sequence: SequenceState, drafts: Sequence[int]) -> None:
-        end = run.start + run.num_tokens
-        positions = range(run.start, end + len(drafts))
-        last_committed_row = len(self.token_ids) + run.num_tokens - 1
+    def add(self, run: Run, sequence: SequenceState, drafts: Sequence[Node]) -> None:
+        """Drafts take the slots after the run's, in their order, whatever their positions."""
+        end, num_rows = run.start + run.num_tokens, run.num_tokens + len(drafts)
+        root_row = len(self.token_ids) + run.num_tokens - 1
         num_samples = 1 + len(drafts) if end == len(sequence.token_ids) else 0
+        places = range(run.start, run.start + num_rows)
 
-        self.token_ids += [*sequence.token_ids[run.start : end], *drafts]
-        self.positions += positions
-        self.slots += [slot_of(run.block_ids, self._block_size, at) for at in positions]
+        self.token_ids += sequence.token_ids[run.start : end]
+        self.positions += range(run.start, end)
+        self.slots += [slot_of(run.block_ids, self._block_size, place) for place in places]
         self.parents += [NO_PARENT] * run.num_tokens
-        self.parents += range(last_committed_row, last_committed_row + len(drafts))
-        self.table_of_row += [len(self.spans)] * len(positions)
+        self.table_of_row += [len(self.spans)] * num_rows
         self.next_tokens += sequence.token_ids[run.start + 1 : end + 1] + [REJECTED] * num_samples
+        self.sampled.append(Sampled(root_row, len(self.sampled_rows), num_samples))
+        self.sampled_rows += range(root_row, root_row + num_samples)
+        if num_samples:
+            self.sample_specs.append(sequence.sample_spec(()))
 
-        self.sampled.append(Sampled(last_committed_row, len(self.sampled_rows), num_samples))
-        self.sampled_rows += range(last_committed_row, last_committed_row + num_samples)
-        self.sample_specs += [sequence.sample_spec(drafts[:depth]) for depth in range(num_samples)]
-        last_visible = sequence.last_visible(run.start, end) if run.num_tokens > 1 else None
-        self.spans.append(Span(run.start, len(positions), last_visible))
+        row_of: dict[Node | None, int] = {}
+        for row, node in enumerate(drafts, root_row + 1):
+            row_of[node] = row
+            self.token_ids.append(node.path[-1])
+            self.positions.append(end - 1 + len(node.path))
+            self.parents.append(row_of.get(node.parent, root_row))
+            self.sample_specs.append(sequence.sample_spec(node.path))
+
+        last_visible = None
+        if run.num_tokens > 1:
+            last_visible = sequence.last_visible(run.start, end)
+        elif self.positions[-1] != places[-1]:  # The drafts branch.
+            last_visible = self.positions[root_row:]
+        self.spans.append(Span(run.start, num_rows, last_visible))

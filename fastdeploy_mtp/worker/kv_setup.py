@@ -119,7 +119,8 @@ def _read(
             scales.head = layer(of_head, head_files.LAYER_PREFIX, files.head.config.layer)
         except InputError as error:
             raise InputError(
-                f'{error}. That is for the MTP head, which speculative method "none" does without'
+                f'{error}. That is for the MTP head, which speculative methods "suffix" and '
+                '"none" do without'
             ) from None
     return scales
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fastdeploy_mtp.backend import Backend, KvScales, create_backend
-from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.config import EngineConfig, SpeculativeConfig
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.ipc.messages import Ready
 from fastdeploy_mtp.models.config import ModelConfig
@@ -11,9 +11,15 @@ from fastdeploy_mtp.models.layers import Limits
 from fastdeploy_mtp.models.llama import Llama, read_embeddings
 from fastdeploy_mtp.models.mtp_head import MtpHead
 from fastdeploy_mtp.quantization.settings import resolve_quantization
+from fastdeploy_mtp.speculative.drafter import Drafter
+from fastdeploy_mtp.speculative.mtp import MtpProposer, WaitingRows
+from fastdeploy_mtp.speculative.proposer import Proposer
+from fastdeploy_mtp.speculative.suffix import SuffixProposer
 from fastdeploy_mtp.worker.kv_setup import CacheScales, find_scales
 from fastdeploy_mtp.worker.model_files import ModelFiles, open_model
-from fastdeploy_mtp.worker.runner import Caches, StepRunner
+from fastdeploy_mtp.worker.runner import StepRunner
+from fastdeploy_mtp.worker.target import Target
+from fastdeploy_mtp.worker.warm_up import measure_costs, warm_up
 
 _MEGABYTE = 2**20
 
@@ -23,7 +29,7 @@ def load_runner(config: EngineConfig) -> tuple[StepRunner, Ready]:
     quantization = resolve_quantization(config, files.config.quantization)
     scales = find_scales(config, quantization, files)
     speculative = config.speculative_config
-    max_drafts = speculative.num_speculative_tokens if files.head else 0
+    max_drafts = speculative.max_drafts
     limits = _limits(config, files.config, max_drafts)
 
     backend = create_backend(config)
@@ -32,9 +38,7 @@ def load_runner(config: EngineConfig) -> tuple[StepRunner, Ready]:
     shapes += [head.cache_shape] if head else []
     block_bytes = sum(backend.kv_block_bytes(shape, scales.quant_type) for shape in shapes)
     num_blocks = _count_blocks(config, limits, block_bytes, backend.available_memory())
-    caches = _make_caches(backend, model, head, num_blocks, scales)
-    runner = StepRunner(backend, model, head, limits, caches, speculative.adaptive)
-    runner.warm_up(max_drafts)
+    runner = _make_runner(backend, model, head, limits, num_blocks, scales, speculative)
 
     warnings = list(scales.warnings)
     if files.head and files.head.config.base_fingerprint != files.fingerprint:
@@ -48,7 +52,8 @@ def load_runner(config: EngineConfig) -> tuple[StepRunner, Ready]:
         warnings.append(
             f"The KV pool holds only {max_model_len} tokens, so max_model_len is lowered to that."
         )
-    speculation = f"MTP with up to {max_drafts} drafts" if head else "no speculation"
+    sources = " and ".join(["MTP"] * bool(head) + ["suffix"] * speculative.uses_suffix)
+    speculation = f"up to {max_drafts} {sources} drafts" if sources else "no speculation"
     if not head and speculative.method == "auto":
         speculation += " (`fastdeploy-mtp train-mtp` makes a head for this model)"
     cache = f"{scales.quant_type or 'unquantised'} KV cache"
@@ -109,11 +114,31 @@ def _count_blocks(config: EngineConfig, limits: Limits, block_bytes: int, availa
     return num_blocks
 
 
-def _make_caches(
-    backend: Backend, model: Llama, head: MtpHead | None, num_blocks: int, scales: CacheScales
-) -> Caches:
+def _make_runner(
+    backend: Backend,
+    model: Llama,
+    head: MtpHead | None,
+    limits: Limits,
+    num_blocks: int,
+    scales: CacheScales,
+    speculative: SpeculativeConfig,
+) -> StepRunner:
     layers: Sequence[KvScales | None] = scales.layers or [None] * model.config.num_hidden_layers
-    return Caches(
-        [backend.kv_cache(model.cache_shape, num_blocks, each) for each in layers],
-        backend.kv_cache(head.cache_shape, num_blocks, scales.head) if head else None,
-    )
+    caches = [backend.kv_cache(model.cache_shape, num_blocks, each) for each in layers]
+    target = Target(backend, model, limits, caches, reject_drafts=speculative.benchmark_mode)
+    proposers: list[Proposer] = [SuffixProposer(speculative)] if speculative.uses_suffix else []
+    mtp = None
+    if head:
+        cache = backend.kv_cache(head.cache_shape, num_blocks, scales.head)
+        waiting = WaitingRows(target.rows, model.hidden, target.next_tokens)
+        mtp = MtpProposer(backend, head, limits, cache, waiting, speculative.num_model_steps)
+        proposers.append(mtp)
+    drafter = Drafter(proposers) if proposers else None
+    runner = StepRunner(backend, target, drafter, limits)
+    warm_up(runner, speculative.max_drafts)
+    if drafter and speculative.adaptive:
+        drafter.costs = measure_costs(runner, mtp)
+        if mtp:
+            mtp.on_pass = drafter.costs.observe_head
+    backend.reset_clipping()
+    return runner

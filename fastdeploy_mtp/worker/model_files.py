@@ -33,7 +33,7 @@ def open_model(config: EngineConfig) -> ModelFiles:
 
 
 def _find_head(speculative: SpeculativeConfig, fingerprint: str) -> Path | None:
-    if speculative.method == "none":
+    if not speculative.uses_head:
         return None
     folder = locate(speculative.model) if speculative.model else find_bundled_head(fingerprint)
     if folder is None and speculative.method == "mtp":

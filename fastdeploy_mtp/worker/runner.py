@@ -1,167 +1,120 @@
 """Runs one step: draft, one target pass over all rows, sample, accept."""
 
-from typing import NamedTuple
+import time
+from collections.abc import Sequence
 
-from fastdeploy_mtp.backend import REJECTED, Backend, KVCache, Samples
-from fastdeploy_mtp.ipc.messages import (
-    Admission,
-    Request,
-    Run,
-    RunResult,
-    Sampling,
-    StepPlan,
-    StepResult,
-    TokenLogprobs,
-)
+from fastdeploy_mtp.backend import REJECTED, Backend
+from fastdeploy_mtp.ipc.messages import Run, RunResult, StepPlan, StepResult
 from fastdeploy_mtp.models.layers import Limits
-from fastdeploy_mtp.models.llama import Llama
-from fastdeploy_mtp.models.mtp_head import MtpHead
-from fastdeploy_mtp.models.rows import Visibility, make_rows
-from fastdeploy_mtp.sampling_params import MAX_LOGPROBS
-from fastdeploy_mtp.speculative.budget import DraftBudget
-from fastdeploy_mtp.speculative.mtp import MtpProposer
-from fastdeploy_mtp.speculative.proposer import Draft, Proposer
+from fastdeploy_mtp.speculative.budget import Load
+from fastdeploy_mtp.speculative.cost import Work
+from fastdeploy_mtp.speculative.drafter import Drafter
+from fastdeploy_mtp.speculative.tree import Node, Tree
 from fastdeploy_mtp.worker.batch import Batch, Sampled
 from fastdeploy_mtp.worker.sequence import SequenceState
-
-
-class Caches(NamedTuple):
-    layers: list[KVCache]
-    head: KVCache | None
+from fastdeploy_mtp.worker.target import Target
 
 
 class StepRunner:
     def __init__(
-        self,
-        backend: Backend,
-        model: Llama,
-        head: MtpHead | None,
-        limits: Limits,
-        caches: Caches,
-        adaptive: bool,
+        self, backend: Backend, target: Target, drafter: Drafter | None, limits: Limits
     ) -> None:
         self.backend = backend
-        self.model = model
+        self.target = target
+        self.drafter = drafter
         self.limits = limits
-        self.caches = caches
-        self.rows = rows = make_rows(backend, limits)
-        self._adaptive = adaptive
         self._sequences: dict[int, SequenceState] = {}
         # For each request that the last pass gave a token, the row that gave it.
         self._last_rows: dict[int, int] = {}
-        self._head_rows_wait = False
+        self._follows_a_pass = False
 
-        self._visibility = Visibility(backend, rows, limits)
-        self._next_tokens = backend.buffer((limits.rows,), "int32")
-        self._num_sampled = backend.buffer((1,), "int32")
-        self._sampled_rows = backend.buffer((limits.sampled_rows,), "int32")
-        shape = (limits.sampled_rows, 1 + MAX_LOGPROBS)
-        self._samples = Samples(backend.buffer(shape, "int32"), backend.buffer(shape, "float32"))
-
-        def target_pass() -> None:
-            model.forward(rows, caches.layers)
-            model.compute_logits(self._num_sampled, self._sampled_rows)
-
-        self._target_pass = backend.record(target_pass)
-        self._proposer: Proposer | None = None
-        if head:
-            self._proposer = MtpProposer(
-                backend, head, limits, caches.head, rows, model.hidden, self._next_tokens
-            )
-
-    def step(self, plan: StepPlan, *, draft_in_full: bool = False) -> StepResult:
-        for request_id in plan.released:
-            del self._sequences[request_id]
-            self._last_rows.pop(request_id, None)
-        for admission in plan.admitted:
-            self._sequences[admission.request.request_id] = SequenceState(admission)
-        for table, run in enumerate(plan.runs):
-            self.rows.block_tables.write_row(table, run.block_ids)
-
-        drafts = self._draft(plan.runs, adaptive=self._adaptive and not draft_in_full)
+    def step(self, plan: StepPlan) -> StepResult:
+        self._update_sequences(plan)
+        load, trees = _load(plan.runs), self._plant_trees(plan.runs)
+        if self.drafter and self._follows_a_pass:
+            self.drafter.draft(list(trees.values()), load)
         self._last_rows = {}
-        self._head_rows_wait = bool(plan.runs)
+        self._follows_a_pass = bool(plan.runs)
         if not plan.runs:
             return StepResult([], self.backend.clipping())
 
-        batch = Batch(self.limits.block_size)
-        for table, run in enumerate(plan.runs):
-            drafted = drafts[table].token_ids if table in drafts else ()
-            batch.add(run, self._sequences[run.request_id], drafted)
-        next_tokens = self._run_target(batch)
-        pairs = zip(plan.runs, batch.sampled, strict=True)
-        results = [self._accept(run, sampled, next_tokens) for run, sampled in pairs]
+        started = time.perf_counter()
+        drafts = [trees[table].chosen if table in trees else [] for table in range(len(plan.runs))]
+        results = self._verify(plan.runs, drafts)
+        if self.drafter:
+            outcomes = [(tree, results[table].token_ids) for table, tree in trees.items()]
+            self.drafter.learn(outcomes, load, time.perf_counter() - started)
         return StepResult(results, self.backend.clipping())
 
-    def warm_up(self, max_drafts: int) -> None:
-        """Takes a request through prefill, drafting and release, as a real one goes."""
-        max_drafts = max(0, min(max_drafts, self.limits.rows - 1, self.limits.context - 2, 4))
-        request = Request(0, [0], Sampling(max_tokens=2 + max_drafts, temperature=1.0))
-        self.step(StepPlan([], [Admission(request, [])], [Run(0, 0, 1, 0, [0])]))
-        self.step(StepPlan([], [], [Run(0, 1, 1, max_drafts, [0])]), draft_in_full=True)
-        self.step(StepPlan([0], [], []))
-        self.backend.reset_clipping()
+    def _update_sequences(self, plan: StepPlan) -> None:
+        for request_id in plan.released:
+            sequence = self._sequences.pop(request_id)
+            self._last_rows.pop(request_id, None)
+            if self.drafter:
+                self.drafter.release(sequence.subject)
+            del sequence.subject  # They hold each other, and a long prompt should go at once.
+        if plan.reset_caches and self.drafter:
+            self.drafter.reset_caches()
+        for admission in plan.admitted:
+            self._sequences[admission.request.request_id] = SequenceState(admission)
+        for table, run in enumerate(plan.runs):
+            self.target.rows.block_tables.write_row(table, run.block_ids)
 
-    def _draft(self, runs: list[Run], adaptive: bool) -> dict[int, Draft]:
-        if self._proposer is None or not self._head_rows_wait:
-            return {}
-        drafts = {
-            table: Draft(
+    def _plant_trees(self, runs: Sequence[Run]) -> dict[int, Tree]:
+        return {
+            table: Tree(
+                self._sequences[run.request_id].subject,
+                run.max_drafts,
                 self._last_rows[run.request_id],
-                run.start - 1,
                 table,
                 run.block_ids,
-                run.max_drafts,
-                self._sequences[run.request_id].sample_spec,
             )
             for table, run in enumerate(runs)
             if run.max_drafts and run.request_id in self._last_rows
         }
-        # Prompt rows are not counted: beside a chunk, a draft adds little to a stream's wait.
-        spare_rows = self.backend.cheap_rows - sum(run.num_tokens == 1 for run in runs)
-        self._proposer.propose(list(drafts.values()), DraftBudget(spare_rows, adaptive=adaptive))
-        return drafts
 
-    def _run_target(self, batch: Batch) -> list[int]:
-        """Returns each row's next token, or REJECTED."""
-        rows = self.rows
-        rows.count.write([len(batch.token_ids)])
-        rows.token_ids.write(batch.token_ids)
-        rows.positions.write(batch.positions)
-        rows.slots.write(batch.slots)
-        rows.parents.write(batch.parents)
-        rows.table_of_row.write(batch.table_of_row)
-        self._visibility.update(batch.spans)
-        self._next_tokens.write(batch.next_tokens)
-        self._num_sampled.write([len(batch.sampled_rows)])
-        self._sampled_rows.write(batch.sampled_rows)
+    def _verify(self, runs: Sequence[Run], drafts: Sequence[Sequence[Node]]) -> list[RunResult]:
+        batch = Batch(self.limits.block_size)
+        for run, nodes in zip(runs, drafts, strict=True):
+            batch.add(run, self._sequences[run.request_id], nodes)
+        next_tokens = self.target.run(batch)
+        moves: list[tuple[int, int]] = []
+        results = [
+            self._accept(run, sampled, nodes, next_tokens, moves)
+            for run, sampled, nodes in zip(runs, batch.sampled, drafts, strict=True)
+        ]
+        if moves:
+            self.target.compact(batch, moves)
+        return results
 
-        self._target_pass()
-        if batch.sampled_rows:
-            self.backend.sample(self.model.logits, batch.sample_specs, self._samples)
-            self.backend.verify_drafts(
-                self._num_sampled, self._sampled_rows, self._samples, rows, self._next_tokens
-            )
-        return self._next_tokens.read(len(batch.token_ids)).tolist()
-
-    def _accept(self, run: Run, sampled: Sampled, next_tokens: list[int]) -> RunResult:
+    def _accept(
+        self,
+        run: Run,
+        sampled: Sampled,
+        drafts: Sequence[Node],
+        next_tokens: list[int],
+        moves: list[tuple[int, int]],
+    ) -> RunResult:
+        """Adds to `moves` the accepted rows that are not where a chain would have had them."""
         if not sampled.size:
             return RunResult([])
-        chain = next_tokens[sampled.first_row : sampled.first_row + sampled.size]
-        token_ids = [token for token in chain if token != REJECTED]
+        root = sampled.first_row
+        path = [at for at in range(sampled.size) if next_tokens[root + at] != REJECTED]
+        token_ids = [next_tokens[root + at] for at in path]
+        if path[-1] >= len(path):
+            moves += [(root + at, root + depth) for depth, at in enumerate(path) if at != depth]
         sequence = self._sequences[run.request_id]
         sequence.commit(token_ids)
-        self._last_rows[run.request_id] = sampled.first_row + len(token_ids) - 1
+        self._last_rows[run.request_id] = root + path[-1]
         logprobs = None
         if (num_top := sequence.sampling.num_logprobs) is not None:
-            logprobs = self._read_logprobs(sampled.first_sample, len(token_ids), num_top)
-        return RunResult(token_ids, logprobs, sampled.size - 1)
+            logprobs = self.target.logprobs([sampled.first_sample + at for at in path], num_top)
+        return RunResult(
+            token_ids, logprobs, len(drafts), [drafts[at - 1].source for at in path[1:]]
+        )
 
-    def _read_logprobs(self, first: int, count: int, num_top: int) -> list[TokenLogprobs]:
-        width = 1 + min(num_top, self.model.config.vocab_size)
-        token_ids = self._samples.token_ids.read(first + count)[first:, :width].tolist()
-        logprobs = self._samples.logprobs.read(first + count)[first:, :width].tolist()
-        return [
-            TokenLogprobs(ids[0], values[0], list(zip(ids[1:], values[1:], strict=True)))
-            for ids, values in zip(token_ids, logprobs, strict=True)
-        ]
+
+def _load(runs: Sequence[Run]) -> Load:
+    contexts = [run.start for run in runs if run.num_tokens == 1]
+    prompt_rows = sum(run.num_tokens for run in runs) - len(contexts)
+    return Load(Work(len(contexts), sum(contexts), sum(contexts)), prompt_rows)

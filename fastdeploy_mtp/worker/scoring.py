@@ -26,13 +26,13 @@ def prefill(
     for start in range(0, len(token_ids), limits.rows):
         count = min(limits.rows, len(token_ids) - start)
         runner.step(StepPlan([], admitted if start == 0 else [], [Run(0, start, count, 0, blocks)]))
-        states.append(runner.model.hidden.read(count).copy())
+        states.append(runner.target.model.hidden.read(count).copy())
     runner.step(StepPlan([0], [], []))
     return np.concatenate(states)
 
 
 def logits_in_parts(runner: StepRunner, states: np.ndarray) -> Iterator[np.ndarray]:
-    backend, model, size = runner.backend, runner.model, runner.limits.sampled_rows
+    backend, model, size = runner.backend, runner.target.model, runner.limits.sampled_rows
     count, rows = backend.buffer((1,), "int32"), filled_buffer(backend, np.arange(size, dtype="i4"))
     for first in range(0, len(states), size):
         part = states[first : first + size]

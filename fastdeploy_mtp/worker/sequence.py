@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from fastdeploy_mtp.backend import SampleSpec
 from fastdeploy_mtp.ipc.messages import Admission
+from fastdeploy_mtp.speculative.tree import Subject
 from fastdeploy_mtp.worker.logit_edits import LogitEditor
 
 
@@ -19,6 +20,7 @@ class SequenceState:
     def __init__(self, admission: Admission) -> None:
         request = admission.request
         self.token_ids = request.prompt_token_ids + admission.output_token_ids
+        self.subject = Subject(request, self.token_ids, self.sample_spec)
         self.sampling = sampling = request.sampling
         self._num_prompt_tokens = len(request.prompt_token_ids)
         self._mask_offsets = request.attention_mask_offset or []

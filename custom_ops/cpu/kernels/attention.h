@@ -16,12 +16,12 @@ namespace fdmtp::FDMTP_ISA {
 template <class Products>
 class GroupAttention {
  public:
-  GroupAttention(const Attention& args, QueryGroup group, int kv_head, float* scratch)
+  GroupAttention(const Attention& args, QueryGroup group, float* scratch)
       : args_(args),
         cache_(args.cache),
-        products_(args.cache, kv_head),
+        products_(args.cache, group.kv_head),
         group_(group),
-        kv_head_(kv_head),
+        kv_head_(group.kv_head),
         heads_per_row_(args.heads / args.cache.kv_heads),
         count_(group.rows * heads_per_row_),
         stride_(args.cache.value_stride),
@@ -30,16 +30,16 @@ class GroupAttention {
         mixed_(outputs_ + count_ * stride_),
         states_(reinterpret_cast<State*>(mixed_ + kMaxTileRows * stride_)) {}
 
-  void run() {
+  void run(QueryGroup next) {
     const int start = args_.key_ranges[2 * group_.first_row], end = load_queries();
     first_key_ = start / kKeyTile * kKeyTile;
-    if (first_key_ < end) find_next_tile(first_key_, end);
+    if (first_key_ < end) find_next_tile(group_, first_key_, end);
     for (; first_key_ < end; first_key_ += kKeyTile) {
       tile_ = next_tile_;
       if (first_key_ + kKeyTile < end) {
-        find_next_tile(first_key_ + kKeyTile, end);
-      } else {  // Scoring then prefetches this tile's values, which matters if it is the only one.
-        std::memcpy(next_tile_.keys, tile_.values, sizeof tile_.values);
+        find_next_tile(group_, first_key_ + kKeyTile, end);
+      } else {
+        find_next_tile(next, 0, args_.key_ranges[2 * next.first_row + 1]);
       }
       for (int first = 0; first < count_; first += kFloatTileRows) {
         with_constant<kFloatTileRows>(count_ - first, [&](auto n) {
@@ -72,11 +72,11 @@ class GroupAttention {
     return args_.slots[node];
   }
 
-  void find_next_tile(int position, int end) {
+  void find_next_tile(QueryGroup group, int position, int end) {
     const int size = cache_.block_size;
     int block = position / size, offset = position % size;
     for (int chunk = 0; chunk < kTileChunks; ++chunk) {
-      const uint8_t* first = block_head(cache_, group_.block_table[block], kv_head_);
+      const uint8_t* first = block_head(cache_, group.block_table[block], group.kv_head);
       next_tile_.keys[chunk] = first + offset * cache_.key_bytes;
       next_tile_.values[chunk] = first + size * cache_.key_bytes + offset * cache_.value_bytes;
       if ((position += kKeyChunk) < end && (offset += kKeyChunk) == size) ++block, offset = 0;
@@ -189,12 +189,11 @@ class GroupAttention {
   alignas(64) TileWeights weights_[kFloatTileRows];
 };
 
-inline void attend(const Attention& args, QueryGroup group, int kv_head, float* scratch) {
-  if (args.cache.type == kInt8)
-    return GroupAttention<Int8Products>(args, group, kv_head, scratch).run();
+inline void attend(const Attention& args, QueryGroup group, QueryGroup next, float* scratch) {
+  if (args.cache.type == kInt8) return GroupAttention<Int8Products>(args, group, scratch).run(next);
   if (args.cache.type == kE4m3)
-    return GroupAttention<FloatProducts<kE4m3>>(args, group, kv_head, scratch).run();
-  GroupAttention<FloatProducts<kFloat16>>(args, group, kv_head, scratch).run();
+    return GroupAttention<FloatProducts<kE4m3>>(args, group, scratch).run(next);
+  GroupAttention<FloatProducts<kFloat16>>(args, group, scratch).run(next);
 }
 
 }  // namespace fdmtp::FDMTP_ISA

@@ -12,6 +12,6 @@ namespace fdmtp::FDMTP_ISA {
 
 const Kernels kKernels = {matrix_layout, pack_panel,   unpack_row,      prepare_row, multiply_panel,
                           rms_norm,      rope,         write_kv,        read_kv,     attend,
-                          argmax,        exponentials, select_at_least, draw};
+                          argmax,        exponentials, select_at_least, draw,        add_noise};
 
 }  // namespace fdmtp::FDMTP_ISA

@@ -73,11 +73,12 @@ struct Attention {
   float* out;
 };
 
-// Neighbouring rows that share a block table and the start of their key range.
+// One KV head's queries in neighbouring rows that share a block table and the start of their range.
 struct QueryGroup {
   int first_row;
   int rows;
   const int32_t* block_table;
+  int kv_head;
 };
 
 struct Kernels {
@@ -93,8 +94,9 @@ struct Kernels {
   // `kv` holds every head's K, then every head's V. Returns how many values were clipped.
   int (*write_kv)(const KvCache&, int slot, const float* kv);
   void (*read_kv)(const KvCache&, int slot, float* kv);
-  // `scratch` holds (queries + kMaxTileRows) * (2 * value_stride + 4) floats.
-  void (*attend)(const Attention&, QueryGroup, int kv_head, float* scratch);
+  // `scratch` holds (queries + kMaxTileRows) * (2 * value_stride + 4) floats. The first keys of
+  // the group that will probably be `next` are prefetched.
+  void (*attend)(const Attention&, QueryGroup, QueryGroup next, float* scratch);
 
   int (*argmax)(const float* values, int size);
   // Writes exp((value - peak) * scale) and returns the sum.
@@ -102,7 +104,10 @@ struct Kernels {
   // Writes the indices of the values that reach `floor`, and returns their number.
   int (*select_at_least)(const float* values, int size, float floor, int32_t* indices);
   // Draws a column in proportion to its weight, among those that reach `floor`.
-  int (*draw)(const float* weights, const int32_t* token_ids, int size, float floor, uint64_t key);
+  int (*draw)(const float* weights, int size, float floor, uint64_t key);
+  // Writes logit + temperature * noise, nearly as draw() has it, or -inf for a logit under `floor`.
+  void (*add_noise)(const float* logits, const int32_t* token_ids, int size, float floor,
+                    float temperature, uint64_t key, float* out);
 };
 
 namespace plain {

@@ -50,19 +50,20 @@ FDMTP_INLINE U32 scramble(U32 x) {
   return x ^ x >> 16;
 }
 
+// 31 bits for each token.
+FDMTP_INLINE I32 random_bits(U32 token_ids, uint64_t key) {
+  return (I32)(scramble(scramble(token_ids ^ uint32_t(key)) + uint32_t(key >> 32)) >> 1);
+}
+
 // argmax(log weight + Gumbel noise) is argmax(weight / E) for E = -log(1 - u). As E >= u, nearly
 // every token is ruled out without a logarithm.
-inline int draw(const float* weights, const int32_t* token_ids, int size, float floor,
-                uint64_t key) {
+inline int draw(const float* weights, int size, float floor, uint64_t key) {
   int winner = 0;
   float best = 0.0f;
   for (int i = 0; i < size; i += kLanes) {
     const F32 weight = load_some(weights + i, size - i);
     if (!any(weight >= floor)) continue;
-    const U32 ids = token_ids
-                        ? (U32)load_some(reinterpret_cast<const float*>(token_ids + i), size - i)
-                        : (U32)(lane_numbers() + i);
-    const I32 bits = (I32)(scramble(scramble(ids ^ uint32_t(key)) + uint32_t(key >> 32)) >> 1);
+    const I32 bits = random_bits((U32)(lane_numbers() + i), key);
     const I32 contenders =
         (weight >= floor) & (weight > to_float(bits) * (0.999f * 0x1p-31f * best));
     if (!any(contenders)) continue;
@@ -73,6 +74,28 @@ inline int draw(const float* weights, const int32_t* token_ids, int size, float 
     }
   }
   return winner;
+}
+
+// Relative error about 1e-6, for positive normal numbers.
+FDMTP_INLINE F32 log(F32 x) {
+  const I32 exponent = ((I32)x - 0x3f3504f3) >> 23;  // leaves a mantissa within a factor √2 of 1
+  const F32 mantissa = (F32)((U32)x - ((U32)exponent << 23));
+  const F32 z = (mantissa - 1.0f) / (mantissa + 1.0f), z2 = z * z;
+  const F32 series = fma(fma(splat(0.4128747f), z2, splat(0.6665343f)), z2, splat(2.0f));
+  return fma(to_float(exponent), splat(0.69314718f), series * z);
+}
+
+inline void add_noise(const float* logits, const int32_t* token_ids, int size, float floor,
+                      float temperature, uint64_t key, float* out) {
+  for (int i = 0; i < size; i += kLanes) {
+    const U32 ids = (U32)load_some(reinterpret_cast<const float*>(token_ids + i), size - i);
+    const F32 u = (to_float(random_bits(ids, key)) + 0.5f) * 0x1p-31f;
+    // The winners have the smallest u, which 1 - u would lose.
+    const F32 e = u < 0.01f ? fma(u * u, splat(0.5f), u) : -log(max(1.0f - u, splat(1e-9f)));
+    const F32 logit = load_some(logits + i, size - i);
+    store_some(out + i, logit >= floor ? logit - temperature * log(e) : splat(-kInfinity),
+               size - i);
+  }
 }
 
 }  // namespace fdmtp::FDMTP_ISA

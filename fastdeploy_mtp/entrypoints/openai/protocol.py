@@ -21,6 +21,7 @@ _HARMLESS: dict[str, list[Any]] = {
 _SAME_IN_SAMPLING_PARAMS = {
     *("n", "temperature", "top_p", "top_k", "min_p", "seed", "min_tokens", "ignore_eos"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "stop", "stop_token_ids"),
+    "speculative",
 }
 
 
@@ -64,6 +65,7 @@ class GenerationRequest(_Body):
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
+    speculative: bool = True
 
     def _sampling_params(self, max_tokens: int | None, logprobs: int | None) -> SamplingParams:
         try:

@@ -1,0 +1,58 @@
+"""Engines in this process that take turns step by step, so that the machine's drift cancels."""
+
+import itertools
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.engine.scheduler import Scheduler
+from fastdeploy_mtp.ipc.messages import Request, Sampling
+from fastdeploy_mtp.worker.loading import load_runner
+
+Job = tuple[list[int], Sampling]
+
+
+class Engine:
+    """Keeps a number of requests running. Only steps in which all of them decode are counted."""
+
+    def __init__(self, **options: Any) -> None:
+        config = EngineConfig.from_options(options)
+        self.runner, ready = load_runner(config)
+        self._scheduler = Scheduler(config, ready.num_blocks, ready.max_drafts)
+        self._request_ids = itertools.count()
+        self._open: set[int] = set()
+        self.begin([], 0)
+
+    @property
+    def speed(self) -> float:
+        return self.tokens / self.seconds
+
+    def begin(self, jobs: Iterable[Job], streams: int) -> None:
+        while self._open:
+            self._scheduler.abort(self._open.pop())
+        self._jobs, self._streams = itertools.cycle(jobs), streams
+        self.seconds, self.tokens, self.drafts, self.rounds = 0.0, 0, 0, 0
+
+    def step(self) -> None:
+        while len(self._open) < self._streams:
+            self._open.add(request_id := next(self._request_ids))
+            self._scheduler.add(Request(request_id, *next(self._jobs)))
+        started = time.perf_counter()
+        plan = self._scheduler.schedule()
+        deltas = self._scheduler.commit(plan, self.runner.step(plan))
+        seconds = time.perf_counter() - started
+        self._open -= {delta.request_id for delta in deltas if delta.finish_reason}
+        if len(plan.runs) == self._streams and all(run.num_tokens == 1 for run in plan.runs):
+            self.seconds += seconds
+            self.tokens += sum(len(delta.token_ids) for delta in deltas)
+            self.drafts += sum(delta.num_drafted for delta in deltas)
+            self.rounds += len(deltas)
+
+
+def race(engines: Sequence[Engine], jobs: Sequence[Job], streams: int, tokens: int) -> None:
+    """The engine that is furthest behind goes next, so all meet the same text at once."""
+    for engine in engines:
+        engine.begin(jobs, streams)
+    while (last := min(engines, key=lambda engine: engine.tokens)).tokens < tokens:
+        last.step()

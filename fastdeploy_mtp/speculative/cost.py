@@ -1,0 +1,117 @@
+"""How long a pass takes: timed at start-up, and corrected by every pass after that."""
+
+from bisect import bisect_right
+from collections.abc import Mapping
+from math import exp, log
+from typing import NamedTuple
+
+import numpy as np
+
+# An interrupted pass can take many times too long, and must not count for more than a slow one.
+_LARGEST_ERROR = 0.3
+_DRIFT_RATE = 0.2
+_FIRST_RATE, _SETTLED_RATE = 0.25, 0.03
+_PASSES_PER_TABLE = 8
+
+
+class Work(NamedTuple):
+    rows: int
+    row_keys: int  # summed over rows: attention's arithmetic
+    cached_keys: int  # summed over sequences: attention's memory traffic
+
+
+def row_counts(most: int) -> list[int]:
+    """1, 2, 3, 4, 6, 8, 12 and so on, ending at `most`."""
+    counts = {
+        min(most, factor << shift) for factor in (1, 3) for shift in range(most.bit_length() + 1)
+    }
+    return sorted(counts)
+
+
+class PassCost:
+    """Piecewise linear in the rows, plus attention. Seconds are as they were at start-up."""
+
+    def __init__(
+        self, seconds_by_rows: Mapping[int, float], per_row_key: float, max_rows: int
+    ) -> None:
+        self.per_row_key = self.per_cached_key = per_row_key
+        self._counts = row_counts(max(2, max_rows))
+        self._seconds = _smooth(seconds_by_rows, self._counts)
+        self._visits = [0.0] * len(self._counts)
+        self._passes = 0
+        self.by_rows: list[float] = []
+        self._tabulate()
+
+    def of_rows(self, rows: int) -> float:
+        table = self.by_rows
+        if rows < len(table):
+            return table[rows]
+        return table[-1] + (rows + 1 - len(table)) * (table[-1] - table[-2])
+
+    def of(self, work: Work) -> float:
+        keys = work.row_keys * self.per_row_key + work.cached_keys * self.per_cached_key
+        return self.of_rows(work.rows) + keys
+
+    def observe(self, work: Work, seconds: float) -> float:
+        """Each term takes its share of the error, which is returned as a logarithm."""
+        expected = self.of(work)
+        error = max(-_LARGEST_ERROR, min(_LARGEST_ERROR, log(seconds / expected)))
+        step = _SETTLED_RATE * error / expected
+        self.per_row_key *= exp(step * work.row_keys * self.per_row_key)
+        self.per_cached_key *= exp(step * work.cached_keys * self.per_cached_key)
+
+        counts = self._counts
+        upper = min(bisect_right(counts, work.rows), len(counts) - 1)
+        along = min(1.0, (work.rows - counts[upper - 1]) / (counts[upper] - counts[upper - 1]))
+        for knot, share in ((upper - 1, 1 - along), (upper, along)):
+            self._visits[knot] += share
+            rate = max(_SETTLED_RATE, 1 / (1 / _FIRST_RATE + self._visits[knot]))
+            self._seconds[knot] *= exp(rate * share * error * self._seconds[knot] / expected)
+        self._passes += 1
+        if self._passes % _PASSES_PER_TABLE == 0:
+            self._tabulate()
+        return error
+
+    def _tabulate(self) -> None:
+        """More rows never take less time, nor more time for each. This also carries what was
+        learnt to the counts that have not been run."""
+        counts, seconds = self._counts, self._seconds
+        anchor = max(range(len(counts)), key=self._visits.__getitem__)
+        for knot in range(anchor + 1, len(counts)):
+            most = seconds[knot - 1] * counts[knot] / counts[knot - 1]
+            seconds[knot] = min(max(seconds[knot], seconds[knot - 1] * 1.005), most)
+        for knot in reversed(range(anchor)):
+            least = seconds[knot + 1] * counts[knot] / counts[knot + 1]
+            seconds[knot] = max(min(seconds[knot], seconds[knot + 1] / 1.005), least)
+        self.by_rows = np.interp(np.arange(counts[-1] + 1), [0, *counts], [0, *seconds]).tolist()
+
+
+class StepCosts:
+    def __init__(self, target: PassCost, head: PassCost | None) -> None:
+        self.target, self.head = target, head
+        self._drift = 1.0  # The machine's speed changes far faster than the shape of its costs.
+
+    def observe_target(self, work: Work, seconds: float) -> None:
+        self._drift *= exp(_DRIFT_RATE * self.target.observe(work, seconds / self._drift))
+
+    def observe_head(self, work: Work, seconds: float) -> None:
+        if self.head:
+            self.head.observe(work, seconds / self._drift)
+
+
+def _smooth(measured: Mapping[int, float], counts: list[int]) -> list[float]:
+    """Noise only adds time, so the lower convex hull is kept, and extended in a straight line."""
+    hull: list[tuple[int, float]] = []
+    for rows in sorted(measured):
+        point = rows, min(seconds for each, seconds in measured.items() if each >= rows)
+        while len(hull) > 1 and _slope(hull[-2], hull[-1]) >= _slope(hull[-2], point):
+            hull.pop()
+        hull.append(point)
+    last_rows, last_seconds = hull[-1]
+    slope = _slope(hull[-2], hull[-1]) if len(hull) > 1 else last_seconds / last_rows
+    hull.append((counts[-1] + last_rows, last_seconds + counts[-1] * slope))
+    return np.interp(counts, [rows for rows, _ in hull], [seconds for _, seconds in hull]).tolist()
+
+
+def _slope(first: tuple[int, float], second: tuple[int, float]) -> float:
+    return (second[1] - first[1]) / (second[0] - first[0])

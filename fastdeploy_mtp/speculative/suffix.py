@@ -1,0 +1,138 @@
+"""Drafts what followed the longest earlier occurrence of the text's end.
+
+Token ids are held as the characters of a string, whose search runs at C speed.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fastdeploy_mtp.config import SpeculativeConfig
+from fastdeploy_mtp.speculative.acceptance import AcceptanceModel
+from fastdeploy_mtp.speculative.budget import Budget
+from fastdeploy_mtp.speculative.tree import Subject, Tree
+
+# Earlier outputs are indexed by runs of this many tokens, and each run keeps its newest places.
+_KEY_TOKENS, _PLACES_PER_KEY = 3, 4
+
+
+class Match(NamedTuple):
+    length: int
+    following: str
+
+
+def _as_text(token_ids: Sequence[int]) -> str:
+    return "".join(map(chr, token_ids))
+
+
+def _match_length(text: str, source: str, end: int, known: int, most: int) -> int:
+    """How far `text` and `source[:end]` end alike, given that `known` tokens do."""
+    most = min(most, end, len(text))
+    while known < most and source[end - known - 1] == text[-known - 1]:
+        known += 1
+    return known
+
+
+def find_in_itself(text: str, shortest: int, longest: int, count: int) -> Match | None:
+    """The newest of the longest matches. Each search starts where the last one stopped."""
+    length, end, before = shortest - 1, 0, len(text) - 1
+    while length < min(longest, before):
+        start = text.rfind(text[-length - 1 :], 0, before)
+        if start < 0:
+            break
+        end = start + length + 1
+        length, before = _match_length(text, text, end, length + 1, longest), end - 1
+    if not end:
+        return None
+    following = text[end : end + count]
+    # A match that runs into the text's end is a cycle.
+    return Match(length, (following * -(-count // len(following)))[:count])
+
+
+class OutputCache:
+    """The newest outputs, up to a number of tokens. A search sees only those with its own salt."""
+
+    def __init__(self, max_tokens: int) -> None:
+        self.num_tokens = 0
+        self._max_tokens = max_tokens
+        self._outputs: deque[tuple[bytes, str]] = deque()
+        self._places: dict[tuple[bytes, str], list[tuple[str, int]]] = {}
+
+    def add(self, salt: bytes, output: str) -> None:
+        output = output[: self._max_tokens]
+        if len(output) <= _KEY_TOKENS:
+            return
+        while self.num_tokens + len(output) > self._max_tokens:
+            self._drop_oldest()
+        self._outputs.append((salt, output))
+        self.num_tokens += len(output)
+        for end in range(_KEY_TOKENS, len(output)):
+            places = self._places.setdefault((salt, output[end - _KEY_TOKENS : end]), [])
+            places[:] = [(output, end), *places[: _PLACES_PER_KEY - 1]]
+
+    def find(self, salt: bytes, text: str, shortest: int, longest: int, count: int) -> Match | None:
+        best = None
+        for output, end in self._places.get((salt, text[-_KEY_TOKENS:]), ()):
+            length = min(longest, _match_length(text, output, end, _KEY_TOKENS, longest))
+            if length >= (best.length + 1 if best else shortest):
+                best = Match(length, output[end : end + count])
+        return best
+
+    def clear(self) -> None:
+        self._outputs.clear()
+        self._places.clear()
+        self.num_tokens = 0
+
+    def _drop_oldest(self) -> None:
+        salt, output = self._outputs.popleft()
+        self.num_tokens -= len(output)
+        for end in range(_KEY_TOKENS, len(output)):
+            key = salt, output[end - _KEY_TOKENS : end]
+            if kept := [place for place in self._places.get(key, ()) if place[0] is not output]:
+                self._places[key] = kept
+            else:
+                self._places.pop(key, None)
+
+
+class SuffixProposer:
+    def __init__(self, config: SpeculativeConfig) -> None:
+        self._sizes = config.min_ngram_size, config.max_ngram_size
+        self._texts: dict[Subject, str] = {}
+        tokens = config.suffix_cache_tokens
+        self._cache = OutputCache(tokens) if tokens else None
+
+    def propose(self, trees: Sequence[Tree], budget: Budget, model: AcceptanceModel) -> None:
+        if budget.floor >= 1:
+            return
+        for tree in trees:
+            subject = tree.subject
+            text = self._texts.get(subject, "")
+            text = self._texts[subject] = text + _as_text(subject.token_ids[len(text) :])
+            matches = [find_in_itself(text, *self._sizes, tree.max_nodes)]
+            if self._cache:
+                salt = subject.request.salt_digest
+                matches.append(self._cache.find(salt, text, *self._sizes, tree.max_nodes))
+            for match in filter(None, matches):
+                parent = tree.root
+                for length, character in enumerate(match.following, match.length):
+                    node = tree.child(parent, ord(character))
+                    node.match = max(node.match, length)
+                    model.rate(tree, parent)
+                    if node.chance < budget.floor:
+                        break
+                    parent = node
+
+    def release(self, subject: Subject) -> None:
+        self._texts.pop(subject, None)
+        request = subject.request
+        if self._cache and request.sampling.speculative:
+            output = subject.token_ids[len(request.prompt_token_ids) :]
+            # A step may have gone on past the end.
+            stops = (
+                at + 1 for at, each in enumerate(output) if each in request.sampling.stop_token_ids
+            )
+            self._cache.add(request.salt_digest, _as_text(output[: next(stops, None)]))
+
+    def reset_caches(self) -> None:
+        if self._cache:
+            self._cache.clear()

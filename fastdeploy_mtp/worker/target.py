@@ -1,0 +1,94 @@
+"""The target's part of a step: one pass over all rows, sampling, and keeping what was accepted."""
+
+from collections.abc import Sequence
+
+from fastdeploy_mtp.backend import REJECTED, Backend, KVCache, Samples
+from fastdeploy_mtp.ipc.messages import TokenLogprobs
+from fastdeploy_mtp.models.layers import Limits
+from fastdeploy_mtp.models.llama import Llama
+from fastdeploy_mtp.models.rows import Visibility, make_rows
+from fastdeploy_mtp.sampling_params import MAX_LOGPROBS
+from fastdeploy_mtp.worker.batch import Batch
+
+
+class Target:
+    def __init__(
+        self,
+        backend: Backend,
+        model: Llama,
+        limits: Limits,
+        caches: Sequence[KVCache],
+        reject_drafts: bool = False,
+    ) -> None:
+        self.model = model
+        self.caches = caches
+        self.rows = rows = make_rows(backend, limits)
+        self.next_tokens = backend.buffer((limits.rows,), "int32")
+        self._backend = backend
+        self._reject_drafts = reject_drafts
+        self._visibility = Visibility(backend, rows, limits)
+        self._num_sampled, self._num_moves = (backend.buffer((1,), "int32") for _ in range(2))
+        self._sampled_rows, self._sources, self._destinations = (
+            backend.buffer((limits.sampled_rows,), "int32") for _ in range(3)
+        )
+        shape = (limits.sampled_rows, 1 + MAX_LOGPROBS)
+        self._samples = Samples(backend.buffer(shape, "int32"), backend.buffer(shape, "float32"))
+
+        def forward() -> None:
+            model.forward(rows, caches)
+            model.compute_logits(self._num_sampled, self._sampled_rows)
+
+        def move() -> None:
+            for cache in caches:
+                backend.move_kv(self._num_moves, cache, self._sources, self._destinations)
+
+        self._forward, self._move = backend.record(forward), backend.record(move)
+
+    def run(self, batch: Batch) -> list[int]:
+        """Returns each row's next token, or REJECTED."""
+        rows = self.rows
+        rows.count.write([len(batch.token_ids)])
+        rows.token_ids.write(batch.token_ids)
+        rows.positions.write(batch.positions)
+        rows.slots.write(batch.slots)
+        rows.parents.write(batch.parents)
+        rows.table_of_row.write(batch.table_of_row)
+        self._visibility.update(batch.spans)
+        self.next_tokens.write(batch.next_tokens)
+        self._num_sampled.write([len(batch.sampled_rows)])
+        self._sampled_rows.write(batch.sampled_rows)
+
+        self._forward()
+        if batch.sampled_rows:
+            self._backend.sample(self.model.logits, batch.sample_specs, self._samples)
+            self._backend.verify_drafts(
+                self._num_sampled, self._sampled_rows, self._samples, rows, self.next_tokens
+            )
+        next_tokens = self.next_tokens.read(len(batch.token_ids)).tolist()
+        if self._reject_drafts:
+            pairs = zip(next_tokens, batch.parents, strict=True)
+            next_tokens = [token if parent < 0 else REJECTED for token, parent in pairs]
+            self.next_tokens.write(next_tokens)
+        return next_tokens
+
+    def compact(self, batch: Batch, moves: Sequence[tuple[int, int]]) -> None:
+        """Gives each accepted row the slot of the row paired with it, and moves its KV there."""
+        slots = list(batch.slots)
+        for row, replaced in moves:
+            slots[row] = batch.slots[replaced]
+        self._num_moves.write([len(moves)])
+        self._sources.write([batch.slots[row] for row, _ in moves])
+        self._destinations.write([slots[row] for row, _ in moves])
+        self._move()
+        self.rows.slots.write(slots)  # The head catches up into these.
+
+    def logprobs(self, samples: Sequence[int], num_top: int) -> list[TokenLogprobs]:
+        width = 1 + min(num_top, self.model.config.vocab_size)
+        token_ids, logprobs = (
+            buffer.read(samples[-1] + 1)[list(samples), :width].tolist()
+            for buffer in (self._samples.token_ids, self._samples.logprobs)
+        )
+        return [
+            TokenLogprobs(ids[0], values[0], list(zip(ids[1:], values[1:], strict=True)))
+            for ids, values in zip(token_ids, logprobs, strict=True)
+        ]
