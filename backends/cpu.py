@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import math
 import mmap
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -286,13 +287,14 @@ class CpuBackend:
         token_of_column: Buffer | None,
     ) -> None:
         num_edits = sum(len(spec.edits.columns) for spec in specs if spec.edits)
+        needed = len(specs), num_edits, sum(len(spec.allowed) for spec in specs if spec.allowed)
         inputs = self._sampler
-        if len(specs) > inputs.max_rows or num_edits > inputs.max_edits:
-            rows, edits = max(inputs.max_rows, 2 * len(specs)), max(inputs.max_edits, 2 * num_edits)
-            inputs = self._sampler = _SamplerInputs(self, rows, edits)
+        if any(map(operator.gt, needed, inputs.sizes)):
+            sizes = (max(size, 2 * each) for size, each in zip(inputs.sizes, needed, strict=True))
+            inputs = self._sampler = _SamplerInputs(self, *sizes)
         inputs.load(specs)
         buffers = [out.token_ids, out.logprobs, inputs.count, logits, token_of_column]
-        recipes = [inputs.floats, inputs.ints, inputs.edit_columns, inputs.edits]
+        recipes = [inputs.floats, inputs.ints, inputs.edit_columns, inputs.edits, inputs.masks]
         self._run_often("fdmtp_sample", buffers + recipes)
 
     def verify_drafts(
@@ -305,16 +307,17 @@ class CpuBackend:
 class _SamplerInputs:
     """The records of custom_ops/cpu/sampler.h."""
 
-    def __init__(self, backend: CpuBackend, rows: int, edits: int) -> None:
-        self.max_rows, self.max_edits = rows, edits
+    def __init__(self, backend: CpuBackend, rows: int, edits: int, mask_bytes: int = 1) -> None:
+        self.sizes = rows, edits, mask_bytes
         self.count = backend.buffer((1,), "int32")
         self.floats = backend.buffer((rows, 3), "float32")
-        self.ints = backend.buffer((rows, 5), "int64")
+        self.ints = backend.buffer((rows, 6), "int64")
         self.edit_columns = backend.buffer((edits,), "int32")
         self.edits = backend.buffer((edits, 2), "float32")
+        self.masks = backend.buffer((mask_bytes,), "uint8")
 
     def load(self, specs: Sequence[SampleSpec]) -> None:
-        ints, end = [], 0
+        ints, end, mask_end = [], 0, 0
         for spec in specs:
             first = end
             if spec.edits:
@@ -322,7 +325,11 @@ class _SamplerInputs:
                 self.edit_columns.array[first:end] = spec.edits.columns
                 self.edits.array[first:end, 0] = spec.edits.repetition_penalties
                 self.edits.array[first:end, 1] = spec.edits.biases
-            ints.append((spec.noise_key, spec.top_k, spec.num_logprobs, first, end))
+            mask_start = -1
+            if spec.allowed:
+                mask_start, mask_end = mask_end, mask_end + len(spec.allowed)
+                self.masks.array[mask_start:mask_end] = np.frombuffer(spec.allowed, np.uint8)
+            ints.append((spec.noise_key, spec.top_k, spec.num_logprobs, first, end, mask_start))
         self.count.write([len(specs)])
         self.floats.write([(spec.temperature, spec.top_p, spec.min_p) for spec in specs])
         self.ints.write(ints)

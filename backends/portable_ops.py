@@ -107,6 +107,10 @@ def noisy_scores(logits: paddle.Tensor, token_ids: np.ndarray, spec: SampleSpec)
         scores = logits.scatter(
             columns, paddle.where(old > 0, old / penalties, old * penalties) + biases
         )
+    if spec.allowed:
+        bits = np.unpackbits(np.frombuffer(spec.allowed, np.uint8), bitorder="little")
+        is_allowed = paddle.to_tensor(bits[token_ids].astype(bool))
+        scores = paddle.where(is_allowed, scores, paddle.full_like(scores, -np.inf))
     if spec.temperature:
         scores = (scores - scores.max()) / spec.temperature
         noisy = scores + paddle.to_tensor(gumbel_noise(spec.noise_key, token_ids))

@@ -9,30 +9,35 @@ if TYPE_CHECKING:
     from fastdeploy_mtp.entrypoints.llm import LLM
     from fastdeploy_mtp.errors import EngineError, InputError
     from fastdeploy_mtp.ipc.messages import TokenLogprobs
-    from fastdeploy_mtp.sampling_params import SamplingParams
+    from fastdeploy_mtp.sampling_params import GuidedDecodingParams, SamplingParams
+    from fastdeploy_mtp.text.tool_calls import ToolCall
 
 __all__ = [
     "LLM",
     "CompletionOutput",
     "EngineError",
+    "GuidedDecodingParams",
     "InputError",
     "KvCacheStats",
     "RequestMetrics",
     "RequestOutput",
     "SamplingParams",
     "TokenLogprobs",
+    "ToolCall",
 ]
 # Imported on first use, so that the engine and the worker do not load the front end.
 _MODULES = {
     "LLM": "entrypoints.llm",
     "CompletionOutput": "client.outputs",
     "EngineError": "errors",
+    "GuidedDecodingParams": "sampling_params",
     "InputError": "errors",
     "KvCacheStats": "client.kv_stats",
     "RequestMetrics": "client.outputs",
     "RequestOutput": "client.outputs",
     "SamplingParams": "sampling_params",
     "TokenLogprobs": "ipc.messages",
+    "ToolCall": "text.tool_calls",
 }
 
 

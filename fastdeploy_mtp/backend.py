@@ -108,6 +108,7 @@ class SampleSpec(NamedTuple):
     noise_key: int = 0  # below 2**63
     num_logprobs: int = -1  # 0 gives only the sampled token's; -1 gives none
     edits: LogitEdits | None = None
+    allowed: bytes | None = None  # a bit for each token id, lowest first
 
 
 @dataclass(frozen=True)

@@ -21,16 +21,19 @@ def option(default: Any, description: str) -> Any:
     return field(default=default, metadata={"help": description})
 
 
-def refuse_unknown(kind: str, given: Iterable[str], known: list[str]) -> None:
+def refuse_unknown(kind: str, given: Iterable[str], known: list[str], advice: str = "") -> None:
     for name in given:
         if name not in known:
-            close = difflib.get_close_matches(name, known, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"Known: {', '.join(known)}."
-            raise InputError(f"{kind} {name!r} is not supported. {hint}")
+            close = difflib.get_close_matches(str(name)[:200], known, n=1)
+            advice = advice or f"Known: {', '.join(known)}."
+            hint = f"Did you mean {close[0]!r}?" if close else advice
+            raise InputError(f"{kind} {name!r:.200} is not supported. {hint}")
 
 
 _SUFFIX_METHODS = ("suffix", "ngram", "ngram_match")
 _OFF_METHODS = ("none", "naive")
+# Other engines name the <think> form after the models that use it.
+_REASONING_PARSERS = ["auto", "none", "think", "qwen3", "deepseek", "deepseek_r1", "glm45"]
 
 
 @dataclass(frozen=True)
@@ -123,6 +126,11 @@ class EngineConfig:
     )
     num_gpu_blocks_override: int | None = option(None, "the KV pool's size in blocks")
     enable_prefix_caching: bool = option(True, "reuse the KV of prompts that begin alike")
+    chat_template: str | None = option(None, "a Jinja file or text (default: the model's)")
+    tool_call_parser: str = option("auto", "how the model calls tools: hermes, smollm2 or auto")
+    reasoning_parser: str | None = option(
+        None, "think splits off <think> text; also auto or none (default: auto in the server)"
+    )
 
     def __post_init__(self) -> None:
         if not self.model.strip():
@@ -146,6 +154,9 @@ class EngineConfig:
             refuse_unknown(
                 "kv_cache_quant_type", [self.kv_cache_quant_type], [*KV_QUANT_TYPES, "none"]
             )
+        refuse_unknown("tool_call_parser", [self.tool_call_parser], ["auto", "hermes", "smollm2"])
+        if self.reasoning_parser is not None:
+            refuse_unknown("reasoning_parser", [self.reasoning_parser], _REASONING_PARSERS)
         if self.kv_cache_scales == "":
             raise InputError("kv_cache_scales is empty; give a file or a folder")
         if self.kv_cache_scales and self.kv_cache_quant_type == "none":

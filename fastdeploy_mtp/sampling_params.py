@@ -12,7 +12,28 @@ MAX_LOGPROBS = 20
 MAX_CHOICES = 128
 # Every token is checked against them, on a thread that other requests share.
 MAX_STOP_STRINGS, MAX_STOP_LENGTH = 64, 256
+MAX_BAD_WORDS = 1024
 _INT32_MAX = 2**31 - 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class GuidedDecodingParams:
+    """The form that the output must take. Exactly one is given."""
+
+    json: str | Mapping[str, Any] | type | None = None  # a JSON schema, or a pydantic model
+    json_object: bool = False
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None  # Lark or GBNF
+
+    def __post_init__(self) -> None:
+        given = [name for name, value in vars(self).items() if value not in (None, False)]
+        if len(given) != 1:
+            raise InputError(f"guided decoding takes one of {', '.join(vars(self))}, not {given}")
+        if self.choice is not None and not (self.choice and _are_strings(self.choice)):
+            raise InputError("a guided choice must be a non-empty list of strings")
+        if not isinstance(self.regex, str | None) or not isinstance(self.grammar, str | None):
+            raise InputError("a guided regex or grammar must be a string")
 
 
 @dataclass(kw_only=True)
@@ -36,15 +57,23 @@ class SamplingParams:
     ignore_eos: bool = False
     logprobs: int | None = None
     speculative: bool = True
+    prompt_logprobs: int | None = None
+    include_stop_str_in_output: bool = False
+    bad_words: Sequence[str] | None = None
+    bad_words_token_ids: Sequence[int] | None = None
+    guided_decoding: GuidedDecodingParams | None = None
+    reasoning_max_tokens: int | None = None
 
     def __post_init__(self) -> None:
         for name, (kind, least, most) in _RANGES.items():
             value = getattr(self, name)
             if value is not None or name in ("n", "min_tokens"):
                 check_number(name, value, kind, least, most)
+        if self.max_tokens == 0 and self.prompt_logprobs is None:
+            raise InputError("max_tokens must be at least 1, unless the prompt is only scored")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InputError(f"min_tokens {self.min_tokens} is above max_tokens {self.max_tokens}")
-        for name in ("ignore_eos", "speculative"):
+        for name in ("ignore_eos", "speculative", "include_stop_str_in_output"):
             if not isinstance(value := getattr(self, name), bool):
                 raise InputError(f"{name} must be True or False, not {value!r}")
         if not isinstance(self.stop, Sequence | None) or not all(
@@ -58,6 +87,13 @@ class SamplingParams:
             )
         if not isinstance(self.stop_token_ids, Sequence | None):
             raise InputError("stop_token_ids must be a list of token ids")
+        words = self.bad_words or ()
+        if not _are_strings(words) or not all(0 < len(w.strip()) <= MAX_STOP_LENGTH for w in words):
+            raise InputError(f"bad_words must list strings of 1 to {MAX_STOP_LENGTH} characters")
+        if len(words) > MAX_BAD_WORDS:
+            raise InputError(f"bad_words takes up to {MAX_BAD_WORDS} words")
+        if not isinstance(self.guided_decoding, GuidedDecodingParams | None):
+            raise InputError("guided_decoding must be a GuidedDecodingParams")
         if not isinstance(self.logit_bias, Mapping | None):
             raise InputError("logit_bias must map token ids to numbers")
         for bias in (self.logit_bias or {}).values():
@@ -78,10 +114,16 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "frequency_penalty": (Real, -2, 2),
     "repetition_penalty": (Real, 1e-6, 1e6),
     "seed": (Integral, -math.inf, math.inf),
-    "max_tokens": (Integral, 1, _INT32_MAX),
+    "max_tokens": (Integral, 0, _INT32_MAX),
     "min_tokens": (Integral, 0, _INT32_MAX),
     "logprobs": (Integral, 0, MAX_LOGPROBS),
+    "prompt_logprobs": (Integral, 0, MAX_LOGPROBS),
+    "reasoning_max_tokens": (Integral, 0, _INT32_MAX),
 }
+
+
+def _are_strings(values: object) -> bool:
+    return isinstance(values, list | tuple) and all(isinstance(each, str) for each in values)
 
 
 def check_number(name: str, value: Any, kind: type, least: float, most: float) -> None:

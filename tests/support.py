@@ -1,11 +1,13 @@
 """Helpers that several test files share."""
 
+import contextlib
 import subprocess
 import sys
 import time
 from collections import defaultdict
 
 import numpy as np
+import psutil
 
 from fastdeploy_mtp import SamplingParams
 from fastdeploy_mtp.calibration.fitting import Recipe
@@ -52,6 +54,12 @@ def wait_until(condition, seconds=10):
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
+
+
+def is_gone(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
 
 
 def write_random_head(folder, model_folder):

@@ -39,6 +39,8 @@ def random_request(rng, request_id, stems):
         min_tokens=rng.randint(0, max_tokens),
         stop_token_ids=frozenset(rng.sample(range(5), rng.randint(0, 1))),
         num_logprobs=2,
+        num_prompt_logprobs=1 if request_id % 5 == 0 else None,
+        banned=[[0, 0, 0], [1, 2], [3]] if request_id % 4 == 0 else [],
     )
     return Request(request_id, prompt, sampling, offsets)
 
@@ -86,6 +88,8 @@ def test_random_traffic_on_a_tight_pool(tiny_model, tiny_head, tiny_scales, devi
         count = len(busy.tokens(request_id)) if request_id in aborted else None
         assert busy.tokens(request_id) == solo.tokens(request_id)[:count]
         assert busy.logprobs(request_id) == solo.logprobs(request_id)[:count]
+        for first in busy.deltas[request_id][:1]:
+            assert first.prompt_logprobs == solo.deltas[request_id][0].prompt_logprobs
     final = busy.scheduler.stats()
     assert final.used_blocks == 0
     # Otherwise the run proves nothing.

@@ -1,6 +1,5 @@
 """Lifetimes, limits of the host, and the guards around the build."""
 
-import contextlib
 import gc
 import os
 import subprocess
@@ -13,7 +12,7 @@ import psutil
 import pytest
 
 from fastdeploy_mtp import LLM, EngineError, SamplingParams, host, native
-from tests.support import run, wait_until
+from tests.support import is_gone, run, wait_until
 from tests.tiny import SMOLLM2
 
 
@@ -28,12 +27,6 @@ def private_tmp(monkeypatch):
 def processes_of(llm):
     engine = psutil.Process(llm._engine.connection._engine.process.pid)
     return [engine, *engine.children()]
-
-
-def is_gone(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def test_two_engines_run_together_and_leave_nothing(tiny_model, private_tmp):

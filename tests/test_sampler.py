@@ -131,3 +131,18 @@ def test_edits_count_the_prompt_the_output_and_the_drafts():
     assert edits([3, 5]) == {**settled, 3: (2, -1), 5: (2, -0.75)}
     assert edits([3]) == {**settled, 3: (2, -1), 9: (1, -np.inf)}
     assert edits([]) == {**settled, 3: (2, -0.75), 9: (1, -np.inf)}
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_a_mask_acts_as_minus_infinity_for_the_target_and_the_head(backend, temperature):
+    rng = np.random.default_rng(1)
+    token_ids = np.sort(rng.choice(200, 45, replace=False)).astype(np.int32)
+    for columns in (None, token_ids):
+        masks = rng.random((20, 200)) < 0.3
+        packed = [np.packbits(mask, bitorder="little").tobytes() for mask in masks]
+        specs = [SampleSpec(temperature, top_k=5, noise_key=key) for key in range(20)]
+        masked = [spec._replace(allowed=each) for spec, each in zip(specs, packed, strict=True)]
+        tokens = sample(backend, LOGITS, masked, columns)[0][:, 0].copy()
+        for spec, mask, token in zip(specs, masks, tokens, strict=True):
+            logits = np.where(mask[:45] if columns is None else mask[columns], LOGITS, -np.inf)
+            assert token == sample(backend, logits, [spec], columns)[0][0, 0]

@@ -1,20 +1,16 @@
 """`fastdeploy-mtp serve`, through the openai client."""
 
-import contextlib
 import json
-import re
-import signal
-import subprocess
+from typing import Literal
 
 import httpx
 import openai
-import psutil
+import pydantic
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
-from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support import COMMAND, CYCLE, fixed_drafts, run, wait_until
-from tests.tiny import SMOLLM2
+from tests.serving import read_metrics, serving
+from tests.support import CYCLE, fixed_drafts, run
 
 HI = [{"role": "user", "content": "Name three colours."}]
 ENDLESS = {
@@ -23,18 +19,6 @@ ENDLESS = {
     "temperature": 0,
     "extra_body": {"ignore_eos": True},
 }
-
-
-@contextlib.contextmanager
-def serving(*flags):
-    command = [*COMMAND, "serve", "--model", SMOLLM2, "--port", "0", "--served-model-name", "m"]
-    with subprocess.Popen([*command, *flags], stderr=subprocess.PIPE, text=True) as process:
-        try:
-            url = next(m[0] for line in process.stderr if (m := re.search(r"http://127\S+", line)))
-            with openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client:
-                yield client, url, process
-        finally:
-            process.terminate()
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +57,7 @@ def complete(client, **request):
 
 def chat(client, **request):
     def text_of(choice):
-        return (choice.delta if hasattr(choice, "delta") else choice.message).content
+        return (choice.delta if hasattr(choice, "delta") else choice.message).content or ""
 
     return both_ways(client.chat.completions.create, text_of, **{"messages": HI, **request})
 
@@ -81,6 +65,8 @@ def chat(client, **request):
 def test_health_and_models(server, client):
     assert httpx.get(f"{server[1]}/health").status_code == 200
     assert [model.id for model in client.models.list()] == ["m"]
+    assert client.models.retrieve("m").max_model_len == 8192
+    assert client.completions.create(model="default", prompt="a", max_tokens=1).model == "m"
     with pytest.raises(openai.NotFoundError, match="other"):
         client.completions.create(model="other", prompt="a")
 
@@ -88,12 +74,11 @@ def test_health_and_models(server, client):
 def test_metrics_show_the_clip_rate():
     with serving("--kv-cache-quant-type", "int8") as (client, url, _):
         client.completions.create(model="m", prompt=CYCLE, max_tokens=4)
-        families = text_string_to_metric_families(httpx.get(f"{url}/metrics").text)
-    values = {sample.name: sample.value for family in families for sample in family.samples}
-    written = values["fastdeploy:kv_cache_values_total"]
+        values = read_metrics(url)
+    written = values["kv_cache_values_total"]
     assert written >= 23 * 30 * 2 * 3 * 64
-    clipped = values["fastdeploy:kv_cache_clipped_values_total"]
-    assert values["fastdeploy:kv_cache_clip_rate"] == pytest.approx(clipped / written)
+    clipped = values["kv_cache_clipped_values_total"]
+    assert values["kv_cache_clip_rate"] == pytest.approx(clipped / written)
 
 
 def test_chat_fits_the_clients_types(client):
@@ -159,7 +144,17 @@ def test_nulls_are_absent_and_max_completion_tokens_wins(client):
     "body,named",
     [
         ({"tools": [{"type": "function"}]}, "tools"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"response_format": {"type": "xml"}}, "response_format"),
+        ({"response_format": {"type": "json_schema"}}, "json_schema"),
+        ({"guided_regex": "a", "guided_choice": ["a"]}, "only one"),
+        ({"guided_json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
+        ({"reasoning_max_tokens": 5}, "<think>"),
+        ({"chat_template": "{{ 1 }}"}, "chat_template"),
+        ({"n": 129}, "n must be"),
+        ({"stop": ["a"] * 65}, "stop takes"),
+        ({"max_tokens": 0}, "max_tokens"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": "hot"}, "temperature"),
         ({"top_logprobs": 2}, "top_logprobs"),
@@ -192,24 +187,108 @@ def test_a_client_that_leaves_gives_up_its_seat(client):
     assert client.completions.create(model="m", prompt="a", max_tokens=1, timeout=10).choices
 
 
-def test_a_dead_worker_ends_streams_with_an_error_and_fails_health():
-    with serving() as (client, url, process):
-        stream = client.completions.create(model="m", **ENDLESS, stream=True)
-        next(stream)
-        psutil.Process(process.pid).children(recursive=True)[-1].kill()
-        with pytest.raises(openai.APIError, match="worker process was killed"):
-            list(stream)
-        assert httpx.get(f"{url}/health").status_code == 503
+@pytest.mark.parametrize("max_tokens", [0, 1])
+def test_echo_scores_the_prompt_even_after_a_prefix_hit(client, plain, max_tokens):
+    text = "The quick brown fox jumps over the lazy dog. " * 8
+    token_ids = run(plain, text, max_tokens=1).prompt_token_ids
+    options = {"echo": True, "logprobs": 1, "max_tokens": max_tokens}
+    client.completions.create(model="m", prompt=text, max_tokens=1)
+    by_text = complete(client, prompt=text, **options)
+    by_ids, short = complete(client, prompt=[token_ids, token_ids[:1]], **options).choices
+    scored = by_ids.logprobs
+    assert by_text.choices[0] == by_ids and by_text.usage.completion_tokens == max_tokens
+    assert by_ids.text == "".join(scored.tokens) and by_ids.text.startswith(text)
+    assert len(scored.tokens) == len(token_ids) + max_tokens
+    assert scored.text_offset[:3] == [0, 3, 9]
+    assert (
+        scored.token_logprobs[0]
+        is scored.top_logprobs[0]
+        is short.logprobs.token_logprobs[0]
+        is None
+    )
+    for count in (1, 40):
+        [after] = run(
+            plain, token_ids[:count], max_tokens=1, logprobs=1, logit_bias={token_ids[count]: 100}
+        ).outputs.logprobs
+        assert scored.token_logprobs[count] == after.logprob
+        assert max(scored.top_logprobs[count].values()) == after.top[0][1]
 
 
-def test_ctrl_c_with_a_stream_open_exits_after_a_bounded_drain():
-    with serving() as (client, _, process):
-        children = psutil.Process(process.pid).children(recursive=True)
-        with client.completions.create(model="m", **ENDLESS, stream=True) as stream:
-            next(stream)
-            process.send_signal(signal.SIGINT)
-            with pytest.raises(openai.APIError, match="engine was closed"):
-                list(stream)
-        process.wait(20)
-        assert "Traceback" not in process.stderr.read()
-        wait_until(lambda: not any(child.is_running() for child in children))
+def test_fastdeploys_fields(server, client):
+    def post(path, **body):
+        return httpx.post(server[1] + path, json=body).json()
+
+    extra = {"return_token_ids": True, "request_id": "abc"}
+    reply = chat(client, max_tokens=3, extra_body=extra)
+    message = reply.choices[0].message
+    assert reply.id == "chatcmpl-abc"
+    assert message.prompt_token_ids == post("/tokenize", messages=HI)["tokens"]
+    assert post("/detokenize", tokens=message.completion_token_ids)["prompt"] == message.content
+    rendered = post("/detokenize", tokens=message.prompt_token_ids)["prompt"]
+    assert post("/tokenize", prompt=rendered)["tokens"] == message.prompt_token_ids
+    raw = [{"role": "user", "content": rendered}]
+    for given in ({"disable_chat_template": True}, {"prompt_token_ids": message.prompt_token_ids}):
+        same = chat(client, messages=raw, max_tokens=3, extra_body=given)
+        assert same.choices[0].message.content == message.content
+
+    def cycle(stop=None, **extra):
+        return (
+            complete(client, prompt=CYCLE, max_tokens=8, stop=stop, extra_body=extra)
+            .choices[0]
+            .text
+        )
+
+    assert cycle("ur five s", include_stop_str_in_output=True) == " three four five s"
+    assert "five" not in cycle(bad_words=["five"]) == cycle(bad_words_token_ids=[2531])
+    phrase = cycle(bad_words=["four five six"])
+    assert phrase.startswith(" three four five") and "four five six" not in phrase
+
+
+def test_metrics_count_what_usage_reports(server, client):
+    before = read_metrics(server[1])
+    usage = client.completions.create(model="m", prompt=CYCLE, temperature=0).usage
+    after = read_metrics(server[1])
+    grown = {name: after[name] - before[name] for name in after}
+    drafts = usage.completion_tokens_details
+    accepted = drafts.accepted_prediction_tokens
+    assert grown["prompt_tokens_total"] == usage.prompt_tokens
+    assert grown["generation_tokens_total"] == usage.completion_tokens
+    assert grown["spec_decode_num_accepted_tokens_total"] == accepted > 0
+    assert (
+        grown["spec_decode_num_draft_tokens_total"] == accepted + drafts.rejected_prediction_tokens
+    )
+    assert grown["request_success_total"] == grown["time_to_first_token_seconds_count"] == 1
+    parts = (grown[f"request_{part}_time_seconds_sum"] for part in ("queue", "prefill", "decode"))
+    assert sum(parts) == pytest.approx(grown["e2e_request_latency_seconds_sum"])
+    assert 0 < after["spec_decode_draft_single_head_acceptance_rate_0"] <= 1
+
+
+class Person(pydantic.BaseModel):
+    name: str = pydantic.Field(max_length=20)
+    age: int = pydantic.Field(ge=0, le=120)
+    mood: Literal["cheerful", "grumpy"]
+
+
+def test_the_client_parses_structured_output(client):
+    ask = [{"role": "user", "content": "Invent a person, as JSON."}]
+    reply = client.chat.completions.parse(model="m", messages=ask, response_format=Person, seed=1)
+    assert isinstance(reply.choices[0].message.parsed, Person)
+    assert reply.usage.completion_tokens_details.accepted_prediction_tokens >= 8
+
+
+def test_tool_calls_stream_and_go_back_into_the_chat(client):
+    tools = [openai.pydantic_function_tool(Person, name="greet")]
+    request = {"model": "m", "messages": HI, "tools": tools, "temperature": 0}
+    named = {"type": "function", "function": {"name": "greet"}}
+    reply = client.chat.completions.create(**request, tool_choice=named)
+    [choice] = ChatCompletion.model_validate(reply.to_dict()).choices
+    [call] = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+    Person.model_validate_json(call.function.arguments)
+    with client.chat.completions.stream(**request, tool_choice=named) as stream:
+        [streamed] = stream.get_final_completion().choices[0].message.tool_calls
+    assert streamed.function.arguments == call.function.arguments and streamed.id != call.id
+
+    result = {"role": "tool", "tool_call_id": call.id, "content": "Greeted."}
+    request["messages"] = [*HI, choice.message, result]
+    assert client.chat.completions.create(**request, max_tokens=2).usage.completion_tokens == 2

@@ -99,17 +99,31 @@ def make_weights(config, seed=0):
     return {name: value.astype(ml_dtypes.bfloat16) for name, value in weights.items()}
 
 
-def write_model(folder, family="llama", seed=0):
+THINKER_TEMPLATE = (
+    "{% if tools %}<s>system\n{{ tools | tojson }}</s>\n{% endif %}"
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}{% for c in m.tool_calls %}"
+    '<tool_call>\n{"name": "{{ c.function.name }}", "arguments": '
+    "{{ c.function.arguments | tojson }}}\n</tool_call>{% endfor %}</s>\n{% endfor %}"
+    "<s>assistant\n{% if begin_thought %}<think>\n{% endif %}"
+)
+THINK, END_THINK, CALL, END_CALL = range(252, 256)
+
+
+def write_model(folder, family="llama", seed=0, thinker=False):
+    """A thinker has Qwen3's tags as tokens, in place of four bytes that UTF-8 never uses."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(CONFIGS[family]))
     save_file(make_weights(CONFIGS[family], seed), folder / "model.safetensors", {"format": "pt"})
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    alphabet = [piece for piece in alphabet if not (thinker and piece in "øùúû")]
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"] * thinker)
     tokenizer.add_special_tokens(["<pad>", "<s>", "</s>"])
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    template = THINKER_TEMPLATE if thinker else TEMPLATE
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
     return folder
 
 

@@ -8,7 +8,7 @@ namespace {
 
 void Sample(Tensor& tokens, const Tensor& logprobs, const Tensor& count, const Tensor& logits,
             const OptionalTensor& token_of_column, const Tensor& floats, const Tensor& ints,
-            const Tensor& edit_columns, const Tensor& edits, int isa) {
+            const Tensor& edit_columns, const Tensor& edits, const Tensor& masks, int isa) {
   const Sampling args = {logits.data<float>(),
                          int(logits.shape()[1]),
                          token_of_column ? token_of_column->data<int32_t>() : nullptr,
@@ -16,6 +16,7 @@ void Sample(Tensor& tokens, const Tensor& logprobs, const Tensor& count, const T
                          reinterpret_cast<const SampleInts*>(ints.data<int64_t>()),
                          edit_columns.data<int32_t>(),
                          reinterpret_cast<const LogitEdit*>(edits.data<float>()),
+                         masks.data<uint8_t>(),
                          int(tokens.shape()[1]),
                          tokens.data<int32_t>(),
                          writable<float>(logprobs)};
@@ -52,7 +53,7 @@ void BuildMtpRows(Tensor& count, const Tensor& hidden_rows, const Tensor& token_
 }  // namespace fdmtp
 
 FDMTP_IN_PLACE_OP(fdmtp_sample, "logprobs", "count", "logits", paddle::Optional("token_of_column"),
-                  "floats", "ints", "edit_columns", "edits")
+                  "floats", "ints", "edit_columns", "edits", "masks")
     .Attrs({"isa: int"})
     .SetKernelFn(PD_KERNEL(fdmtp::Sample));
 

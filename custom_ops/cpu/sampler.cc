@@ -86,7 +86,7 @@ struct Row {
 };
 
 const float* apply_edits(const Sampling& args, const float* logits, SampleInts ints) {
-  if (ints.first_edit == ints.end_edit) return logits;
+  if (ints.first_edit == ints.end_edit && ints.first_mask_byte < 0) return logits;
   float* edited = logit_scratch.get<float>(args.columns);
   std::copy_n(logits, args.columns, edited);
   for (int64_t i = ints.first_edit; i < ints.end_edit; ++i) {
@@ -94,6 +94,12 @@ const float* apply_edits(const Sampling& args, const float* logits, SampleInts i
     const LogitEdit edit = args.edits[i];
     logit =
         (logit > 0 ? logit / edit.repetition_penalty : logit * edit.repetition_penalty) + edit.bias;
+  }
+  if (ints.first_mask_byte < 0) return edited;
+  const uint8_t* mask = args.masks + ints.first_mask_byte;
+  for (int column = 0; column < args.columns; ++column) {
+    const int token = args.token_of_column ? args.token_of_column[column] : column;
+    if (!(mask[token / 8] >> token % 8 & 1)) edited[column] = -INFINITY;
   }
   return edited;
 }

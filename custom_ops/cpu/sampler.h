@@ -17,6 +17,7 @@ struct SampleInts {
   int64_t num_logprobs;  // -1 skips logprobs altogether
   int64_t first_edit;
   int64_t end_edit;
+  int64_t first_mask_byte;  // -1 allows every token
 };
 
 struct LogitEdit {
@@ -32,6 +33,7 @@ struct Sampling {
   const SampleInts* ints;
   const int32_t* edit_columns;
   const LogitEdit* edits;
+  const uint8_t* masks;  // a bit for each token id
   // Per row, `result_width` entries: the sampled token and then the likeliest ones, or the
   // best drafts.
   int result_width;

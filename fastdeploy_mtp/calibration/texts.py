@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.text.chat_template import Message
+from fastdeploy_mtp.text.messages import Message
 from fastdeploy_mtp.training.self_chat import SelfChat
 from fastdeploy_mtp.worker.model_files import ModelFiles
 

@@ -1,18 +1,25 @@
-"""A front end's line to an engine process. It speaks token ids, and any thread may use it."""
+"""A front end's line to an engine process, which it restarts if told to. Any thread may use it."""
 
+import dataclasses
 import itertools
+import logging
+import math
 import queue
 import threading
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Iterable, Sequence
 
 from fastdeploy_mtp.client.kv_stats import ClipWatch
+from fastdeploy_mtp.client.open_requests import Listener, OpenRequests
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.errors import EngineError, InputError
 from fastdeploy_mtp.ipc.messages import (
     Abort,
+    Admission,
     Delta,
-    Deltas,
+    Failure,
     Inspect,
+    Progress,
     Ready,
     Request,
     Start,
@@ -21,82 +28,172 @@ from fastdeploy_mtp.ipc.messages import (
 )
 from fastdeploy_mtp.ipc.process import Child
 
-Listener = Callable[[Delta | EngineError], None]
-
 # The kernels bring their own threads; idle ones from these libraries would only spin against them.
 _SINGLE_THREADED = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+_TICK_SECONDS = 0.2
+
+logger = logging.getLogger("fastdeploy_mtp")
+
+
+@dataclasses.dataclass(frozen=True)
+class Recovery:
+    max_restarts: int = 0
+    step_timeout: float = math.inf
+    restart_timeout: float = math.inf
 
 
 class Connection:
-    def __init__(self, config: EngineConfig) -> None:
-        self._engine = Child(
-            "engine", "fastdeploy_mtp.engine", Ready | Deltas | Stats, _SINGLE_THREADED
-        )
+    def __init__(self, config: EngineConfig, recovery: Recovery) -> None:
+        self._engine = _launch(config)
         try:
-            self._engine.channel.send(Start(config))
             self.ready: Ready = self._engine.receive()
         except BaseException:
             self._engine.close()
             raise
-        self.failure: str | None = None
         self.request_ids = itertools.count()
-        self._listeners: dict[int, Listener] = {}
-        self._lock = threading.Lock()  # orders new listeners against a failure
+        self.stats = Stats()  # as of the last step
+        self.restarts = 0
+        # A new engine must fit what the old one had promised.
+        self._config = dataclasses.replace(config, num_gpu_blocks_override=self.ready.num_blocks)
+        self._recovery = recovery
+        self._failure: str | None = None  # It will never run again.
+        self._outage: str | None = None  # It is being restarted.
+        self._outage_deadline = math.inf
+        self._stepping: list[int] = []
+        self._requests = OpenRequests(1 + self.ready.max_drafts)
+        # Reentrant: collecting a dropped stream aborts it, and can happen anywhere.
+        self._lock = threading.RLock()
         self._clip_watch = ClipWatch()
         self._inspect_lock = threading.Lock()
-        self._stats: queue.SimpleQueue[Stats | None] = queue.SimpleQueue()
-        self._reader = threading.Thread(target=self._read, name="engine reader", daemon=True)
+        self._inspected: queue.SimpleQueue[Stats | None] = queue.SimpleQueue()
+        self._reader = threading.Thread(target=self._supervise, name="engine reader", daemon=True)
         self._reader.start()
+
+    @property
+    def num_open(self) -> int:
+        return len(self._requests)
 
     def submit(self, requests: Sequence[Request], listener: Listener) -> None:
         """`listener` runs on the reading thread, so it must not block."""
         with self._lock:
-            self.check_alive()
-            self._listeners.update((request.request_id, listener) for request in requests)
-        self._engine.channel.send(Submit(list(requests)))
+            self.check_accepting()
+            self._send(self._requests.add(requests, listener))
 
     def abort(self, request_ids: Iterable[int]) -> None:
-        if live := [each for each in request_ids if self._listeners.pop(each, None)]:
-            self._engine.channel.send(Abort(live))
+        with self._lock:
+            if (live := self._requests.remove(request_ids)) and not self._outage:
+                self._engine.channel.send(Abort(live))
 
     def inspect(self, *, reset_caches: bool = False) -> Stats:
+        """Waits for the step under way."""
         with self._inspect_lock:
-            self.check_alive()
-            self._engine.channel.send(Inspect(reset_caches))
-            if stats := self._stats.get():
+            with self._lock:
+                self.check_healthy()
+                answers: queue.SimpleQueue[Stats | None] = queue.SimpleQueue()
+                self._inspected = answers
+                self._engine.channel.send(Inspect(reset_caches))
+            if stats := answers.get():
                 return stats
-            raise EngineError(self.failure)
+            raise EngineError(self._failure or self._outage)
 
     def close(self) -> None:
-        self.failure = self.failure or "the engine was closed"
+        with self._lock:
+            self._failure = self._failure or "the engine was closed"
         self._engine.stop()
         if threading.current_thread() is not self._reader:
             self._reader.join()
 
-    def check_alive(self) -> None:
-        if self.failure:
-            raise EngineError(self.failure)
+    def check_healthy(self) -> None:
+        if self._failure:
+            raise EngineError(self._failure)
+        if self._outage:
+            raise EngineError(f"{self._outage}; the engine is restarting")
+
+    def check_accepting(self) -> None:
+        """Requests may wait for a restart, until that is overdue."""
+        if self._failure or time.monotonic() > self._outage_deadline:
+            self.check_healthy()
+
+    def _send(self, admissions: list[Admission]) -> None:
+        if admissions:
+            self._engine.channel.send(Submit(admissions))
+
+    def _supervise(self) -> None:
+        while not self._failure:
+            try:
+                if self._outage:
+                    self._restart()
+                self._read()
+            except (EngineError, InputError, OSError) as error:
+                self._note_crash(str(error))
+            self._engine.close()
+        with self._lock:
+            self._requests.fail_all(self._failure)
 
     def _read(self) -> None:
-        try:
-            while True:
+        # Counted in waits, so that time during which this process was suspended does not count.
+        silent_seconds = 0.0
+        while silent_seconds < self._recovery.step_timeout:
+            if self._engine.poll(_TICK_SECONDS):
+                silent_seconds = 0.0
                 self._dispatch(self._engine.receive())
-        except (EngineError, InputError) as error:
-            with self._lock:
-                self.failure = self.failure or str(error)
-                listeners, self._listeners = self._listeners, {}
-            self._stats.put(None)
-            for listener in set(listeners.values()):
-                listener(EngineError(self.failure))
-        finally:
-            self._engine.close()
+            elif self._requests or self._stepping:
+                silent_seconds += _TICK_SECONDS
+        raise EngineError(f"a step took more than {self._recovery.step_timeout:g} s")
 
-    def _dispatch(self, message: Deltas | Stats) -> None:
+    def _dispatch(self, message: Progress | Stats) -> None:
         if isinstance(message, Stats):
-            self._stats.put(message)
+            self._inspected.put(message)
             return
-        self._clip_watch.update(message.clipping)
-        for delta in message.deltas:
-            find = self._listeners.pop if delta.finish_reason else self._listeners.get
-            if listener := find(delta.request_id, None):
-                listener(delta)
+        self.stats, self._stepping = message.stats, message.stepping
+        self._clip_watch.update(message.stats.clipping)
+        with self._lock:
+            for delta in message.deltas:
+                self._requests.deliver(delta)
+            self._send(self._requests.resume())
+
+    def _note_crash(self, reason: str) -> None:
+        recovery = self._recovery
+        with self._lock:
+            self._inspected.put(None)
+            self.stats, self._clip_watch = Stats(), ClipWatch()
+            if self._failure:
+                return
+            if self.restarts >= recovery.max_restarts:
+                self._failure = reason + f", after {self.restarts} restarts" * bool(self.restarts)
+                if recovery != Recovery():
+                    logger.error("Not restarting the engine: %s.", self._failure)
+                self._requests.fail_all(self._failure)
+                return
+            self.restarts += 1
+            logger.error("Restart %d of %d: %s.", self.restarts, recovery.max_restarts, reason)
+            deadline = time.monotonic() + recovery.restart_timeout
+            self._outage, self._outage_deadline = reason, min(deadline, self._outage_deadline)
+            if (culprit := self._requests.note_crash(self._stepping)) is not None:
+                failure = Failure(f"the engine failed twice while running this request: {reason}")
+                self._requests.deliver(Delta(culprit, [], None, 0, [], 0, "error", error=failure))
+            self._stepping = []
+
+    def _restart(self) -> None:
+        with self._lock:
+            if self._failure:
+                raise EngineError(self._failure)
+            self._engine = _launch(self._config)
+        while not self._engine.poll(_TICK_SECONDS):
+            if time.monotonic() > self._outage_deadline:
+                seconds = self._recovery.restart_timeout
+                with self._lock:
+                    self._requests.fail_all(
+                        f"{self._outage}, and the engine did not restart within {seconds:g} s"
+                    )
+        self._engine.receive()
+        with self._lock:
+            self._outage, self._outage_deadline = None, math.inf
+            self._send(self._requests.resume())
+        logger.info("The engine is running again.")
+
+
+def _launch(config: EngineConfig) -> Child:
+    engine = Child("engine", "fastdeploy_mtp.engine", Ready | Progress | Stats, _SINGLE_THREADED)
+    engine.channel.send(Start(config))
+    return engine

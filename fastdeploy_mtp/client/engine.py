@@ -13,16 +13,18 @@ from collections.abc import AsyncGenerator, Generator, Sequence
 import msgspec
 
 from fastdeploy_mtp.client.choice import Choice
-from fastdeploy_mtp.client.connection import Connection
+from fastdeploy_mtp.client.connection import Connection, Recovery
 from fastdeploy_mtp.client.kv_stats import KvCacheStats
 from fastdeploy_mtp.client.outputs import RequestOutput
-from fastdeploy_mtp.client.requests import Prompt, RequestBuilder
+from fastdeploy_mtp.client.prompts import Prompt, PromptBuilder
+from fastdeploy_mtp.client.sampling import SamplingBuilder
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.errors import EngineError
 from fastdeploy_mtp.ipc.messages import Delta, Request
 from fastdeploy_mtp.models.config import read_model_config
 from fastdeploy_mtp.models.files import locate
 from fastdeploy_mtp.sampling_params import SamplingParams
+from fastdeploy_mtp.text.generation_config import read_generation_config
 
 logger = logging.getLogger("fastdeploy_mtp")
 _Event = tuple[Delta | EngineError, float]
@@ -83,10 +85,14 @@ class Generation:
 
 
 class EngineClient:
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, recovery: Recovery | None = None) -> None:
         # A model that would be refused is refused before its weights are downloaded.
         folder = locate(config.model, weights=False)
-        self.builder = RequestBuilder(folder, read_model_config(folder).vocab_size, config)
+        model = read_model_config(folder)
+        self.prompts = PromptBuilder(folder, model, config)
+        eos = self.prompts.template.eos_token_id
+        generation = read_generation_config(folder, model.vocab_size, eos)
+        self._sampling = SamplingBuilder(self.prompts, generation)
         speculative = config.speculative_config
         if speculative.model:
             speculative = dataclasses.replace(speculative, model=str(locate(speculative.model)))
@@ -98,7 +104,8 @@ class EngineClient:
                 model=str(locate(config.model)),
                 speculative_config=speculative,
                 kv_cache_scales=scales and os.path.abspath(os.path.expanduser(scales)),
-            )
+            ),
+            recovery or Recovery(),
         )
         self._block_size = config.block_size
         self.close = weakref.finalize(self, self.connection.close)
@@ -107,7 +114,8 @@ class EngineClient:
         logger.info("%s: %s", config.model, self.connection.ready.summary)
 
     def kv_cache_stats(self) -> KvCacheStats:
-        ready, clipping = self.connection.ready, self.connection.inspect().clipping
+        """As of the last step."""
+        ready, clipping = self.connection.ready, self.connection.stats.clipping
         num_tokens = ready.num_blocks * self._block_size
         return KvCacheStats(
             ready.kv_cache_quant_type,
@@ -121,7 +129,7 @@ class EngineClient:
         """Checks every request before any is sent."""
         choices = []
         for prompt_index, (prompt, options) in enumerate(zip(prompts, params, strict=True)):
-            sampling = self.builder.sampling(options, prompt, self.connection.ready.max_model_len)
+            sampling = self._sampling.build(options, prompt, self.connection.ready.max_model_len)
             for index in range(options.n):
                 request = Request(
                     next(self.connection.request_ids),
@@ -130,6 +138,7 @@ class EngineClient:
                     prompt.attention_mask_offset,
                     prompt.cache_salt,
                 )
-                stops, tokenizer = options.stop_strings, self.builder.tokenizer
-                choices.append(Choice(request, prompt, prompt_index, stops, tokenizer))
+                choices.append(
+                    Choice(request, prompt, prompt_index, options, self.prompts.tokenizer)
+                )
         return Generation(self, choices)

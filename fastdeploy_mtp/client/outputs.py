@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from fastdeploy_mtp.ipc.messages import FinishReason, Source, TokenLogprobs
+from fastdeploy_mtp.text.tool_calls import ToolCall
 
 
 @dataclass
@@ -12,6 +13,8 @@ class CompletionOutput:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprobs] | None = None
     finish_reason: FinishReason | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass
@@ -25,6 +28,7 @@ class RequestMetrics:
     num_steps: int = 0
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
+    time_in_queue: float = 0.0
 
     @property
     def decode_tokens_per_second(self) -> float:
@@ -51,6 +55,9 @@ class RequestOutput:
     num_cached_tokens: int = 0
     # For each token, the text that it released and where it came from.
     sources: list[tuple[str, Source]] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprobs | None] | None = None  # in a stream's first piece
+    error_code: int = 200  # an HTTP status
+    error_msg: str | None = None
 
     @property
     def finished(self) -> bool:
@@ -69,6 +76,10 @@ class Collector:
             return
         whole.metrics = piece.metrics
         whole.sources += piece.sources
+        whole.error_code, whole.error_msg = piece.error_code, piece.error_msg
+        whole.outputs.tool_calls += piece.outputs.tool_calls
+        if thought := piece.outputs.reasoning_content:
+            whole.outputs.reasoning_content = (whole.outputs.reasoning_content or "") + thought
         whole.outputs.text += piece.outputs.text
         whole.outputs.token_ids += piece.outputs.token_ids
         whole.outputs.finish_reason = piece.outputs.finish_reason

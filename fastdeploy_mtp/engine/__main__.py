@@ -9,8 +9,8 @@ from fastdeploy_mtp.engine.scheduler import Scheduler
 from fastdeploy_mtp.ipc.messages import (
     Abort,
     Delta,
-    Deltas,
     Inspect,
+    Progress,
     Ready,
     Start,
     StepResult,
@@ -21,8 +21,8 @@ from fastdeploy_mtp.ipc.process import Channel, Child, run_child
 
 def obey(command: Submit | Abort | Inspect, scheduler: Scheduler, front_end: Channel) -> None:
     if isinstance(command, Submit):
-        for request in command.requests:
-            scheduler.add(request)
+        for admission in command.admissions:
+            scheduler.add(admission.request, admission.output_token_ids)
     elif isinstance(command, Abort):
         for request_id in command.request_ids:
             scheduler.abort(request_id)
@@ -44,8 +44,8 @@ def step_forever(scheduler: Scheduler, front_end: Channel, worker: Child) -> Non
         if plan:
             worker.channel.send(plan)
         # After the plan, so that the worker does not wait for the front end's share of the cores.
-        if deltas:
-            front_end.send(Deltas(deltas, scheduler.clipping))
+        stepping = [run.request_id for run in plan.runs] if plan else []
+        front_end.send(Progress(deltas, scheduler.stats(), stepping))
         deltas = scheduler.commit(plan, worker.receive()) if plan else []
         if not plan and worker.exit_fd in dict(idle.poll()):
             worker.receive()  # Raises, with the cause.
@@ -53,7 +53,9 @@ def step_forever(scheduler: Scheduler, front_end: Channel, worker: Child) -> Non
 
 def serve(front_end: Channel) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    worker = Child("worker", "fastdeploy_mtp.worker", Ready | StepResult)
+    worker = Child(
+        "worker", "fastdeploy_mtp.worker", Ready | StepResult, parent_folder=front_end.folder
+    )
     try:
         start: Start = front_end.receive()
         worker.channel.send(start)

@@ -1,12 +1,13 @@
 """The engine's record of one request."""
 
 import hashlib
+import time
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 
-from fastdeploy_mtp.ipc.messages import FinishReason, Request
+from fastdeploy_mtp.ipc.messages import FinishReason, Request, TokenLogprobs
 
 
 def allowed_cuts(last_visible: Sequence[int]) -> list[int]:
@@ -16,12 +17,15 @@ def allowed_cuts(last_visible: Sequence[int]) -> list[int]:
 
 
 class RequestState:
-    def __init__(self, request: Request, block_size: int) -> None:
+    def __init__(self, request: Request, outputs: Sequence[int], block_size: int) -> None:
         self.request = request
-        self.token_ids = list(request.prompt_token_ids)
+        self.token_ids = [*request.prompt_token_ids, *outputs]
         self.num_computed = 0
         self.num_cached_tokens = 0
         self.block_ids: list[int] = []
+        self.arrived = time.monotonic()
+        self.seconds_queued = 0.0
+        self.prompt_logprobs: list[TokenLogprobs] = []
         self._block_size = block_size
         self._block_keys: list[bytes] = []
         self._cuts = allowed_cuts(request.attention_mask_offset or ())
@@ -37,6 +41,10 @@ class RequestState:
     @property
     def is_decoding(self) -> bool:
         return self.num_owed == 1 and self.num_outputs > 0
+
+    @property
+    def is_scoring_prompt(self) -> bool:
+        return self.request.sampling.num_prompt_logprobs is not None and not self.num_outputs
 
     def cut_at_or_before(self, length: int) -> int:
         """No chunk or prefix hit may end inside a bidirectional block."""

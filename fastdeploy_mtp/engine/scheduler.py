@@ -1,6 +1,8 @@
 """Decides what each step computes. A request is owed a row for every token not yet computed."""
 
+import time
 from collections import OrderedDict
+from collections.abc import Sequence
 
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.engine.block_pool import BlockPool
@@ -9,6 +11,8 @@ from fastdeploy_mtp.ipc.messages import (
     Admission,
     Clipping,
     Delta,
+    Failure,
+    FinishReason,
     Request,
     Run,
     RunResult,
@@ -47,8 +51,8 @@ class Scheduler:
         self.pool.forget_prefixes()
         self._reset_worker = True
 
-    def add(self, request: Request) -> None:
-        self._waiting[request.request_id] = RequestState(request, self._config.block_size)
+    def add(self, request: Request, outputs: Sequence[int] = ()) -> None:
+        self._waiting[request.request_id] = RequestState(request, outputs, self._config.block_size)
 
     def abort(self, request_id: int) -> None:
         self._waiting.pop(request_id, None)
@@ -135,7 +139,7 @@ class Scheduler:
         if not self._waiting or len(self._running) >= self._config.max_num_seqs:
             return None
         request_id, state = next(iter(self._waiting.items()))
-        cached = self._cached_prefix(state)
+        cached = [] if state.is_scoring_prompt else self._cached_prefix(state)
         needed = self._blocks_for(len(state.token_ids)) - len(cached)
         if needed + self.pool.count_idle(cached) > self.pool.num_free:
             return None
@@ -145,6 +149,8 @@ class Scheduler:
         state.num_computed = len(cached) * self._config.block_size
         if not state.num_outputs:
             state.num_cached_tokens = state.num_computed
+            state.seconds_queued = time.monotonic() - state.arrived
+            state.prompt_logprobs = []
         self._grow(state, len(state.token_ids))
         return state
 
@@ -166,7 +172,17 @@ class Scheduler:
 
     def _commit_run(self, run: Run, result: RunResult) -> Delta | None:
         state = self._running[run.request_id]
-        finish_reason, kept = None, 0
+        if result.postponed:
+            return None
+        if result.error:
+            self._release(run.request_id)
+            failure = Failure(result.error, bad_input=True)
+            return Delta(run.request_id, [], None, 0, [], 0, "error", error=failure)
+        state.prompt_logprobs += result.prompt_logprobs or ()
+        prompt_logprobs = state.prompt_logprobs if state.is_scoring_prompt else None
+        only_scored = result.token_ids and not state.request.sampling.max_tokens
+        finish_reason: FinishReason | None = "length" if only_scored else None
+        kept = 0
         while kept < len(result.token_ids) and finish_reason is None:
             finish_reason = state.append(result.token_ids[kept])
             kept += 1
@@ -182,7 +198,7 @@ class Scheduler:
         elif len(state.block_ids) > (needed := self._blocks_for(len(state.token_ids))):
             self.pool.release(state.block_ids[needed:])
             del state.block_ids[needed:]
-        if not kept:
+        if not (kept or finish_reason):
             return None
         return Delta(
             run.request_id,
@@ -192,6 +208,8 @@ class Scheduler:
             result.accepted[:kept],
             state.num_cached_tokens,
             finish_reason,
+            state.seconds_queued,
+            prompt_logprobs,
         )
 
     def _release(self, request_id: int) -> RequestState:

@@ -1,25 +1,24 @@
 """The `fastdeploy-mtp` command."""
 
 import argparse
-import dataclasses
 import logging
 import os
 import shlex
 import sys
-import typing
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 from fastdeploy_mtp.config import INT8, KV_QUANT_TYPES, EngineConfig
 from fastdeploy_mtp.entrypoints import terminal
+from fastdeploy_mtp.entrypoints.bench.command import add_bench_commands
+from fastdeploy_mtp.entrypoints.flags import Parser, add_engine_flags, flag, given
 from fastdeploy_mtp.entrypoints.llm import LLM
+from fastdeploy_mtp.entrypoints.openai.command import add_serve_flags
 from fastdeploy_mtp.errors import EngineError, InputError
 from fastdeploy_mtp.sampling_params import SamplingParams
 
-_ENGINE_OPTIONS = [field.name for field in dataclasses.fields(EngineConfig)]
 _TRAINING_OPTIONS = ["model", "backend", "cpu_isa", "num_threads", "quantization"]
 _CALIBRATION_OPTIONS = [*_TRAINING_OPTIONS, "speculative_config", "max_model_len"]
 _SAMPLING_FLAGS = {
@@ -38,26 +37,6 @@ _FEW_POSITIONS = 1000
 _INTERRUPTED = 130
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def _add_engine_flags(parser: argparse.ArgumentParser, names: Collection[str]) -> None:
-    group = parser.add_argument_group("engine options")
-    for field in dataclasses.fields(EngineConfig):
-        if field.name not in names:
-            continue
-        kind: Any = (typing.get_args(field.type) or [field.type])[0]
-        shown_default = isinstance(field.default, str | int | float)
-        how: dict[str, Any] = {"type": kind if kind in (int, float) else str}
-        group.add_argument(
-            _flag(field.name),
-            required=field.default is dataclasses.MISSING,
-            help=field.metadata["help"] + f" (default: {field.default})" * shown_default,
-            **({"action": argparse.BooleanOptionalAction} if kind is bool else how),
-        )
-
-
 def _add_prompt_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="?", help="answer this, after any piped input, and exit")
     parser.add_argument(
@@ -65,42 +44,31 @@ def _add_prompt_flags(parser: argparse.ArgumentParser) -> None:
     )
     group = parser.add_argument_group("sampling options")
     for name, (kind, description) in _SAMPLING_FLAGS.items():
-        group.add_argument(_flag(name), type=kind, help=description)
+        group.add_argument(flag(name), type=kind, help=description)
     group.add_argument("--stop", action="append", help="a stop string; may be repeated")
     group.add_argument("--ignore-eos", action="store_true", help="go on past the end of the answer")
 
 
-def _given(args: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:
-    return {key: value for key, value in vars(args).items() if key in names and value is not None}
-
-
 def _sampling_params(args: argparse.Namespace) -> SamplingParams:
-    return SamplingParams(**_given(args, [*_SAMPLING_FLAGS, "stop", "ignore_eos"]))
+    return SamplingParams(**given(args, [*_SAMPLING_FLAGS, "stop", "ignore_eos"]))
 
 
 def _chat(args: argparse.Namespace) -> None:
     params = _sampling_params(args)
-    with LLM(**_given(args, _ENGINE_OPTIONS)) as llm:
+    with LLM(**given(args)) as llm:
         terminal.chat(llm, params, args.prompt, args.system_prompt, args.show_drafts)
 
 
 def _complete(args: argparse.Namespace) -> None:
     params = _sampling_params(args)
-    with LLM(**_given(args, _ENGINE_OPTIONS)) as llm:
+    with LLM(**given(args)) as llm:
         terminal.complete(llm, params, args.prompt, args.show_drafts)
-
-
-def _serve(args: argparse.Namespace) -> None:
-    from fastdeploy_mtp.entrypoints.openai.server import serve
-
-    config = EngineConfig.from_options(_given(args, _ENGINE_OPTIONS))
-    serve(config, args.host, args.port, args.served_model_name)
 
 
 def _train_mtp(args: argparse.Namespace) -> None:
     from fastdeploy_mtp.training.environment import prepare_process
 
-    config = EngineConfig.from_options(_given(args, _ENGINE_OPTIONS))
+    config = EngineConfig.from_options(given(args))
     prepare_process(config.num_threads)
     from fastdeploy_mtp.training.run import train_head
 
@@ -132,7 +100,7 @@ def _calibrate(args: argparse.Namespace) -> None:
         raise InputError("--zero-points is only for int8")
     zero_points = is_int8 and args.zero_points is not False
     recipe = Recipe(args.kv_cache_quant_type, args.granularity == "channel", zero_points)
-    config = EngineConfig.from_options(_given(args, _CALIBRATION_OPTIONS))
+    config = EngineConfig.from_options(given(args, _CALIBRATION_OPTIONS))
     report = calibrate(config, recipe, args.output, args.prompts, limit / 100)
     comparison = report.comparison
     print(
@@ -149,25 +117,26 @@ def _calibrate(args: argparse.Namespace) -> None:
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("fastdeploy-mtp", allow_abbrev=False)
+    parser = Parser("fastdeploy-mtp")
     parser.add_argument("--version", action="version", version=metadata.version("fastdeploy-mtp"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def bare_command(name: str, summary: str) -> Parser:
+        return commands.add_parser(name, help=summary, description=summary)
 
     def command(
         name: str,
         run: Callable[[argparse.Namespace], None],
         summary: str,
-        options: Collection[str] = _ENGINE_OPTIONS,
+        options: Collection[str] | None = None,
     ) -> argparse.ArgumentParser:
-        subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        subparser = bare_command(name, summary)
         subparser.set_defaults(run=run)
-        _add_engine_flags(subparser, options)
+        add_engine_flags(subparser, options)
         return subparser
 
-    serve = command("serve", _serve, "Run an OpenAI-compatible server.")
-    serve.add_argument("--host", default="127.0.0.1", help="(default: %(default)s)")
-    serve.add_argument("--port", type=int, default=8000, help="0 picks a free one (default: 8000)")
-    serve.add_argument("--served-model-name", help="the name that clients use (default: --model)")
+    add_serve_flags(bare_command("serve", "Run an OpenAI-compatible server."))
+    add_bench_commands(bare_command("bench", "Measure a server, speculation or throughput."))
 
     chat = command("chat", _chat, "Chat with a model in the terminal.")
     _add_prompt_flags(chat)
@@ -209,13 +178,13 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = build_parser().parse_args(argv)
     logger = logging.getLogger("fastdeploy_mtp")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
     logger.propagate = False
     warnings.filterwarnings("ignore", "No ccache found")  # Paddle says this on import.
     try:
+        args = build_parser().parse_args(argv)
         args.run(args)
     except (InputError, EngineError) as error:
         print(f"error: {error}", file=sys.stderr)

@@ -12,11 +12,12 @@ from tqdm import tqdm
 from fastdeploy_mtp.client.engine import EngineClient, Generation
 from fastdeploy_mtp.client.kv_stats import KvCacheStats
 from fastdeploy_mtp.client.outputs import Collector, RequestOutput
-from fastdeploy_mtp.client.requests import Prompt, PromptInput
+from fastdeploy_mtp.client.prompts import ChatOptions, Prompt, PromptInput
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.sampling_params import SamplingParams
-from fastdeploy_mtp.text.chat_template import Message
+from fastdeploy_mtp.text.messages import Message
+from fastdeploy_mtp.text.tools import Tool, ToolChoice
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Chats = Sequence[Message] | Sequence[Sequence[Message]]
@@ -39,17 +40,25 @@ class LLM:
         return _collect(self._prepare(self._prompts(prompts), sampling_params), use_tqdm)
 
     def chat(
-        self, messages: Chats, sampling_params: Params = None, use_tqdm: bool = True
+        self,
+        messages: Chats,
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = None,
     ) -> list[RequestOutput]:
         """Answers one conversation or a list of them."""
-        return _collect(self._prepare(self._chats(messages), sampling_params), use_tqdm)
+        options = ChatOptions(tools, tool_choice, template_kwargs=chat_template_kwargs)
+        return _collect(self._prepare(self._chats(messages, options), sampling_params), use_tqdm)
 
     def stream(
         self, prompts: Prompts | Chats, sampling_params: Params = None
     ) -> Generator[RequestOutput, None, None]:
         """Yields each step's new text for prompts or conversations. Closing it aborts them."""
         given: Any = prompts
-        encoded = self._chats(given) if _is_chat(given) else self._prompts(given)
+        encoded = self._chats(given, ChatOptions()) if _is_chat(given) else self._prompts(given)
         return self._prepare(encoded, sampling_params).stream()
 
     def reset_caches(self) -> None:
@@ -58,6 +67,7 @@ class LLM:
 
     def kv_cache_stats(self) -> KvCacheStats:
         """The KV pool's size, and how many values an 8-bit cache has clipped."""
+        self._engine.connection.check_healthy()
         return self._engine.kv_cache_stats()
 
     def close(self) -> None:
@@ -76,11 +86,13 @@ class LLM:
         given = given.tolist() if isinstance(given, np.ndarray) else given
         is_list = isinstance(given, Sequence) and not isinstance(given, str | bytes)
         is_batch = is_list and not (given and isinstance(given[0], Integral))
-        return [self._engine.builder.prompt(each) for each in (given if is_batch else [given])]
+        return [self._engine.prompts.plain(each) for each in (given if is_batch else [given])]
 
-    def _chats(self, given: Any) -> list[Prompt]:
+    def _chats(self, given: Any, options: ChatOptions) -> list[Prompt]:
         is_batch = isinstance(given, list | tuple) and not (given and isinstance(given[0], Mapping))
-        return [self._engine.builder.chat_prompt(each) for each in (given if is_batch else [given])]
+        return [
+            self._engine.prompts.chat(each, options) for each in (given if is_batch else [given])
+        ]
 
     def _prepare(self, prompts: list[Prompt], params: Params) -> Generation:
         if not isinstance(params, Sequence):

@@ -8,12 +8,24 @@ import msgspec
 
 from fastdeploy_mtp.config import EngineConfig
 
-FinishReason = Literal["stop", "length"]
-Source = Literal["target", "mtp", "suffix"]
+FinishReason = Literal["stop", "length", "tool_calls", "error"]
+Source = Literal["target", "mtp", "suffix", "grammar"]
 
 
 class Message(msgspec.Struct, tag=True, array_like=True, gc=False):
     pass
+
+
+class Grammar(Message):
+    definition: str  # in llguidance's form
+    eos_token_ids: list[int]
+
+
+class ThinkingLimit(Message):
+    start_token_id: int
+    end_token_id: int
+    starts_open: bool  # The prompt ends inside a thought.
+    max_tokens: int
 
 
 class Sampling(Message):
@@ -34,6 +46,10 @@ class Sampling(Message):
     stop_token_ids: frozenset[int] = frozenset()
     num_logprobs: int | None = None
     speculative: bool = True
+    num_prompt_logprobs: int | None = None
+    banned: list[list[int]] = msgspec.field(default_factory=list)  # runs of tokens
+    grammar: Grammar | None = None
+    thinking_limit: ThinkingLimit | None = None
 
 
 @dataclass(frozen=True)
@@ -96,8 +112,13 @@ class Request(Message):
         return hashlib.sha256(self.cache_salt.encode()).digest()
 
 
+class Admission(Message):
+    request: Request
+    output_token_ids: list[int]  # not empty after a preemption or a restart
+
+
 class Submit(Message):
-    requests: list[Request]
+    admissions: list[Admission]
 
 
 class Abort(Message):
@@ -111,11 +132,11 @@ class Inspect(Message):
 
 
 class Stats(Message):
-    running: int
-    waiting: int
-    used_blocks: int
-    preemptions: int
-    clipping: Clipping  # since the start
+    running: int = 0
+    waiting: int = 0
+    used_blocks: int = 0
+    preemptions: int = 0
+    clipping: Clipping = Clipping()  # since the start
 
 
 class Delta(Message):
@@ -128,19 +149,20 @@ class Delta(Message):
     accepted: list[Source]
     num_cached_tokens: int
     finish_reason: FinishReason | None
+    seconds_queued: float = 0.0
+    prompt_logprobs: list[TokenLogprobs] | None = None  # from the second token; in the first delta
+    error: Failure | None = None
 
 
-class Deltas(Message):
+class Progress(Message):
+    """Sent between any two steps, so that silence means a hang."""
+
     deltas: list[Delta]
-    clipping: Clipping  # since the start
+    stats: Stats
+    stepping: list[int]  # the requests in the step that has now begun
 
 
 # Engine and worker
-
-
-class Admission(Message):
-    request: Request
-    output_token_ids: list[int]  # not empty after a preemption
 
 
 class Run(Message):
@@ -167,6 +189,9 @@ class RunResult(Message):
     logprobs: list[TokenLogprobs] | None = None
     num_drafted: int = 0
     accepted: list[Source] = msgspec.field(default_factory=list)
+    prompt_logprobs: list[TokenLogprobs] | None = None
+    postponed: bool = False  # Nothing was computed, and the rows are still owed.
+    error: str | None = None
 
 
 class StepResult(Message):

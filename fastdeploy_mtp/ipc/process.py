@@ -4,6 +4,7 @@ import contextlib
 import os
 import select
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -27,6 +28,7 @@ class Channel:
     """Typed messages both ways. One thread may receive while any others send."""
 
     def __init__(self, folder: str, incoming: Any, *, is_parent: bool) -> None:
+        self.folder = folder
         self._context = zmq.Context()
         self._sender = self._context.socket(zmq.PUSH)
         self.receiver = self._context.socket(zmq.PULL)
@@ -59,14 +61,25 @@ class Channel:
 
 
 class Child:
-    """Runs `python -m module`, whose main calls run_child()."""
+    """Runs `python -m module`, whose main calls run_child().
+
+    A child's child is given the `parent_folder`. It then shares that folder and the process group,
+    so that both can be cleared away even if they have stopped responding.
+    """
 
     def __init__(
-        self, role: str, module: str, incoming: Any, environment: Mapping[str, str] | None = None
+        self,
+        role: str,
+        module: str,
+        incoming: Any,
+        environment: Mapping[str, str] | None = None,
+        parent_folder: str | None = None,
     ) -> None:
         self._role = role
+        self._leads_group = parent_folder is None
         short_enough = len(os.fsencode(tempfile.gettempdir())) <= _MAX_SOCKET_FOLDER_BYTES
-        self._folder = tempfile.mkdtemp(prefix="fdmtp-", dir=None if short_enough else "/tmp")
+        within = parent_folder or (None if short_enough else "/tmp")
+        self._folder = tempfile.mkdtemp(prefix="fdmtp-", dir=within)
         self.channel = Channel(self._folder, incoming | Failure, is_parent=True)
         # Each side sees the other die as the end of a pipe.
         self.exit_fd, held_by_child = os.pipe()
@@ -74,14 +87,18 @@ class Child:
             [sys.executable, "-m", module, self._folder],
             stdin=subprocess.PIPE,
             pass_fds=[held_by_child],
-            env={**os.environ, **(environment or {}), "PYTHONPATH": _import_path()},
+            env={**os.environ, **(environment or {}), "PYTHONPATH": import_path()},
             cwd=self._folder,  # so that the user's files cannot shadow a module
-            start_new_session=True,  # Ctrl-C is the parent's to handle
+            start_new_session=self._leads_group,  # Ctrl-C is the parent's to handle
         )
         os.close(held_by_child)
         self._poller = zmq.Poller()
         self._poller.register(self.channel.receiver, zmq.POLLIN)
         self._poller.register(self.exit_fd, zmq.POLLIN)
+
+    def poll(self, seconds: float) -> bool:
+        """Whether receive() would now end without waiting."""
+        return bool(self._poller.poll(round(1000 * seconds)))
 
     def receive(self) -> Any:
         """The next message. Raises if the child fails or dies, so no wait is endless."""
@@ -98,6 +115,7 @@ class Child:
     def stop(self) -> None:
         """Ends the process, which wakes a thread that is waiting in receive()."""
         self.process.terminate()
+        self.process.send_signal(signal.SIGCONT)
         try:
             self.process.wait(_EXIT_SECONDS)
         except subprocess.TimeoutExpired:
@@ -105,15 +123,20 @@ class Child:
             self.process.wait()
 
     def close(self) -> None:
-        self.stop()
         assert self.process.stdin is not None
+        if self.process.stdin.closed:
+            return
+        self.stop()
+        if self._leads_group:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
         self.process.stdin.close()
         self.channel.close()
         os.close(self.exit_fd)
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _import_path() -> str:
+def import_path() -> str:
     entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     return os.pathsep.join(os.path.abspath(entry) for entry in entries if entry)
 
@@ -123,6 +146,8 @@ def _exit_with_parent(folder: str, parent: int) -> NoReturn:
     while not select.select([sys.stdin], [], [], 1)[0] and os.getppid() == parent:
         pass
     shutil.rmtree(folder, ignore_errors=True)
+    if os.getpgrp() == os.getpid():
+        os.killpg(os.getpid(), signal.SIGKILL)
     os._exit(0)
 
 

@@ -36,6 +36,11 @@ class AcceptanceModel:
     def rate(self, tree: Tree, parent: Node) -> None:
         """Sets the chances below `parent`, whose children have new evidence."""
         children = parent.children.values()
+        if tree.subject.guide and any(node.is_forced for node in children):
+            for node in children:
+                node.features, node.conditional = (), _SURE * node.is_forced
+            _spread_chances(parent)
+            return
         weights, biases = self._weights_for(tree), tree.subject.biases
         longest, best, second = 0, 0.0, 0.0
         for node in children:
@@ -68,6 +73,8 @@ class AcceptanceModel:
         for token in token_ids:
             right = parent.children.get(token)
             for node in parent.children.values():
+                if not node.features:
+                    continue
                 kind, error = _kind(node), (node is right) - node.conditional
                 variance = node.conditional * (1 - node.conditional)
                 evidence[kind] = _EVIDENCE_KEPT * evidence[kind] + variance

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from fastdeploy_mtp.speculative.acceptance import AcceptanceModel
 from fastdeploy_mtp.speculative.budget import AdaptiveBudget, Budget, FixedBudget, Load, SpeedUp
 from fastdeploy_mtp.speculative.cost import StepCosts, Work
+from fastdeploy_mtp.speculative.forced import add_forced_tokens
 from fastdeploy_mtp.speculative.proposer import Proposer
 from fastdeploy_mtp.speculative.tree import Subject, Tree
 
@@ -23,8 +24,10 @@ class Drafter:
         if self.costs and trees:
             adaptive = AdaptiveBudget(trees, load, self.costs, self._speed_up.factor)
         budget: Budget = adaptive or FixedBudget(trees)
+        add_forced_tokens(trees, budget.floor, self.acceptance)
         for proposer in self.proposers:
             proposer.propose(trees, budget, self.acceptance)
+        add_forced_tokens(trees, budget.floor, self.acceptance)  # now after the guesses too
         budget.choose_to_verify()
         self._head_seconds = adaptive.head_seconds if adaptive else 0.0
 

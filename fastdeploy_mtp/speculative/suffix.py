@@ -113,9 +113,11 @@ class SuffixProposer:
                 salt = subject.request.salt_digest
                 matches.append(self._cache.find(salt, text, *self._sizes, tree.max_nodes))
             for match in filter(None, matches):
-                parent = tree.root
-                for length, character in enumerate(match.following, match.length):
-                    node = tree.child(parent, ord(character))
+                parent, tokens = tree.root, list(map(ord, match.following))
+                if subject.guide:
+                    del tokens[subject.guide.count_allowed(tokens) :]
+                for length, token in enumerate(tokens, match.length):
+                    node = tree.child(parent, token)
                     node.match = max(node.match, length)
                     model.rate(tree, parent)
                     if node.chance < budget.floor:

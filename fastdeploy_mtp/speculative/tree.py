@@ -2,10 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from fastdeploy_mtp.backend import SampleSpec
 from fastdeploy_mtp.ipc.messages import Request, Source
 from fastdeploy_mtp.speculative.head_record import HeadRecord
+
+
+class Guide(Protocol):
+    """What a request's grammar says about drafts that follow its committed tokens."""
+
+    def count_allowed(self, drafts: Sequence[int]) -> int: ...
+
+    def forced_after(self, paths: Sequence[Sequence[int]]) -> list[list[int]]:
+        """For each path, or for none if that would take too long."""
+
+    def prepare(self, paths: Sequence[tuple[int, ...]]) -> bool:
+        """Says whether rows that end these paths can be sampled in this step."""
 
 
 @dataclass(slots=True, eq=False)
@@ -15,6 +28,7 @@ class Subject:
     request: Request
     token_ids: list[int]  # the worker's own list, which grows
     sample_spec: Callable[[Sequence[int]], SampleSpec]  # how the target samples after these drafts
+    guide: Guide | None = None
     # For each kind of evidence: how this request differs, and how much that rests on.
     biases: list[float] = field(default_factory=lambda: [0.0] * 3)
     evidence: list[float] = field(default_factory=lambda: [0.0] * 3)
@@ -29,6 +43,7 @@ class Node:
         "children",
         "conditional",
         "features",
+        "is_forced",
         "match",
         "parent",
         "path",
@@ -41,13 +56,14 @@ class Node:
         self.children: dict[int, Node] = {}
         self.probability = 0.0  # under the head, if it proposed this token
         self.match = 0  # the length of the earlier text that ended in this token's context
+        self.is_forced = False  # by a grammar
         self.features: tuple[float, ...] = ()
         self.conditional = 1.0  # of being accepted if the parent is
         self.chance = 1.0
 
     @property
     def source(self) -> Source:
-        return "mtp" if self.probability else "suffix"
+        return "grammar" if self.is_forced else "mtp" if self.probability else "suffix"
 
 
 class Tree:

@@ -4,7 +4,7 @@ import functools
 import json
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -12,25 +12,27 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from fastdeploy_mtp.config import refuse_unknown
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.models.files import read_json, read_text
+from fastdeploy_mtp.text.messages import Message, normalize
 from fastdeploy_mtp.text.tokenizer import Tokenizer
-
-Message = Mapping[str, Any]
-_ROLES = ["system", "developer", "user", "assistant", "tool"]
-_MESSAGE_KEYS = ["role", "content", "name", "tool_call_id"]
+from fastdeploy_mtp.text.tools import Tool, spell_out_tools
 
 
 class ChatTemplate:
-    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, folder: Path, tokenizer: Tokenizer, given: str | None = None, tool_form: str = "auto"
+    ) -> None:
+        """`given` is a file or a template to use in place of the model's."""
         self._folder = folder
         self._tokenizer = tokenizer
         settings = {
             **read_json(folder / "special_tokens_map.json", required=False),
             **read_json(folder / "tokenizer_config.json", required=False),
         }
-        self.source = _find_source(folder, settings)
+        self.source = _find_source(folder, settings) if given is None else _given_source(given)
+        is_unaware = tool_form == "auto" and not self.knows_tools
+        self.spells_out_tools = tool_form == "smollm2" or is_unaware
         self._named_tokens = {
             name: token["content"] if isinstance(token, dict) else token
             for name, token in settings.items()
@@ -39,7 +41,7 @@ class ChatTemplate:
         self.eos_token_id = tokenizer.special_ids.get(self._named_tokens.get("eos_token", ""))
 
     @functools.cached_property
-    def _template(self) -> jinja2.Template:
+    def compiled(self) -> jinja2.Template:
         if self.source is None:
             raise InputError(f"{self._folder} has no chat template; send plain prompts instead")
         environment = ImmutableSandboxedEnvironment(
@@ -50,27 +52,50 @@ class ChatTemplate:
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         # This tag only marks spans for training.
         source = re.sub(r"({%-?\s*(?:end)?)generation(\s*-?%})", r"\1with\2", self.source)
-        return environment.from_string(source)
+        try:
+            return environment.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise InputError(f"the chat template, line {error.lineno}: {error.message}") from None
+
+    @functools.cached_property
+    def knows_tools(self) -> bool:
+        return re.search(r"{[{%][^}]*\btools\b", self.source or "") is not None
 
     def render(self, messages: Sequence[Message]) -> str:
-        return self._render(self._normalize(messages))
+        return self._render(self._variables(messages, None, {}))
 
-    def encode(self, messages: Sequence[Message]) -> tuple[str, list[int]]:
-        """The prompt and its ids. Only the template makes special tokens: messages stay text."""
-        tokenizer, normalized = self._tokenizer, self._normalize(messages)
-        text, specials = self._render(normalized), tokenizer.special_pattern
-        if not any(specials.search(value) for each in normalized for value in each.values()):
-            return text, tokenizer.encode(text, add_special_tokens=False)
+    def encode(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] | None = None,
+        extra: Mapping[str, Any] | None = None,
+        check: Callable[[str], None] = lambda text: None,
+    ) -> tuple[str, list[int]]:
+        """The prompt and its ids. Only the template makes special tokens: messages stay text.
 
+        `check` may refuse the prompt before it is tokenized.
+        """
+        tokenizer, specials = self._tokenizer, self._tokenizer.special_pattern
         mark = secrets.token_hex(16)
 
-        def disguise(value: str) -> str:
-            return specials.sub(lambda found: f"{mark}{found[0].encode().hex()}.", value)
+        def disguise(value: Any) -> Any:
+            if isinstance(value, str):
+                return specials.sub(lambda found: f"{mark}{found[0].encode().hex()}.", value)
+            if isinstance(value, Mapping):
+                return {disguise(key): disguise(each) for key, each in value.items()}
+            return list(map(disguise, value)) if isinstance(value, list | tuple) else value
 
         def restore(piece: str) -> str:
             return re.sub(rf"{mark}(\w+)\.", lambda found: bytes.fromhex(found[1]).decode(), piece)
 
-        disguised = [{key: disguise(value) for key, value in each.items()} for each in normalized]
+        try:
+            variables = self._variables(messages, tools, extra or {})
+            disguised = disguise(variables)
+        except RecursionError:
+            raise InputError("the messages or tools are nested too deeply") from None
+        check(text := self._render(variables))
+        if disguised == variables:
+            return text, tokenizer.encode(text, add_special_tokens=False)
         token_ids = []
         for index, piece in enumerate(specials.split(self._render(disguised))):
             if index % 2:
@@ -79,45 +104,31 @@ class ChatTemplate:
                 token_ids += tokenizer.encode_literally(restore(piece))
         return text, token_ids
 
-    def _render(self, messages: list[dict[str, str]]) -> str:
+    def _variables(
+        self, messages: Sequence[Message], tools: Sequence[Tool] | None, extra: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        if not isinstance(extra, Mapping):
+            raise InputError("chat_template_kwargs must map names to values")
+        for name in extra:
+            if name in ("messages", "tools", *self._named_tokens):
+                raise InputError(f"chat_template_kwargs cannot set {name}")
+        normalized = normalize(messages, "developer" in (self.source or ""))
+        if self.spells_out_tools:
+            normalized, tools = spell_out_tools(normalized, tools), None
+        return {**extra, "messages": normalized, "tools": list(tools) if tools else None}
+
+    def _render(self, variables: Mapping[str, Any]) -> str:
+        template = self.compiled
         try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=True, **self._named_tokens
+            return template.render(
+                {"add_generation_prompt": True, **self._named_tokens, **variables}
             )
-        except (jinja2.TemplateError, TypeError, LookupError) as error:
-            raise InputError(f"the model's chat template failed: {error}") from None
-
-    def _normalize(self, messages: Sequence[Message]) -> list[dict[str, str]]:
-        if not isinstance(messages, list | tuple) or not messages:
-            raise InputError("messages must be a non-empty list")
-        normalized = []
-        for message in messages:
-            if not isinstance(message, Mapping):
-                raise InputError("each of the messages must be an object with a role and content")
-            # Clients send back whole replies, with their empty extras.
-            fields = {key: value for key, value in message.items() if value not in (None, [])}
-            refuse_unknown("message field", fields, _MESSAGE_KEYS)
-            fields["content"] = _text_of(fields.get("content"))
-            for key in ("role", *fields):
-                if not isinstance(fields.get(key), str):
-                    raise InputError(f"a message's {key} must be a string")
-            refuse_unknown("role", [fields["role"]], _ROLES)
-            if fields["role"] == "developer" and "developer" not in (self.source or ""):
-                fields["role"] = "system"
-            normalized.append(fields)
-        return normalized
+        except Exception as error:  # A template is a program, and can fail like any other.
+            raise InputError(f"the chat template failed: {error}") from None
 
 
-def _text_of(content: object) -> object:
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-        if kind != "text":
-            raise InputError(f"content parts of type {kind!r} are not supported, only text")
-        if not isinstance(part.get("text"), str):
-            raise InputError("a content part's text must be a string")
-    return "\n".join(part["text"] for part in content)
+def _given_source(given: str) -> str:
+    return given if "{{" in given or "{%" in given else read_text(Path(given).expanduser())
 
 
 def _find_source(folder: Path, settings: dict[str, Any]) -> str | None:

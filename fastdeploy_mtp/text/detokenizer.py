@@ -9,16 +9,16 @@ _MOST_BYTES_IN_A_CHARACTER = 4
 
 
 class Detokenizer:
-    """Special tokens give no text, unless a stop string needs them in order to match."""
+    """Special tokens give no text, unless they are part of something that is looked for."""
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt_token_ids: Sequence[int], stops: Sequence[str] = ()
+        self, tokenizer: Tokenizer, prompt_token_ids: Sequence[int], sought: Sequence[str] = ()
     ) -> None:
         self._tokenizer = tokenizer
         self._silent = {
             token_id
             for text, token_id in tokenizer.special_ids.items()
-            if not any(text in stop for stop in stops)
+            if not any(text in each for each in sought)
         }
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         # The prompt may end in the middle of a character.
@@ -32,12 +32,21 @@ class Detokenizer:
         return self._decoder.decode(self._tokenizer.token_bytes(token_id))
 
 
+def split_off_start_of(sought: Sequence[str], text: str) -> tuple[str, str]:
+    """The second part is the longest end of the text that more text could make a sought string."""
+    first = max(0, len(text) - max(map(len, sought)))
+    starts = range(first, len(text) + 1)
+    cut = next(at for at in starts if any(each.startswith(text[at:]) for each in sought))
+    return text[:cut], text[cut:]
+
+
 class StopStrings:
     """Gives the same result however the text is cut into pieces."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], include: bool = False) -> None:
         self.stopped = False
         self._stops = stops
+        self._include = include
         self._held = ""
 
     def push(self, text: str, *, may_stop: bool = True) -> str:
@@ -53,14 +62,10 @@ class StopStrings:
         ]
         if found and may_stop:
             self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
-        keep_from = next(
-            start
-            for start in range(len(text) + 1)
-            if any(stop.startswith(text[start:]) for stop in self._stops)
-        )
-        self._held = text[keep_from:]
-        return text[:keep_from]
+            end, start = min(found)
+            return text[: end if self._include else start]
+        sure, self._held = split_off_start_of(self._stops, text)
+        return sure
 
     def flush(self) -> str:
         held, self._held = self._held, ""

@@ -2,14 +2,23 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.models.files import read_text
-from fastdeploy_mtp.text.chat_template import Message
+from fastdeploy_mtp.text.messages import Message, normalize
+
+
+class Entry(NamedTuple):
+    messages: list[Message]
+    category: str = ""
 
 
 def read_prompts(path: Path) -> list[list[Message]]:
+    return [entry.messages for entry in read_entries(path)]
+
+
+def read_entries(path: Path) -> list[Entry]:
     """One chat per entry of a .json list, per line of a .jsonl file, or per line of plain text."""
     text = read_text(path)
     lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1)]
@@ -19,11 +28,11 @@ def read_prompts(path: Path) -> list[list[Message]]:
     suffix = path.suffix.lower()
     if suffix == ".json" and text.lstrip().startswith("["):
         entries = enumerate(_parse(text, str(path)), 1)
-        return [_chat(entry, f"{path}, entry {number}") for number, entry in entries]
+        return [_entry(entry, f"{path}, entry {number}") for number, entry in entries]
     if suffix in (".json", ".jsonl", ".ndjson") or lines[0][1].startswith('{"'):
         places = [(f"{path}, line {number}", line) for number, line in lines]
-        return [_chat(_parse(line, place), place) for place, line in places]
-    return [_chat(line, str(path)) for _, line in lines]
+        return [_entry(_parse(line, place), place) for place, line in places]
+    return [_entry(line, str(path)) for _, line in lines]
 
 
 def _parse(text: str, place: str) -> Any:
@@ -31,6 +40,15 @@ def _parse(text: str, place: str) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         raise InputError(f"{place} is not valid JSON: {error}") from None
+
+
+def _entry(entry: Any, place: str) -> Entry:
+    messages = _chat(entry, place)
+    try:
+        normalize(messages, knows_developer=True)
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+    return Entry(messages, str(entry.get("category") or "") if isinstance(entry, dict) else "")
 
 
 def _chat(entry: Any, place: str) -> list[Message]:

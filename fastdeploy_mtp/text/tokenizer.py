@@ -43,6 +43,16 @@ class Tokenizer:
     def size(self) -> int:
         return self._tokenizer.get_vocab_size()
 
+    @functools.cached_property
+    def longest_token(self) -> int:
+        """No token stands for more characters."""
+        return max(map(len, self._tokenizer.get_vocab()))
+
+    def added_id(self, text: str) -> int | None:
+        """The token that was added to the vocabulary for this text, special or not."""
+        token_id = self._tokenizer.token_to_id(text)
+        return token_id if token_id in self._added_ids else None
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         return _encode(self._tokenizer, text, add_special_tokens)
 

@@ -16,8 +16,9 @@ from fastdeploy_mtp.engine.scheduler import Scheduler
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.ipc.messages import Request, Sampling
 from fastdeploy_mtp.models.rows import slot_of
-from fastdeploy_mtp.text.chat_template import ChatTemplate, Message
+from fastdeploy_mtp.text.chat_template import ChatTemplate
 from fastdeploy_mtp.text.generation_config import read_generation_config
+from fastdeploy_mtp.text.messages import Message
 from fastdeploy_mtp.text.tokenizer import Tokenizer
 from fastdeploy_mtp.training.corpus import Chat
 from fastdeploy_mtp.training.tasks import Task, draw_next_task, draw_task

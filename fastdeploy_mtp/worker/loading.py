@@ -15,6 +15,7 @@ from fastdeploy_mtp.speculative.drafter import Drafter
 from fastdeploy_mtp.speculative.mtp import MtpProposer, WaitingRows
 from fastdeploy_mtp.speculative.proposer import Proposer
 from fastdeploy_mtp.speculative.suffix import SuffixProposer
+from fastdeploy_mtp.worker.grammar import Matchers
 from fastdeploy_mtp.worker.kv_setup import CacheScales, find_scales
 from fastdeploy_mtp.worker.model_files import ModelFiles, open_model
 from fastdeploy_mtp.worker.runner import StepRunner
@@ -38,7 +39,8 @@ def load_runner(config: EngineConfig) -> tuple[StepRunner, Ready]:
     shapes += [head.cache_shape] if head else []
     block_bytes = sum(backend.kv_block_bytes(shape, scales.quant_type) for shape in shapes)
     num_blocks = _count_blocks(config, limits, block_bytes, backend.available_memory())
-    runner = _make_runner(backend, model, head, limits, num_blocks, scales, speculative)
+    matchers = Matchers(files.folder, files.config.vocab_size, limits.sequences)
+    runner = _make_runner(backend, model, head, limits, num_blocks, scales, speculative, matchers)
 
     warnings = list(scales.warnings)
     if files.head and files.head.config.base_fingerprint != files.fingerprint:
@@ -122,6 +124,7 @@ def _make_runner(
     num_blocks: int,
     scales: CacheScales,
     speculative: SpeculativeConfig,
+    matchers: Matchers,
 ) -> StepRunner:
     layers: Sequence[KvScales | None] = scales.layers or [None] * model.config.num_hidden_layers
     caches = [backend.kv_cache(model.cache_shape, num_blocks, each) for each in layers]
@@ -134,7 +137,7 @@ def _make_runner(
         mtp = MtpProposer(backend, head, limits, cache, waiting, speculative.num_model_steps)
         proposers.append(mtp)
     drafter = Drafter(proposers) if proposers else None
-    runner = StepRunner(backend, target, drafter, limits)
+    runner = StepRunner(backend, target, drafter, limits, matchers)
     warm_up(runner, speculative.max_drafts)
     if drafter and speculative.adaptive:
         drafter.costs = measure_costs(runner, mtp)

@@ -12,6 +12,11 @@ _ENTRY = np.dtype(
 )
 
 
+def only(token: int) -> LogitEdits:
+    """Edits after which no other token can be chosen."""
+    return LogitEdits(np.array([token], "i4"), np.ones(1, "f4"), np.array([1e30], "f4"))
+
+
 class LogitEditor:
     """Repetition counts the prompt too; presence and frequency count only the output."""
 
@@ -29,18 +34,30 @@ class LogitEditor:
             self._set("stops", list(sampling.stop_token_ids), True)
         if sampling.repetition_penalty != 1:
             self._set("in_prompt", prompt_token_ids, True)
+        self._set("bias", [run[0] for run in sampling.banned if len(run) == 1], -np.inf)
+        self._banned_after: dict[tuple[int, ...], list[int]] = {}
+        for *start, last in sampling.banned:
+            if start:
+                self._banned_after.setdefault(tuple(start), []).append(last)
+        self._ban_lengths = set(map(len, self._banned_after))
+        self._recent: tuple[int, ...] = ()
 
     def commit(self, token_ids: Sequence[int]) -> None:
+        if self._ban_lengths:
+            self._recent = (*self._recent, *token_ids)[-max(self._ban_lengths) :]
         if self._has_penalties:
             indices = self._indices(token_ids)
             np.add.at(self._entries["outputs"], indices, 1)
 
     def edits(self, drafts: Sequence[int], may_stop: bool) -> LogitEdits | None:
         sampling = self._sampling
-        if may_stop and not (self._has_penalties or sampling.logit_bias):
+        if may_stop and not (self._has_penalties or sampling.logit_bias or sampling.banned):
             return None
         # A rejected draft leaves an entry behind, but one that changes nothing.
         drafted = self._indices(drafts if self._has_penalties else ())
+        history = (*self._recent, *drafts)
+        endings = (self._banned_after.get(history[-length:], ()) for length in self._ban_lengths)
+        banned = self._indices([token for tokens in endings for token in tokens])
         entries = self._entries
         counts = entries["outputs"].astype(np.float32)
         np.add.at(counts, drafted, 1)
@@ -48,6 +65,7 @@ class LogitEditor:
         repetition = np.where(in_output | entries["in_prompt"], sampling.repetition_penalty, 1)
         biases = entries["bias"] - counts * np.float32(sampling.frequency_penalty)
         biases -= in_output * np.float32(sampling.presence_penalty)
+        biases[banned] = -np.inf
         if not may_stop:
             biases[entries["stops"]] = -np.inf
         return LogitEdits(entries["token_id"].copy(), repetition.astype(np.float32), biases)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from concurrent import futures
 
 from fastdeploy_mtp.backend import REJECTED, Backend
 from fastdeploy_mtp.ipc.messages import Run, RunResult, StepPlan, StepResult
@@ -11,18 +12,25 @@ from fastdeploy_mtp.speculative.cost import Work
 from fastdeploy_mtp.speculative.drafter import Drafter
 from fastdeploy_mtp.speculative.tree import Node, Tree
 from fastdeploy_mtp.worker.batch import Batch, Sampled
+from fastdeploy_mtp.worker.grammar import PATIENCE_SECONDS, GrammarState, Matchers
 from fastdeploy_mtp.worker.sequence import SequenceState
 from fastdeploy_mtp.worker.target import Target
 
 
 class StepRunner:
     def __init__(
-        self, backend: Backend, target: Target, drafter: Drafter | None, limits: Limits
+        self,
+        backend: Backend,
+        target: Target,
+        drafter: Drafter | None,
+        limits: Limits,
+        matchers: Matchers,
     ) -> None:
         self.backend = backend
         self.target = target
         self.drafter = drafter
         self.limits = limits
+        self._matchers = matchers
         self._sequences: dict[int, SequenceState] = {}
         # For each request that the last pass gave a token, the row that gave it.
         self._last_rows: dict[int, int] = {}
@@ -30,21 +38,38 @@ class StepRunner:
 
     def step(self, plan: StepPlan) -> StepResult:
         self._update_sequences(plan)
-        load, trees = _load(plan.runs), self._plant_trees(plan.runs)
+        left_out = self._await_grammars(plan.runs)
+        results = iter(self._compute([run for run in plan.runs if run.request_id not in left_out]))
+        return StepResult(
+            [left_out.get(run.request_id) or next(results) for run in plan.runs],
+            self.backend.clipping(),
+        )
+
+    def _compute(self, runs: Sequence[Run]) -> list[RunResult]:
+        for table, run in enumerate(runs):
+            self.target.rows.block_tables.write_row(table, run.block_ids)
+        load, trees = _load(runs), self._plant_trees(runs)
         if self.drafter and self._follows_a_pass:
             self.drafter.draft(list(trees.values()), load)
+        for tree in trees.values():
+            if (guide := tree.subject.guide) and not guide.prepare([n.path for n in tree.chosen]):
+                tree.chosen = []
         self._last_rows = {}
-        self._follows_a_pass = bool(plan.runs)
-        if not plan.runs:
-            return StepResult([], self.backend.clipping())
+        self._follows_a_pass = bool(runs)
+        if not runs:
+            return []
 
         started = time.perf_counter()
-        drafts = [trees[table].chosen if table in trees else [] for table in range(len(plan.runs))]
-        results = self._verify(plan.runs, drafts)
+        drafts = [trees[table].chosen if table in trees else [] for table in range(len(runs))]
+        results = self._verify(runs, drafts)
         if self.drafter:
-            outcomes = [(tree, results[table].token_ids) for table, tree in trees.items()]
+            outcomes = [
+                (tree, results[table].token_ids)
+                for table, tree in trees.items()
+                if not results[table].error
+            ]
             self.drafter.learn(outcomes, load, time.perf_counter() - started)
-        return StepResult(results, self.backend.clipping())
+        return results
 
     def _update_sequences(self, plan: StepPlan) -> None:
         for request_id in plan.released:
@@ -56,9 +81,29 @@ class StepRunner:
         if plan.reset_caches and self.drafter:
             self.drafter.reset_caches()
         for admission in plan.admitted:
-            self._sequences[admission.request.request_id] = SequenceState(admission)
-        for table, run in enumerate(plan.runs):
-            self.target.rows.block_tables.write_row(table, run.block_ids)
+            request, outputs = admission.request, admission.output_token_ids
+            grammar = request.sampling.grammar
+            state = GrammarState(self._matchers, grammar, outputs) if grammar else None
+            self._sequences[request.request_id] = SequenceState(admission, state)
+
+    def _await_grammars(self, runs: Sequence[Run]) -> dict[int, RunResult]:
+        """The results of the requests whose grammar is not ready, or has failed."""
+        grammars = {
+            run.request_id: sequence.grammar
+            for run in runs
+            if (sequence := self._sequences[run.request_id]).grammar
+            and run.start + run.num_tokens == len(sequence.token_ids)
+        }
+        if grammars:
+            futures.wait([each.pending for each in grammars.values()], PATIENCE_SECONDS)
+        left_out = {}
+        for request_id, grammar in grammars.items():
+            is_ready, error = grammar.pending.done(), grammar.error
+            if error or not is_ready:
+                left_out[request_id] = RunResult([], postponed=not error, error=error)
+            elif not grammar.is_quick:
+                self._last_rows.pop(request_id, None)  # which leaves it without drafts
+        return left_out
 
     def _plant_trees(self, runs: Sequence[Run]) -> dict[int, Tree]:
         return {
@@ -74,9 +119,11 @@ class StepRunner:
         }
 
     def _verify(self, runs: Sequence[Run], drafts: Sequence[Sequence[Node]]) -> list[RunResult]:
-        batch = Batch(self.limits.block_size)
+        batch, to_score = Batch(self.limits.block_size), {}
         for run, nodes in zip(runs, drafts, strict=True):
-            batch.add(run, self._sequences[run.request_id], nodes)
+            sequence, end = self._sequences[run.request_id], run.start + run.num_tokens
+            batch.add(run, sequence, nodes)
+            to_score[run.request_id] = sequence.prompt_tokens_to_score(run.start, end)
         next_tokens = self.target.run(batch)
         moves: list[tuple[int, int]] = []
         results = [
@@ -85,6 +132,11 @@ class StepRunner:
         ]
         if moves:
             self.target.compact(batch, moves)
+        for run, sampled, result in zip(runs, batch.sampled, results, strict=True):
+            if token_ids := to_score.get(run.request_id):
+                num_top = self._sequences[run.request_id].sampling.num_prompt_logprobs or 0
+                first_row = sampled.first_row + 1 - run.num_tokens
+                result.prompt_logprobs = self.target.score(first_row, token_ids, num_top)
         return results
 
     def _accept(
@@ -104,6 +156,8 @@ class StepRunner:
         if path[-1] >= len(path):
             moves += [(root + at, root + depth) for depth, at in enumerate(path) if at != depth]
         sequence = self._sequences[run.request_id]
+        if error := sequence.grammar_error(token_ids):
+            return RunResult([], error=error)
         sequence.commit(token_ids)
         self._last_rows[run.request_id] = root + path[-1]
         logprobs = None

@@ -5,9 +5,12 @@ import struct
 from collections.abc import Sequence
 
 from fastdeploy_mtp.backend import SampleSpec
-from fastdeploy_mtp.ipc.messages import Admission
+from fastdeploy_mtp.ipc.messages import Admission, ThinkingLimit
 from fastdeploy_mtp.speculative.tree import Subject
-from fastdeploy_mtp.worker.logit_edits import LogitEditor
+from fastdeploy_mtp.worker.grammar import GrammarState
+from fastdeploy_mtp.worker.logit_edits import LogitEditor, only
+
+_OPENING_TOKENS = 2  # A line break may come before <think>.
 
 
 def noise_key(seed: int, choice: int, position: int) -> int:
@@ -17,10 +20,11 @@ def noise_key(seed: int, choice: int, position: int) -> int:
 
 
 class SequenceState:
-    def __init__(self, admission: Admission) -> None:
+    def __init__(self, admission: Admission, grammar: GrammarState | None = None) -> None:
         request = admission.request
         self.token_ids = request.prompt_token_ids + admission.output_token_ids
-        self.subject = Subject(request, self.token_ids, self.sample_spec)
+        self.subject = Subject(request, self.token_ids, self.sample_spec, grammar)
+        self.grammar = grammar
         self.sampling = sampling = request.sampling
         self._num_prompt_tokens = len(request.prompt_token_ids)
         self._mask_offsets = request.attention_mask_offset or []
@@ -30,6 +34,23 @@ class SequenceState:
     def commit(self, token_ids: Sequence[int]) -> None:
         self.token_ids += token_ids
         self._editor.commit(token_ids)
+        if self.grammar and self.sampling.stop_token_ids.isdisjoint(token_ids):
+            self.grammar.commit(token_ids)
+
+    def grammar_error(self, token_ids: Sequence[int]) -> str | None:
+        """Why these sampled tokens cannot be committed."""
+        if not (grammar := self.grammar):
+            return None
+        if not all(grammar.allows(token_ids[:at], token) for at, token in enumerate(token_ids)):
+            return grammar.error or "every token that the grammar allows is banned"
+        return grammar.error
+
+    def prompt_tokens_to_score(self, start: int, end: int) -> list[int]:
+        """Those that the rows from `start` to `end` predict, if their logprobs are still wanted."""
+        has_outputs = len(self.token_ids) > self._num_prompt_tokens
+        if self.sampling.num_prompt_logprobs is None or has_outputs:
+            return []
+        return self.token_ids[start + 1 : end + 1]
 
     def last_visible(self, start: int, end: int) -> list[int]:
         given = self._mask_offsets[start:end]
@@ -39,13 +60,30 @@ class SequenceState:
         """How to sample the token that follows the committed ones and then `drafts`."""
         sampling = self.sampling
         position = len(self.token_ids) + len(drafts)
+        num_logprobs = -1 if sampling.num_logprobs is None else sampling.num_logprobs
+        if sampling.thinking_limit and self._must_stop_thinking(sampling.thinking_limit, drafts):
+            edits = only(sampling.thinking_limit.end_token_id)
+            return SampleSpec(num_logprobs=num_logprobs, edits=edits)
         may_stop = position - self._num_prompt_tokens >= sampling.min_tokens
+        mask = self.grammar and self.grammar.mask_after(drafts)
         return SampleSpec(
             sampling.temperature,
             sampling.top_p,
             sampling.min_p,
             sampling.top_k,
             noise_key(sampling.seed, sampling.choice, position) if sampling.temperature else 0,
-            -1 if sampling.num_logprobs is None else sampling.num_logprobs,
-            self._editor.edits(drafts, may_stop),
+            num_logprobs,
+            self._editor.edits(drafts, may_stop or bool(mask and mask.must_stop)),
+            mask.allowed if mask else None,
         )
+
+    def _must_stop_thinking(self, limit: ThinkingLimit, drafts: Sequence[int]) -> bool:
+        first = self._num_prompt_tokens
+        if len(self.token_ids) + len(drafts) - first < limit.max_tokens + (not limit.starts_open):
+            return False
+        outputs = [*self.token_ids[first:], *drafts]
+        is_open = limit.starts_open or limit.start_token_id in outputs[:_OPENING_TOKENS]
+        if not is_open or limit.end_token_id in outputs:
+            return False
+        # A grammar first wants any unfinished character completed.
+        return not self.grammar or self.grammar.allows(drafts, limit.end_token_id)

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
-from fastdeploy_mtp.backend import REJECTED, Backend, KVCache, Samples
+from fastdeploy_mtp.backend import REJECTED, Backend, KVCache, Samples, SampleSpec
 from fastdeploy_mtp.ipc.messages import TokenLogprobs
 from fastdeploy_mtp.models.layers import Limits
 from fastdeploy_mtp.models.llama import Llama
 from fastdeploy_mtp.models.rows import Visibility, make_rows
 from fastdeploy_mtp.sampling_params import MAX_LOGPROBS
 from fastdeploy_mtp.worker.batch import Batch
+from fastdeploy_mtp.worker.logit_edits import only
 
 
 class Target:
@@ -26,6 +27,7 @@ class Target:
         self.next_tokens = backend.buffer((limits.rows,), "int32")
         self._backend = backend
         self._reject_drafts = reject_drafts
+        self._max_sampled = limits.sampled_rows
         self._visibility = Visibility(backend, rows, limits)
         self._num_sampled, self._num_moves = (backend.buffer((1,), "int32") for _ in range(2))
         self._sampled_rows, self._sources, self._destinations = (
@@ -34,15 +36,18 @@ class Target:
         shape = (limits.sampled_rows, 1 + MAX_LOGPROBS)
         self._samples = Samples(backend.buffer(shape, "int32"), backend.buffer(shape, "float32"))
 
+        def logits() -> None:
+            model.compute_logits(self._num_sampled, self._sampled_rows)
+
         def forward() -> None:
             model.forward(rows, caches)
-            model.compute_logits(self._num_sampled, self._sampled_rows)
+            logits()
 
         def move() -> None:
             for cache in caches:
                 backend.move_kv(self._num_moves, cache, self._sources, self._destinations)
 
-        self._forward, self._move = backend.record(forward), backend.record(move)
+        self._logits, self._forward, self._move = map(backend.record, (logits, forward, move))
 
     def run(self, batch: Batch) -> list[int]:
         """Returns each row's next token, or REJECTED."""
@@ -81,6 +86,19 @@ class Target:
         self._destinations.write([slots[row] for row, _ in moves])
         self._move()
         self.rows.slots.write(slots)  # The head catches up into these.
+
+    def score(self, first_row: int, token_ids: Sequence[int], num_top: int) -> list[TokenLogprobs]:
+        """The logprobs of given tokens after consecutive rows. It overwrites the step's samples."""
+        scored = []
+        for start in range(0, len(token_ids), self._max_sampled):
+            part = token_ids[start : start + self._max_sampled]
+            self._num_sampled.write([len(part)])
+            self._sampled_rows.write(range(first_row + start, first_row + start + len(part)))
+            self._logits()
+            specs = [SampleSpec(num_logprobs=num_top, edits=only(token)) for token in part]
+            self._backend.sample(self.model.logits, specs, self._samples)
+            scored += self.logprobs(range(len(part)), num_top)
+        return scored
 
     def logprobs(self, samples: Sequence[int], num_top: int) -> list[TokenLogprobs]:
         width = 1 + min(num_top, self.model.config.vocab_size)

@@ -1,158 +1,118 @@
 """The HTTP routes."""
 
-import asyncio
-import contextlib
-import json
 import time
-from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import StreamingResponse
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from fastapi.responses import HTMLResponse
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from fastdeploy_mtp.client.engine import EngineClient, Generation
-from fastdeploy_mtp.client.outputs import Collector, RequestOutput
-from fastdeploy_mtp.client.requests import Prompt
-from fastdeploy_mtp.entrypoints.openai.metrics import EngineMetrics
-from fastdeploy_mtp.entrypoints.openai.protocol import ChatRequest, CompletionRequest
-from fastdeploy_mtp.entrypoints.openai.replies import (
-    ChatReply,
-    CompletionReply,
-    Json,
-    Reply,
-    error_body,
+from fastdeploy_mtp.entrypoints.openai.errors import Refusal, error_response, json_response
+from fastdeploy_mtp.entrypoints.openai.metrics import ServerMetrics
+from fastdeploy_mtp.entrypoints.openai.protocol import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    TokenizeRequest,
 )
+from fastdeploy_mtp.entrypoints.openai.replies import ChatReply, CompletionReply, Reply
+from fastdeploy_mtp.entrypoints.openai.responses import GenerationResponse
 from fastdeploy_mtp.errors import EngineError, InputError
 
-_CLIENT_LEFT = 499
+MAX_OPEN_CHOICES = 4096
+_ANY_MODEL = (None, "", "default", "null")  # FastDeploy's clients send the last two.
+_PAGE = Path(__file__).with_name("page.html")
+_PAGE_POLICY = (
+    "default-src 'none'; connect-src 'self'; img-src data:; script-src 'unsafe-inline'; "
+    "style-src 'unsafe-inline'; frame-ancestors 'none'"
+)
+_ERRORS: dict[int | str, dict[str, Any]] = {"4XX": {"description": "An error in OpenAI's shape"}}
 
 
 def create_app(engine: EngineClient, model_name: str) -> FastAPI:
     # The interactive pages would load scripts from a CDN.
-    app = FastAPI(title="fastdeploy-mtp", docs_url=None, redoc_url=None)
-    for kind in (InputError, EngineError, RequestValidationError, HTTPException):
-        app.add_exception_handler(kind, _error_response)
-    started = int(time.time())
-    registry = CollectorRegistry()
-    registry.register(EngineMetrics(engine))
+    app = FastAPI(title="fastdeploy-mtp", docs_url=None, redoc_url=None, responses=_ERRORS)
+    for kind in (InputError, EngineError, Refusal, RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, error_response)
+    connection, builder, metrics = engine.connection, engine.prompts, ServerMetrics(engine)
+    max_model_len, page = connection.ready.max_model_len, _PAGE.read_text("utf-8")
+    model = {
+        "id": model_name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "fastdeploy-mtp",
+        "max_model_len": max_model_len,
+    }
 
-    async def respond(
-        http: Request,
-        body: ChatRequest | CompletionRequest,
-        encode: Callable[[], list[Prompt]],
-        reply_type: type[Reply],
-    ) -> Response:
-        if body.model and body.model != model_name:
-            raise HTTPException(404, f"model {body.model!r} is not served here; {model_name!r} is")
-        engine.connection.check_alive()
+    def check_model(name: str | None) -> None:
+        if name not in (model_name, *_ANY_MODEL):
+            message = f"model {name!r:.200} is not served here; {model_name!r} is"
+            raise Refusal(404, message, "model", "model_not_found")
 
+    async def respond(body: ChatRequest | CompletionRequest, reply: Reply) -> Response:
         def prepare() -> Generation:
-            params, prompts = body.sampling_params(), encode()
+            params, prompts = body.sampling_params(), body.prompts(builder)
             return engine.prepare(prompts, [params] * len(prompts))
 
-        # A long prompt takes a while to tokenize, and must not hold up other streams.
+        check_model(body.model)
+        connection.check_accepting()
+        # A long prompt or a large grammar takes a while, and must not hold up other streams.
         generation = await run_in_threadpool(prepare)
-        reply = reply_type(model_name, body.n, engine.builder.tokenizer)
-        if body.stream:
-            events = _events(generation, reply, body.stream_options.include_usage)
-            return StreamingResponse(events, media_type="text/event-stream")
-        results = await _collect_unless_client_leaves(generation, http)
-        return _json(reply.whole(results)) if results else Response(status_code=_CLIENT_LEFT)
+        if connection.num_open + generation.num_choices > MAX_OPEN_CHOICES:
+            raise Refusal(429, f"the queue is full: it holds {MAX_OPEN_CHOICES} choices")
+        return GenerationResponse(metrics.watch(generation.stream_async()), reply, body)
 
     @app.post("/v1/chat/completions")
-    async def chat_completions(body: ChatRequest, http: Request) -> Response:
-        def encode() -> list[Prompt]:
-            return [engine.builder.chat_prompt(body.messages, body.cache_salt)]
-
-        return await respond(http, body, encode, ChatReply)
+    async def chat_completions(body: ChatRequest) -> Response:
+        return await respond(body, ChatReply(model_name, body, builder.tokenizer))
 
     @app.post("/v1/completions")
-    async def completions(body: CompletionRequest, http: Request) -> Response:
-        def encode() -> list[Prompt]:
-            return [engine.builder.prompt(each) for each in body.prompts()]
+    async def completions(body: CompletionRequest) -> Response:
+        return await respond(body, CompletionReply(model_name, body, builder.tokenizer))
 
-        return await respond(http, body, encode, CompletionReply)
+    @app.post("/tokenize")
+    def tokenize(body: TokenizeRequest) -> Response:
+        check_model(body.model)
+        tokens = body.token_ids(builder)
+        return json_response(
+            {"tokens": tokens, "count": len(tokens), "max_model_len": max_model_len}
+        )
+
+    @app.post("/detokenize")
+    def detokenize(body: DetokenizeRequest) -> Response:
+        check_model(body.model)
+        token_ids = builder.token_ids("tokens", body.tokens)
+        text = builder.tokenizer.decode(token_ids, skip_special_tokens=False)
+        return json_response({"prompt": text, "content": text})  # vLLM's name, and llama.cpp's
 
     @app.get("/v1/models")
-    async def models() -> Response:
-        model = {
-            "id": model_name,
-            "object": "model",
-            "created": started,
-            "owned_by": "fastdeploy-mtp",
-            "max_model_len": engine.connection.ready.max_model_len,
-        }
-        return _json({"object": "list", "data": [model]})
+    async def list_models() -> Response:
+        return json_response({"object": "list", "data": [model]})
+
+    @app.get("/v1/models/{name:path}")
+    async def describe_model(name: str) -> Response:
+        check_model(name)
+        return json_response(model)
 
     @app.get("/health")
+    @app.head("/health", include_in_schema=False)
+    @app.get("/ping")
+    @app.post("/ping", include_in_schema=False)
     async def health() -> Response:
-        engine.connection.check_alive()
-        return _json({"status": "ok"})
+        connection.check_healthy()
+        return json_response({"status": "ok"})
 
-    # Not async: the engine answers only between steps.
     @app.get("/metrics")
-    def metrics() -> Response:
-        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+    async def prometheus_metrics() -> Response:
+        return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/", include_in_schema=False)
+    async def chat_page() -> Response:
+        return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
 
     return app
-
-
-def _json(body: Json, status: int = 200) -> Response:
-    # Escaping to ASCII also carries any lone surrogate that an error quotes.
-    return Response(json.dumps(body), status, media_type="application/json")
-
-
-async def _events(generation: Generation, reply: Reply, include_usage: bool) -> AsyncIterator[str]:
-    def event(body: Json) -> str:
-        return f"data: {json.dumps(body)}\n\n"
-
-    finished = []
-    try:
-        async with contextlib.aclosing(generation.stream_async()) as pieces:
-            async for piece in pieces:
-                if piece.finished:
-                    finished.append(piece)
-                yield event(reply.chunk(piece))
-        if include_usage:
-            yield event(reply.usage_chunk(finished))
-    except EngineError as error:
-        yield event(error_body(str(error), 503))
-    yield "data: [DONE]\n\n"
-
-
-async def _collect_unless_client_leaves(
-    generation: Generation, http: Request
-) -> list[RequestOutput] | None:
-    async def collect() -> list[RequestOutput]:
-        collector = Collector()
-        async for piece in generation.stream_async():
-            collector.add(piece)
-        return collector.results()
-
-    # The body has been read, so the only message still to come is the disconnection.
-    collecting, leaving = asyncio.ensure_future(collect()), asyncio.ensure_future(http.receive())
-    try:
-        await asyncio.wait([collecting, leaving], return_when=asyncio.FIRST_COMPLETED)
-        return collecting.result() if collecting.done() else None
-    finally:
-        collecting.cancel()
-        leaving.cancel()
-
-
-async def _error_response(http: Request, error: Exception) -> Response:
-    status, message, param = 503 if isinstance(error, EngineError) else 400, str(error), None
-    if isinstance(error, HTTPException):
-        status, message = error.status_code, f"{http.method} {http.url.path}: {error.detail}"
-    elif isinstance(error, RequestValidationError):
-        problem = error.errors()[0]
-        path = [str(part) for part in problem["loc"][1:]]
-        if problem["type"] == "json_invalid" or not path:
-            message = "the body must be a JSON object, sent as application/json"
-        elif problem["type"] == "extra_forbidden":
-            param, message = path[0], f"{'.'.join(path)} is not supported"
-        else:
-            param, message = path[0], f"{path[0]}: {problem['msg']}"
-    return _json(error_body(message, status, param), status)

@@ -1,28 +1,44 @@
 """The request bodies of the OpenAI API. A field that is not here is refused by name."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
 
+from fastdeploy_mtp.client.prompts import ChatOptions, Prompt, PromptBuilder
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.sampling_params import MAX_LOGPROBS, SamplingParams
+from fastdeploy_mtp.sampling_params import MAX_LOGPROBS, GuidedDecodingParams, SamplingParams
+from fastdeploy_mtp.text.messages import normalize
+
+MAX_CHOICES_PER_REQUEST = 512
 
 # Clients send these unasked. At these values they change nothing; at others they are refused.
 _HARMLESS: dict[str, list[Any]] = {
     "best_of": [1],
+    "cache_prompt": [True],
     "echo": [False],
+    "include_obfuscation": [False],
+    "modalities": [["text"]],
     "parallel_tool_calls": [True, False],
-    "response_format": [{"type": "text"}],
+    "service_tier": ["auto", "default"],
+    "skip_special_tokens": [True],
     "store": [False],
     "suffix": [""],
+    "temp_scaled_logprobs": [False],
     "tool_choice": ["none", "auto"],
     "tools": [[]],
+    "top_p_normalized_logprobs": [False],
 }
 _SAME_IN_SAMPLING_PARAMS = {
     *("n", "temperature", "top_p", "top_k", "min_p", "seed", "min_tokens", "ignore_eos"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "stop", "stop_token_ids"),
-    "speculative",
+    *("speculative", "include_stop_str_in_output", "bad_words", "bad_words_token_ids"),
+    "reasoning_max_tokens",
 }
+_Item = TypeVar("_Item")
+# Otherwise a long list of the wrong type would cost an error for each item.
+_List = Annotated[list[_Item], Field(fail_fast=True)]
+_Prompts = str | _List[int] | _List[str] | _List[_List[int]]
 
 
 class _Body(BaseModel):
@@ -33,22 +49,35 @@ class _Body(BaseModel):
     def _drop_what_means_absent(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
+        known = cls.model_fields
         return {
             name: value
             for name, value in body.items()
-            if value is not None and value not in _HARMLESS.get(name, ())
+            if value is not None and (name in known or value not in _HARMLESS.get(name, ()))
         }
 
 
 class StreamOptions(_Body):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class JsonSchemaFormat(_Body):
+    name: str | None = None
+    description: str | None = None
+    json_schema: dict[str, Any] = Field(validation_alias="schema")
+    strict: bool = True  # It always is.
+
+
+class ResponseFormat(_Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchemaFormat | None = None
 
 
 class GenerationRequest(_Body):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    user: str | None = None
     cache_salt: str | None = None
     n: int = 1
     temperature: float | None = None
@@ -61,58 +90,162 @@ class GenerationRequest(_Body):
     logit_bias: dict[str, float] = {}
     seed: int | None = None
     max_tokens: int | None = None
+    max_completion_tokens: int | None = Field(None, ge=1)
     min_tokens: int = 0
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    stop: str | _List[str] | None = None
+    stop_token_ids: _List[int] | None = None
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
+    bad_words: _List[str] | None = None
+    bad_words_token_ids: _List[int] | None = None
+    reasoning_max_tokens: int | None = None
     speculative: bool = True
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    guided_json: str | dict[str, Any] | None = None
+    guided_regex: str | None = None
+    guided_choice: _List[str] | None = None
+    guided_grammar: str | None = None
+    return_token_ids: bool = False
+    return_sources: bool = False
+    request_id: str | None = Field(None, max_length=256)
+    # Labels, which ask for nothing
+    user: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    metadata: dict[str, str] = {}
 
-    def _sampling_params(self, max_tokens: int | None, logprobs: int | None) -> SamplingParams:
+    @property
+    def _salt(self) -> dict[str, str | None]:
+        return {"cache_salt": self.cache_salt}
+
+    def _sampling_params(
+        self, default_limit: int | None, logprobs: int | None, prompt_logprobs: int | None = None
+    ) -> SamplingParams:
         try:
             logit_bias = {int(token_id): bias for token_id, bias in self.logit_bias.items()}
         except ValueError:
             raise InputError("the keys of logit_bias must be token ids") from None
+        limit = self.max_completion_tokens or self.max_tokens
         return SamplingParams(
-            **self.model_dump(include=_SAME_IN_SAMPLING_PARAMS),
+            **{name: getattr(self, name) for name in _SAME_IN_SAMPLING_PARAMS},
             logit_bias=logit_bias,
-            max_tokens=max_tokens,
+            max_tokens=default_limit if limit is None else limit,
             logprobs=logprobs,
+            prompt_logprobs=prompt_logprobs,
+            guided_decoding=self._guided(),
         )
 
+    def _guided(self) -> GuidedDecodingParams | None:
+        kinds = ("json", "regex", "choice", "grammar")
+        given = [(kind, getattr(self, f"guided_{kind}")) for kind in kinds]
+        given = [(kind, value) for kind, value in given if value is not None]
+        kind, described = self.response_format.type, self.response_format.json_schema
+        if (kind == "json_schema") != bool(described):
+            raise InputError("response_format has a json_schema if, and only if, that is its type")
+        if kind != "text":
+            given.append(("json", described.json_schema) if described else ("json_object", True))
+        if len(given) > 1:
+            raise InputError("give only one of response_format and the guided_ fields")
+        return GuidedDecodingParams(**dict(given)) if given else None
 
-class ChatRequest(GenerationRequest):
-    messages: list[dict[str, Any]]
-    max_completion_tokens: int | None = Field(None, ge=1)
+
+class _Chat(_Body):
+    messages: _List[dict[str, Any]] = []
+    tools: _List[dict[str, Any]] | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool = True
+
+    def _chat_options(self) -> ChatOptions:
+        extra = {"add_generation_prompt": self.add_generation_prompt, **self.chat_template_kwargs}
+        return ChatOptions(self.tools, template_kwargs=extra)
+
+
+class ChatRequest(GenerationRequest, _Chat):
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    prompt_token_ids: _List[int] | None = None
+    disable_chat_template: bool = False
 
     def sampling_params(self) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:
             raise InputError("top_logprobs needs logprobs to be true")
-        limit = (
-            self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        )
-        return self._sampling_params(limit, self.top_logprobs if self.logprobs else None)
+        return self._sampling_params(None, self.top_logprobs if self.logprobs else None)
+
+    def prompts(self, builder: PromptBuilder) -> list[Prompt]:
+        if self.prompt_token_ids is None and not self.disable_chat_template:
+            options = replace(
+                self._chat_options(),
+                tool_choice=self.tool_choice,
+                parallel_tool_calls=self.parallel_tool_calls,
+                cache_salt=self.cache_salt,
+            )
+            return [builder.chat(self.messages, options)]
+        if (
+            self.tools
+            or self.chat_template_kwargs
+            or self.tool_choice not in (None, "none", "auto")
+        ):
+            raise InputError("tools and chat_template_kwargs need the chat template")
+        if self.prompt_token_ids is not None:
+            return [builder.plain({"prompt_token_ids": self.prompt_token_ids, **self._salt})]
+        if len(self.messages) != 1:
+            raise InputError("with disable_chat_template, messages must hold one message")
+        return [
+            builder.plain({"prompt": normalize(self.messages, True)[0]["content"], **self._salt})
+        ]
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: _Prompts | None = None
+    prompt_token_ids: _List[int] | _List[_List[int]] | None = None
+    echo: bool = False
     logprobs: int | None = None
-    attention_mask_offset: list[int] | None = None
+    attention_mask_offset: _List[int] | None = None
 
     def sampling_params(self) -> SamplingParams:
-        # OpenAI's default on this route.
-        limit = max(16, self.min_tokens) if self.max_tokens is None else self.max_tokens
-        return self._sampling_params(limit, self.logprobs)
+        is_scored = self.echo and (self.logprobs is not None or self.max_tokens == 0)
+        default_limit = max(16, self.min_tokens)  # OpenAI's, on this route
+        return self._sampling_params(
+            default_limit, self.logprobs, self.logprobs or 0 if is_scored else None
+        )
 
-    def prompts(self) -> list[dict[str, Any]]:
-        given: Any = self.prompt
+    def prompts(self, builder: PromptBuilder) -> list[Prompt]:
+        given: Any = self.prompt if self.prompt_token_ids is None else self.prompt_token_ids
+        if given is None:
+            raise InputError("prompt is required")
         is_batch = isinstance(given, list) and given and not isinstance(given[0], int)
+        if is_batch and len(given) * self.n > MAX_CHOICES_PER_REQUEST:
+            raise InputError(f"the prompts times n may be at most {MAX_CHOICES_PER_REQUEST}")
+        shared = {"attention_mask_offset": self.attention_mask_offset, **self._salt}
         return [
-            {
-                "prompt" if isinstance(each, str) else "prompt_token_ids": each,
-                "attention_mask_offset": self.attention_mask_offset,
-                "cache_salt": self.cache_salt,
-            }
+            builder.plain(
+                {"prompt" if isinstance(each, str) else "prompt_token_ids": each} | shared
+            )
             for each in (given if is_batch else [given])
         ]
+
+
+class TokenizeRequest(_Chat):
+    model: str | None = None
+    prompt: str | None = Field(None, validation_alias=AliasChoices("prompt", "content"))
+    add_special_tokens: bool | None = None
+
+    def token_ids(self, builder: PromptBuilder) -> list[int]:
+        if (self.prompt is None) == (not self.messages):
+            raise InputError("give either prompt or messages")
+        if self.prompt is None:
+            if self.add_special_tokens:
+                raise InputError("add_special_tokens is only for a prompt")
+            return builder.chat(self.messages, self._chat_options()).token_ids
+        if self.tools or self.chat_template_kwargs:
+            raise InputError("tools and chat_template_kwargs are only for messages")
+        builder.check_length(self.prompt)
+        adds_special = self.add_special_tokens is not False
+        return builder.tokenizer.encode(self.prompt, add_special_tokens=adds_special)
+
+
+class DetokenizeRequest(_Body):
+    model: str | None = None
+    tokens: _List[int]

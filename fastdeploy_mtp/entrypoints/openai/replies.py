@@ -3,27 +3,22 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Collection, Sequence
 
 from fastdeploy_mtp.client.outputs import RequestOutput
+from fastdeploy_mtp.entrypoints.openai.errors import Json
+from fastdeploy_mtp.entrypoints.openai.protocol import CompletionRequest, GenerationRequest
+from fastdeploy_mtp.ipc.messages import TokenLogprobs
 from fastdeploy_mtp.text.tokenizer import Tokenizer
 
-Json = dict[str, Any]
 
-
-def error_body(message: str, status: int, param: str | None = None) -> Json:
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    return {"error": {"message": message, "type": kind, "param": param, "code": None}}
-
-
-def usage(finished: Sequence[RequestOutput]) -> Json:
-    first_choices = [result for result in finished if result.outputs.index == 0]
+def usage(results: Collection[RequestOutput]) -> Json:
+    first_choices = [result for result in results if result.outputs.index == 0]
     prompt_tokens = sum(len(result.prompt_token_ids) for result in first_choices)
-    completion_tokens = sum(result.metrics.num_output_tokens for result in finished)
-    drafted = sum(result.metrics.num_draft_tokens for result in finished)
-    accepted = sum(result.metrics.num_accepted_tokens for result in finished)
+    completion_tokens = sum(result.metrics.num_output_tokens for result in results)
+    drafted = sum(result.metrics.num_draft_tokens for result in results)
+    accepted = sum(result.metrics.num_accepted_tokens for result in results)
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
@@ -45,11 +40,12 @@ class Reply(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, model_name: str, choices_per_prompt: int, tokenizer: Tokenizer) -> None:
-        identity = f"{self.id_prefix}-{uuid.uuid4().hex}"
+    def __init__(self, model_name: str, request: GenerationRequest, tokenizer: Tokenizer) -> None:
+        identity = f"{self.id_prefix}-{request.request_id or uuid.uuid4().hex}"
         self._header = {"id": identity, "created": int(time.time()), "model": model_name}
-        self._choices_per_prompt = choices_per_prompt
+        self._request = request
         self._tokenizer = tokenizer
+        self._latest: dict[str, RequestOutput] = {}  # of each choice that has begun
 
     def whole(self, results: Sequence[RequestOutput]) -> Json:
         choices = [self._choice(result, streamed=False) for result in results]
@@ -57,25 +53,39 @@ class Reply(ABC):
         return self._header | body
 
     def chunk(self, piece: RequestOutput) -> Json:
-        choices = [self._choice(piece, streamed=True)]
-        return self._header | {"object": self.chunk_object, "choices": choices}
+        choice = self._choice(piece, streamed=True)
+        choice["arrival_time"] = piece.metrics.last_token_time
+        is_counted = self._request.stream_options.continuous_usage_stats
+        return (self.usage_chunk() if is_counted else self._chunk_header()) | {"choices": [choice]}
 
-    def usage_chunk(self, finished: Sequence[RequestOutput]) -> Json:
-        return self._header | {"object": self.chunk_object, "choices": [], "usage": usage(finished)}
+    def usage_chunk(self) -> Json:
+        return self._chunk_header() | {"choices": [], "usage": usage(self._latest.values())}
+
+    def _chunk_header(self) -> Json:
+        return self._header | {"object": self.chunk_object}
 
     def _choice(self, result: RequestOutput, streamed: bool) -> Json:
-        return {
-            "index": result.prompt_index * self._choices_per_prompt + result.outputs.index,
-            **self._content(result, streamed),
+        is_first = result.request_id not in self._latest
+        self._latest[result.request_id] = result
+        choice = {
+            "index": result.prompt_index * self._request.n + result.outputs.index,
+            **self._content(result, streamed, is_first),
             "logprobs": None if result.outputs.logprobs is None else self._logprobs(result),
             "finish_reason": result.outputs.finish_reason,
         }
+        return choice | ({"sources": result.sources} if self._request.return_sources else {})
 
     @abstractmethod
-    def _content(self, result: RequestOutput, streamed: bool) -> Json: ...
+    def _content(self, result: RequestOutput, streamed: bool, is_first: bool) -> Json: ...
 
     @abstractmethod
     def _logprobs(self, result: RequestOutput) -> Json: ...
+
+    def _token_ids(self, result: RequestOutput, is_first: bool) -> Json:
+        if not self._request.return_token_ids:
+            return {}
+        prompt = {"prompt_token_ids": result.prompt_token_ids} if is_first else {}
+        return prompt | {"completion_token_ids": result.outputs.token_ids}
 
     def _token_text(self, token_id: int) -> str:
         """Part of a character is written as OpenAI writes it, so that such tokens stay distinct."""
@@ -91,11 +101,24 @@ class ChatReply(Reply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def _content(self, result: RequestOutput, streamed: bool) -> Json:
-        message = {"content": result.outputs.text}
-        if not streamed or result.metrics.num_steps == 1:
-            message["role"] = "assistant"
-        return {"delta" if streamed else "message": message}
+    def __init__(self, model_name: str, request: GenerationRequest, tokenizer: Tokenizer) -> None:
+        super().__init__(model_name, request, tokenizer)
+        self._calls_so_far: Counter[str] = Counter()
+
+    def _content(self, result: RequestOutput, streamed: bool, is_first: bool) -> Json:
+        output = result.outputs
+        message: Json = {"role": "assistant"} if is_first else {}
+        message["content"] = output.text or (None if output.tool_calls else "")
+        if output.reasoning_content:
+            message["reasoning_content"] = output.reasoning_content
+        for call in output.tool_calls:
+            function = {"name": call.name, "arguments": call.arguments}
+            entry: Json = {"id": call.id, "type": "function", "function": function}
+            if streamed:
+                entry["index"] = self._calls_so_far[result.request_id]
+                self._calls_so_far[result.request_id] += 1
+            message.setdefault("tool_calls", []).append(entry)
+        return {"delta" if streamed else "message": message | self._token_ids(result, is_first)}
 
     def _logprobs(self, result: RequestOutput) -> Json:
         content = [
@@ -114,30 +137,34 @@ class CompletionReply(Reply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, model_name: str, choices_per_prompt: int, tokenizer: Tokenizer) -> None:
-        super().__init__(model_name, choices_per_prompt, tokenizer)
-        self._characters_so_far: defaultdict[str, int] = defaultdict(int)
+    def __init__(self, model_name: str, request: CompletionRequest, tokenizer: Tokenizer) -> None:
+        super().__init__(model_name, request, tokenizer)
+        self._echoes = request.echo
+        self._characters_so_far: Counter[str] = Counter()
 
-    def _content(self, result: RequestOutput, streamed: bool) -> Json:
-        return {"text": result.outputs.text}
+    def _content(self, result: RequestOutput, streamed: bool, is_first: bool) -> Json:
+        echo = ""
+        if self._echoes and is_first:
+            token_ids = result.prompt_token_ids
+            echo = result.prompt or self._tokenizer.decode(token_ids, skip_special_tokens=False)
+        return {"text": echo + result.outputs.text} | self._token_ids(result, is_first)
 
     def _logprobs(self, result: RequestOutput) -> Json:
-        entries = result.outputs.logprobs or []
+        entries = [*(result.prompt_logprobs or ()), *(result.outputs.logprobs or ())]
+        token_ids = [each.token_id if each else result.prompt_token_ids[0] for each in entries]
         offsets = []
-        for each in entries:
+        for token_id in token_ids:
             offsets.append(self._characters_so_far[result.request_id])
-            raw = self._tokenizer.token_bytes(each.token_id)
+            raw = self._tokenizer.token_bytes(token_id)
             characters_begun = sum(byte & 0xC0 != 0x80 for byte in raw)
             self._characters_so_far[result.request_id] += characters_begun
         return {
-            "tokens": [self._token_text(each.token_id) for each in entries],
-            "token_logprobs": [each.logprob for each in entries],
-            "top_logprobs": [
-                {
-                    self._token_text(token_id): logprob
-                    for token_id, logprob in [*each.top, (each.token_id, each.logprob)]
-                }
-                for each in entries
-            ],
+            "tokens": list(map(self._token_text, token_ids)),
+            "token_logprobs": [each and each.logprob for each in entries],
+            "top_logprobs": [each and self._top(each) for each in entries],
             "text_offset": offsets,
         }
+
+    def _top(self, entry: TokenLogprobs) -> dict[str, float]:
+        pairs = [*entry.top, (entry.token_id, entry.logprob)]
+        return {self._token_text(token_id): logprob for token_id, logprob in pairs}

@@ -1,0 +1,99 @@
+"""Checks a request's options against the model, so that the engine only sees what it can serve."""
+
+import functools
+import secrets
+from dataclasses import replace
+from typing import Any
+
+from fastdeploy_mtp.client.prompts import Prompt, PromptBuilder
+from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.ipc.messages import Grammar, Sampling, ThinkingLimit
+from fastdeploy_mtp.sampling_params import MAX_BAD_WORDS, SamplingParams
+from fastdeploy_mtp.text.generation_config import GenerationConfig
+from fastdeploy_mtp.text.grammar import write_grammar
+from fastdeploy_mtp.text.reasoning import CLOSE_THOUGHT, OPEN_THOUGHT
+
+# Below this, dividing by the temperature overflows, and only the likeliest token could win anyway.
+_LEAST_TEMPERATURE = 1e-6
+
+
+class SamplingBuilder:
+    def __init__(self, prompts: PromptBuilder, generation: GenerationConfig) -> None:
+        self._tokenizer = prompts.tokenizer
+        self._token_ids = prompts.token_ids
+        self._generation = generation
+        self._eos_token_ids = generation.eos_token_ids
+        self._spell = functools.lru_cache(4 * MAX_BAD_WORDS)(
+            functools.partial(prompts.tokenizer.encode, add_special_tokens=False)
+        )
+
+    def build(self, params: SamplingParams, prompt: Prompt, max_model_len: int) -> Sampling:
+        if not isinstance(params, SamplingParams):
+            raise InputError(f"expected SamplingParams, not {type(params).__name__}")
+        params = replace(params)  # Checks again what may have been assigned since.
+        room = max_model_len - len(prompt.token_ids)
+        if room < max(params.max_tokens != 0, params.min_tokens):
+            raise InputError(
+                f"the prompt has {len(prompt.token_ids)} tokens, which leaves no room for "
+                f"{f'min_tokens {params.min_tokens}' if room > 0 else 'an answer'} within "
+                f"max_model_len {max_model_len}"
+            )
+        defaults = self._generation.defaults
+        temperature = float(_first(params.temperature, defaults.temperature, 1))
+        max_tokens = max(params.min_tokens, _first(params.max_tokens, defaults.max_tokens, room))
+        stop_token_ids = frozenset(self._token_ids("stop_token_ids", params.stop_token_ids or []))
+        biases = params.logit_bias or {}
+        biased_ids = self._token_ids("logit_bias", list(biases))
+        return Sampling(
+            max_tokens=int(min(room, max_tokens)),
+            temperature=temperature if temperature >= _LEAST_TEMPERATURE else 0.0,
+            top_p=float(_first(params.top_p, defaults.top_p, 1)),
+            top_k=max(0, int(_first(params.top_k, defaults.top_k, 0))),
+            min_p=float(_first(params.min_p, defaults.min_p, 0)),
+            presence_penalty=float(params.presence_penalty or 0),
+            frequency_penalty=float(params.frequency_penalty or 0),
+            repetition_penalty=float(params.repetition_penalty or defaults.repetition_penalty or 1),
+            logit_bias=dict(zip(biased_ids, map(float, biases.values()), strict=True)),
+            seed=secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64,
+            min_tokens=int(params.min_tokens),
+            stop_token_ids=stop_token_ids
+            | (frozenset() if params.ignore_eos else self._eos_token_ids),
+            num_logprobs=None if params.logprobs is None else int(params.logprobs),
+            speculative=params.speculative,
+            num_prompt_logprobs=params.prompt_logprobs and int(params.prompt_logprobs),
+            banned=self._banned(params),
+            grammar=self._grammar(params, prompt),
+            thinking_limit=self._thinking_limit(params, prompt),
+        )
+
+    def _banned(self, params: SamplingParams) -> list[list[int]]:
+        """A word is spelt differently at the start of a line and after a space."""
+        token_ids = set(self._token_ids("bad_words_token_ids", params.bad_words_token_ids or []))
+        words = (space + word.strip() for word in params.bad_words or () for space in ("", " "))
+        runs = [self._token_ids("bad_words", run) for run in map(self._spell, words) if run]
+        return [[each] for each in token_ids] + runs
+
+    def _grammar(self, params: SamplingParams, prompt: Prompt) -> Grammar | None:
+        guided = params.guided_decoding
+        if not (
+            definition := write_grammar(self._tokenizer, guided, prompt.tools, prompt.thinking)
+        ):
+            return None
+        if params.ignore_eos or not self._eos_token_ids:
+            cause = "ignore_eos is set" if params.ignore_eos else "the model has none"
+            raise InputError(f"guided output ends with an EOS token, but {cause}")
+        return Grammar(definition, sorted(self._eos_token_ids))
+
+    def _thinking_limit(self, params: SamplingParams, prompt: Prompt) -> ThinkingLimit | None:
+        if params.reasoning_max_tokens is None:
+            return None
+        start, end = map(self._tokenizer.added_id, (OPEN_THOUGHT, CLOSE_THOUGHT))
+        if start is None or end is None:
+            raise InputError("reasoning_max_tokens needs a model with <think> and </think> tokens")
+        tail = self._tokenizer.decode(prompt.token_ids[-4:], skip_special_tokens=False)
+        is_open = tail.rstrip().endswith(OPEN_THOUGHT)
+        return ThinkingLimit(start, end, is_open, int(params.reasoning_max_tokens))
+
+
+def _first(*values: Any) -> Any:
+    return next(value for value in values if value is not None)

@@ -1,0 +1,43 @@
+"""The server's own options, defined once."""
+
+import math
+import os
+from dataclasses import dataclass
+
+from fastdeploy_mtp.config import option
+from fastdeploy_mtp.errors import InputError
+
+KEY_VARIABLE = "FD_API_KEY"
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    host: str = option("127.0.0.1", "the address to listen on")
+    port: int = option(8000, "0 picks a free one")
+    metrics_port: int | None = option(None, "another port for /metrics")
+    served_model_name: str | None = option(None, "the name that clients use (default: --model)")
+    api_key: tuple[str, ...] = option((), f"may be repeated (default: ${KEY_VARIABLE}, or none)")
+    max_concurrency: int = option(512, "open requests; more get a 429")
+    client_timeout: float = option(60, "seconds for a client to send its body, or to read on")
+    step_timeout: float = option(300, "seconds after which a step counts as hung")
+    max_restarts: int = option(10, "how often a dead or hung engine is restarted")
+    restart_timeout: float = option(300, "seconds that requests wait for a restart")
+    timeout_graceful_shutdown: float = option(5, "seconds that requests get after SIGTERM")
+
+    def __post_init__(self) -> None:
+        for name in ("max_concurrency", "client_timeout", "step_timeout", "restart_timeout"):
+            if not getattr(self, name) > 0:
+                raise InputError(f"{name} must be above 0, not {getattr(self, name)}")
+        for name in ("max_restarts", "timeout_graceful_shutdown"):
+            if not 0 <= getattr(self, name) < math.inf:
+                raise InputError(f"{name} must be 0 or more, not {getattr(self, name)}")
+        if not all(key and key == key.strip() and key.isprintable() for key in self.api_key):
+            raise InputError("an API key must be printable text, with no space at its ends")
+        if not self.host:
+            raise InputError("host is empty; 0.0.0.0 listens on every address")
+
+
+def keys_from_environment() -> tuple[str, ...]:
+    """A variable that is set but empty is refused later, rather than leaving the server open."""
+    listed = os.environ.get(KEY_VARIABLE)
+    return () if listed is None else tuple(key.strip() for key in listed.split(","))

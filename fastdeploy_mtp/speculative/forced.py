@@ -1,0 +1,21 @@
+"""Drafts the tokens that a grammar leaves no choice about."""
+
+from collections.abc import Sequence
+
+from fastdeploy_mtp.speculative.acceptance import AcceptanceModel
+from fastdeploy_mtp.speculative.tree import Tree
+
+
+def add_forced_tokens(trees: Sequence[Tree], floor: float, model: AcceptanceModel) -> None:
+    for tree in trees:
+        if not (guide := tree.subject.guide):
+            continue
+        nodes = (tree.root, *tree.nodes)
+        parents = [node for node in nodes if not node.is_forced and node.chance >= floor]
+        forced = guide.forced_after([node.path for node in parents])
+        for parent, tokens in zip(parents, forced, strict=False):
+            for token in tokens[: tree.max_nodes]:
+                node = tree.child(parent, token)
+                node.is_forced = True
+                model.rate(tree, parent)
+                parent = node

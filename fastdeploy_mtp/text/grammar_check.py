@@ -1,0 +1,50 @@
+"""Compiles a grammar from standard input, in a process that may be lost.
+
+llguidance can overflow its stack or run for minutes on a short grammar. One that passes here, on a
+smaller stack than the worker's, is written back with any GBNF turned into Lark.
+"""
+
+import json
+import re
+import resource
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+LARK_OR_GBNF = "lark_or_gbnf"
+REFUSED = 3
+CPU_SECONDS = 3
+_STACK_BYTES = 1 << 20
+
+
+def _check(definition: str) -> str:
+    from llguidance import LLMatcher, LLTokenizer
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    parsed = json.loads(definition)
+    for part in parsed["grammars"]:
+        if LARK_OR_GBNF in part:
+            part["lark_grammar"] = lark = any_to_lark(part.pop(LARK_OR_GBNF))
+            if re.search(r"^\s*\w+\s*\[[^\]]*\b(stop|max_tokens)\s*=", lark, re.MULTILINE):
+                raise ValueError("stop= and max_tokens= are not supported in a rule")
+    definition = json.dumps(parsed, ensure_ascii=False)
+    if error := LLMatcher.validate_grammar(definition):
+        raise ValueError(error)
+    # Some grammars compile at once, and then take minutes over a token.
+    LLMatcher(LLTokenizer("byte"), definition, log_level=0).compute_bitmask()
+    return definition
+
+
+def main() -> int:
+    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    threading.stack_size(_STACK_BYTES)
+    with ThreadPoolExecutor(1) as thread:
+        checking = thread.submit(_check, sys.stdin.buffer.read().decode())
+    error = checking.exception()
+    sys.stdout.buffer.write((str(error) if error else checking.result()).encode(errors="replace"))
+    return REFUSED if error else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,121 @@
+"""FastDeploy's and vLLM's command lines, and YAML files."""
+
+import shlex
+
+import pytest
+
+from fastdeploy_mtp import InputError
+from fastdeploy_mtp.entrypoints.cli import build_parser
+from fastdeploy_mtp.entrypoints.openai.command import read_serve_flags
+from tests.serving import serving
+
+# The flags are those of FastDeploy's documentation.
+PORTS = "--model M --port 8180 --metrics-port 8181 --engine-worker-queue-port 8182"
+HYBRID = (
+    '{"method": "mtp", "num_model_steps": 2, "mtp_strategy": "with_ngram", '
+    '"num_speculative_tokens": 5, "model": "M/mtp"}'
+)
+
+
+def read(line):
+    return read_serve_flags(build_parser().parse_args(["serve", *shlex.split(line)]))
+
+
+def test_fastdeploys_quick_start(caplog):
+    config, options = read(f"{PORTS} --max-model-len 32768 --max-num-seqs 16 --enable-logprob")
+    assert (config.model, config.max_model_len, config.max_num_seqs) == ("M", 32768, 16)
+    assert (options.host, options.port, options.metrics_port) == ("127.0.0.1", 8180, 8181)
+    assert [message.split()[0] for message in caplog.messages] == [
+        "--engine-worker-queue-port",
+        "--enable-logprob",
+    ]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--model M --max-model-len 32768 --port 9904",
+        f"--model M --tensor-parallel-size 1 --speculative-config '{HYBRID}'",
+        """--model M --speculative-config '{"method":"naive","num_speculative_tokens":1}'""",
+        '--model M --max-num-seqs 64 --quantization "wint8" --gpu-memory-utilization 0.9',
+        f"{PORTS} --cache-queue-port 8183 --no-enable-prefix-caching --max-num-batched-tokens 8192"
+        """ --graph-optimization-config '{"use_cudagraph":false}' --load-choices default_v1""",
+        "M --max_model_len=4096 --enable-auto-tool-choice --tool-call-parser hermes "
+        "--reasoning-parser qwen3 --dtype auto --trust-remote-code --api-key a",
+    ],
+)
+def test_published_command_lines_are_taken(line):
+    assert read(line)[0].model == "M"
+
+
+@pytest.mark.parametrize(
+    "line,named",
+    [
+        ("--model M --port 8188 --tensor-parallel-size 8", "--tensor-parallel-size 8"),
+        (f"{PORTS} --workers 2 --splitwise-role prefill", "--splitwise-role prefill"),
+        (f"{PORTS} --enable-early-stop", "--enable-early-stop"),
+        (f"{PORTS} --enable-mm", "--enable-mm"),
+        (f"""{PORTS} --limit-mm-per-prompt '{{"image": 100}}'""", "--limit-mm-per-prompt"),
+        (f"{PORTS} --logits-processors ThinkingBudgetLogitsProcessor", "--logits-processors"),
+        (f"{PORTS} --reasoning-parser ernie-45-vl", "ernie-45-vl"),
+        (f"{PORTS} --max-num-seq 1", "Did you mean '--max-num-seqs'"),
+        ("--model M --tokenizer other", "--tokenizer other"),
+        ("--model M --api-key ''", "API key"),
+        ("--model M --step-timeout nan", "step_timeout"),
+        ("--port 1", "--model is required"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(line, named):
+    with pytest.raises(InputError, match=named):
+        read(line)
+
+
+YAML = """
+# Comments and blank lines
+
+model: M
+max_model_len: 256
+max-num-seqs: 4
+enable_prefix_caching: False
+enable_chunked_prefill: True
+tensor_parallel_size: 1
+api_key: [0123, b]
+speculative_config:
+  method: ngram
+  num_speculative_tokens: 2
+"""
+
+
+@pytest.mark.parametrize(
+    "encoding,newline", [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_yaml_gives_what_flags_give_and_flags_win(tmp_path, encoding, newline):
+    (path := tmp_path / "serve.yaml").write_text(YAML, encoding, newline=newline)
+    assert read(f"--max-num-seqs 9 --config {path}") == read(
+        "M --max-model-len 256 --max-num-seqs 9 --no-enable-prefix-caching --api-key 0123 "
+        """--api-key b --speculative-config '{"method": "ngram", "num_speculative_tokens": 2}'"""
+    )
+
+
+@pytest.mark.parametrize(
+    "line,named",
+    [
+        ("max_num_seqs: many", "many"),
+        ("enable_mm: true", "enable-mm"),
+        ("model: N", "twice"),
+        ("api_key:", "empty"),
+        ("a: b: c", "mapping values"),
+        ("host: !!python/name:os.getcwd ''", "constructor"),
+    ],
+)
+def test_a_broken_yaml_file_is_named_with_the_line(tmp_path, line, named):
+    (path := tmp_path / "serve.yaml").write_text(f"model: M\n\n{line}\n")
+    with pytest.raises(InputError, match=f"serve.yaml, line 3: .*{named}"):
+        read(f"--config {path}")
+
+
+def test_a_server_starts_from_a_yaml_file(tiny_model, tmp_path):
+    (path := tmp_path / "serve.yaml").write_text(YAML)
+    with serving("--config", path, model=tiny_model, api_key="0123") as (client, _, process):
+        assert client.models.retrieve("m").max_model_len == 256
+        assert "--enable-chunked-prefill has no meaning here" in process.start_log
