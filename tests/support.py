@@ -64,12 +64,13 @@ def is_gone(process):
 
 def write_random_head(folder, model_folder):
     model = read_model_config(model_folder)
-    head = TrainableHead(model, np.ones(model.layer.hidden_size), context=512)
+    head = TrainableHead(model, np.ones(model.layer.hidden_size), context=512, tapped_layers=[0])
     rng = np.random.default_rng(1)
     # Large enough that attention, and so the head's cache, decides the drafts.
-    for name in ("copying_qkv", "free_qkv", "output"):
+    for name in ("copying_qkv", "free_qkv", "output", "taps"):
         parameter = head.parameters[name]
         parameter.set_value(rng.normal(0, 0.2, parameter.shape).astype(np.float32))
+    head.tap_gain.set_value(rng.normal(0.5, 0.1, head.tap_gain.shape).astype(np.float32))
     token_ids = np.delete(np.arange(model.vocab_size), slice(40, 60))
     config = HeadConfig(
         "tiny",
@@ -79,6 +80,7 @@ def write_random_head(folder, model_folder):
         head.shape,
         head.rope_theta,
         {},
+        head.tapped_layers,
     )
     write_head(folder, config, head.export(), token_ids)
     return head, token_ids

@@ -7,6 +7,7 @@ import re
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -88,7 +89,7 @@ def test_training_survives_ctrl_c_resumes_and_gives_a_head_that_drafts(tiny_mode
     rates = [float(rate) / 100 for rate in re.findall(r"depth \d: ([\d.]+)%", done.stdout)]
     assert len(rates) == 4 and rates == sorted(rates, reverse=True) and rates[0] > 0.15
     config = json.loads((tmp_path / "config.json").read_text())
-    assert (config["format_version"], config["base_model"]) == (1, tiny_model.name)
+    assert (config["format_version"], config["base_model"]) == (2, tiny_model.name)
     assert config["training"]["steps"] > interrupted["steps"]
     assert config["training"]["minutes"] < 0.5
 
@@ -122,7 +123,7 @@ def test_training_from_a_prompt_file_holds_some_prompts_out(tiny_model, tmp_path
 
 def test_init_goes_on_from_a_head(tiny_model, tiny_head, tmp_path):
     model = read_model_config(tiny_model)
-    head = TrainableHead(model, np.zeros(model.layer.hidden_size), context=8)
+    head = TrainableHead(model, np.zeros(model.layer.hidden_size), context=8, tapped_layers=[0])
     head.load(stored := open_head(tiny_head, model))
     for name, weight in head.export().items():
         read = stored.checkpoint.weight if weight.ndim == 2 else stored.checkpoint.tensor
@@ -150,6 +151,24 @@ def test_some_chats_go_on_for_several_turns(tmp_path):
     # Earlier turns' states come from the prefix cache's slots.
     runner = InProcess(model).runner
     assert np.array_equal(longest.hidden, prefill(runner, longest.token_ids.tolist()).astype("f2"))
+
+
+def test_a_head_and_a_training_state_of_version_1_still_work(tiny_model, tmp_path):
+    old = shutil.copytree(Path(__file__).parent / "reference" / "head-v1", tmp_path / "old")
+    before = json.loads((old / "config.json").read_text())["training"]
+    engine = InProcess(tiny_model, backend="portable", speculative_config=fixed_drafts(1, old))
+    engine.finish(Request(0, [1, 2, 3], Sampling(4)))
+    assert engine.drafts[0] == {4: [229], 5: [96]}  # as under the code that wrote it
+
+    def train(output, *flags):
+        flags = ["--model", tiny_model, "--output", output, "--max-minutes", "0.06", *flags]
+        assert command("train-mtp", *flags).returncode == 0
+        return json.loads((output / "config.json").read_text())
+
+    assert train(tmp_path / "tuned", "--init", old)["tapped_layers"] == [0]
+    resumed = train(old)
+    assert resumed["tapped_layers"] == []
+    assert resumed["training"]["steps"] > before["steps"]
 
 
 def test_training_never_writes_over_a_model(tiny_model, tmp_path):

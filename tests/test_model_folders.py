@@ -209,6 +209,6 @@ def test_bad_heads_are_refused(tmp_path, tiny_model, tiny_head):
     edit_weights(head, lambda w: w.update({"h_norm.weight": w.pop("hidden_norm.weight")}))
     with pytest.raises(InputError, match=r"hidden_norm\.weight"):
         InProcess(tiny_model, speculative_config={"model": head})
-    edit_json(head / "config.json", format_version=2)
-    with pytest.raises(InputError, match="format_version 2"):
+    edit_json(head / "config.json", format_version=3)
+    with pytest.raises(InputError, match="format_version 3"):
         InProcess(tiny_model, speculative_config={"model": head})

@@ -14,7 +14,8 @@ from fastdeploy_mtp.models.mtp_head import MtpHead
 from fastdeploy_mtp.quantization.weights import dequantize_int8, quantize_int8
 from fastdeploy_mtp.speculative.budget import FixedBudget
 from fastdeploy_mtp.training.head import Unroll
-from tests.support import InProcess, all_logits, fixed_drafts, set_costs, write_random_head
+from fastdeploy_mtp.worker.scoring import prefill
+from tests.support import InProcess, fixed_drafts, set_costs, write_random_head
 
 PROMPT = np.random.default_rng(0).integers(0, 256, 100).tolist()
 
@@ -27,8 +28,11 @@ def narrow(max_tokens, **options):
 
 @pytest.fixture
 def engine(tiny_model, tiny_head):
-    def make(drafts=3, adaptive=False, **options):
-        speculative = fixed_drafts(drafts, tiny_head) | {"adaptive": adaptive}
+    def make(drafts=3, adaptive=False, reject=False, **options):
+        speculative = fixed_drafts(drafts, tiny_head) | {
+            "adaptive": adaptive,
+            "benchmark_mode": reject,
+        }
         return InProcess(tiny_model, speculative_config=speculative, block_size=16, **options)
 
     return make
@@ -91,8 +95,8 @@ def test_served_drafts_are_those_of_the_head_as_trained(tmp_path, tiny_model):
     engine = InProcess(tiny_model, backend="portable", speculative_config=fixed_drafts(3, tmp_path))
     engine.finish(Request(0, PROMPT[:20], Sampling(25)))
     tokens = PROMPT[:20] + engine.tokens(0)
-    all_logits(engine.runner, tokens)
-    hidden = engine.runner.target.model.hidden.read(len(tokens))
+    hidden = prefill(engine.runner, tokens)
+    taps = engine.runner.target.model.taps[0].read(len(tokens))
     table, _ = read_embeddings(Checkpoint(tiny_model), read_model_config(tiny_model))
     table = table.astype(np.float32)
     lm_head = dequantize_int8(*quantize_int8(table[draft_ids]))
@@ -102,6 +106,7 @@ def test_served_drafts_are_those_of_the_head_as_trained(tmp_path, tiny_model):
         count = position - 1
         batch = Unroll(
             paddle.to_tensor(hidden[:count]),
+            paddle.to_tensor(taps[:count]),
             paddle.to_tensor(table[tokens[1:position]]),
             np.arange(count),
             [count],
@@ -157,7 +162,7 @@ def test_catching_up_after_a_tree_leaves_the_head_as_after_a_chain(engine):
     assert trees.branched > 10 and trees.tokens(0) == chains.tokens(0)
 
     def head_cache(each):
-        state = RequestState(Request(1, PROMPT[:20] + each.tokens(0), Sampling(1)), 16)
+        state = RequestState(Request(1, PROMPT[:20] + each.tokens(0), Sampling(1)), [], 16)
         blocks = each.scheduler._cached_prefix(state)
         slots = np.array([16 * block + offset for block in blocks for offset in range(16)])
         return each.runner.backend.read_kv(each.runner.drafter.proposers[0].cache, slots)
@@ -207,7 +212,9 @@ def test_waiting_rows_are_flushed_when_a_sequence_leaves(engine, head_passes, en
 @pytest.mark.parametrize("caching", [True, False])
 def test_drafts_agree_after_a_preemption(engine, caching):
     requests = [Request(i, PROMPT[i : i + 20], Sampling(60)) for i in range(4)]
-    roomy, tight = engine(1), engine(1, num_gpu_blocks_override=12, enable_prefix_caching=caching)
+    # With every draft rejected, both draft at every position.
+    roomy = engine(1, reject=True)
+    tight = engine(1, reject=True, num_gpu_blocks_override=12, enable_prefix_caching=caching)
     roomy.finish(*requests)
     tight.finish(*requests)
     assert tight.scheduler.stats().preemptions > 0

@@ -27,9 +27,10 @@ class HeadConfig:
     layer: LayerShape
     rope_theta: float
     training: dict[str, Any]  # a record for people; nothing reads it back
+    tapped_layers: tuple[int, ...] = ()  # the target's layers whose output the head also reads
 
 
-_FORMAT = FileFormat("fastdeploy-mtp-head", 1, HeadConfig, "train-mtp")
+_FORMAT = FileFormat("fastdeploy-mtp-head", 2, HeadConfig, "train-mtp")
 
 
 class HeadCheckpoint(Checkpoint):
@@ -66,6 +67,11 @@ def open_head(folder: Path, model: ModelConfig) -> HeadFiles:
         raise InputError(
             f"the head in {folder} is for {config.base_model}, with vocabulary and hidden size "
             f"{own}; this model has {models}"
+        )
+    if not all(0 <= layer < model.num_hidden_layers for layer in config.tapped_layers):
+        raise InputError(
+            f"the head in {folder} reads layers {config.tapped_layers}; this model has "
+            f"{model.num_hidden_layers}"
         )
     return HeadFiles(config, HeadCheckpoint(folder))
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastdeploy_mtp.backend import Backend, Buffer, KVCache, Rows, filled_buffer
+from fastdeploy_mtp.backend import Backend, Buffer, KVCache, Norm, Rows, filled_buffer
 from fastdeploy_mtp.models.checkpoint import Checkpoint
 from fastdeploy_mtp.models.config import ModelConfig
 from fastdeploy_mtp.models.layers import (
@@ -43,6 +43,7 @@ class Llama:
         embeddings: tuple[np.ndarray, np.ndarray],
         limits: Limits,
         int8: bool,
+        tapped_layers: Sequence[int] = (),
     ) -> None:
         self.config = config
         self.cache_shape = cache_shape(config.layer, limits)
@@ -62,16 +63,23 @@ class Llama:
 
         hidden_size = config.layer.hidden_size
         self.hidden = backend.buffer((limits.rows, hidden_size), "float32")
+        self.taps = {
+            index: backend.buffer((limits.rows, hidden_size), "float32") for index in tapped_layers
+        }
+        unit_gain = filled_buffer(backend, np.ones(hidden_size, np.float32))
+        self._tap_norm = Norm(unit_gain, config.layer.rms_norm_eps)
         self._sampled_hidden = backend.buffer((limits.sampled_rows, hidden_size), "float32")
         self.logits = backend.buffer((limits.sampled_rows, config.vocab_size), "float32")
 
     def forward(self, rows: Rows, caches: Sequence[KVCache]) -> None:
-        """Leaves every row's state after the final norm in `hidden`."""
+        """Leaves every row's state after the final norm in `hidden`, and earlier ones in `taps`."""
         residual = self._activations.residual
         self._backend.embed(rows.count, self.embedding, rows.token_ids, residual)
-        for layer, cache in zip(self._layers, caches, strict=True):
+        for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
             layer.store_kv(rows, cache)
             layer.attend_and_feed_forward(rows, cache)
+            if index in self.taps:
+                self._backend.rms_norm(rows.count, residual, self._tap_norm, self.taps[index])
         self._backend.rms_norm(rows.count, residual, self._norm, self.hidden)
 
     def compute_logits(self, count: Buffer, sampled_rows: Buffer) -> None:

@@ -1,6 +1,7 @@
 """The MTP head: row i pairs a hidden state at position i with token i+1, and predicts token i+2."""
 
 import dataclasses
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -36,6 +37,13 @@ class MtpHead:
         self._embedding = embedding
         self._embedding_norm = load.norm("embedding_norm")
         self._hidden_norm = load.norm("hidden_norm")
+        self._taps = {
+            index: (
+                load.norm(f"taps.{index}.norm"),
+                load.matrix({f"taps.{index}": hidden_size}, hidden_size),
+            )
+            for index in config.tapped_layers
+        }
         self._projection = load.matrix({"projection": hidden_size}, 2 * hidden_size)
         self._activations = Activations(backend, shape, limits.rows)
         rope = filled_buffer(backend, Rope(config.rope_theta).table(limits.context, shape.head_dim))
@@ -47,6 +55,11 @@ class MtpHead:
 
         self.hidden = backend.buffer((limits.sampled_rows, hidden_size), "float32")
         self.logits = backend.buffer((limits.sampled_rows, config.draft_vocab_size), "float32")
+
+    def add_taps(self, count: Buffer, taps: Mapping[int, Buffer], hidden: Buffer) -> None:
+        """The target's middle layers know more of the tokens after the next than its last does."""
+        for index, (norm, matrix) in self._taps.items():
+            self._backend.linear(count, taps[index], matrix, hidden, norm=norm, accumulate=True)
 
     def forward(
         self, rows: Rows, num_drafting: Buffer, hidden: Buffer, hidden_rows: Buffer, cache: KVCache

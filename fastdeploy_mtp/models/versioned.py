@@ -16,7 +16,7 @@ Contents = TypeVar("Contents")
 @dataclass(frozen=True)
 class FileFormat(Generic[Contents]):
     name: str
-    version: int
+    version: int  # Earlier versions only lack fields, whose defaults give their meaning.
     contents: type[Contents]
     command: str  # that writes it
 
@@ -26,10 +26,10 @@ class FileFormat(Generic[Contents]):
     def convert(self, settings: dict[str, Any], path: Path) -> Contents:
         if settings.get("format") != self.name:
             raise InputError(f"{path} was not written by `fastdeploy-mtp {self.command}`")
-        if settings.get("format_version") != self.version:
+        if settings.get("format_version") not in range(1, self.version + 1):
             raise InputError(
                 f"{path} has format_version {settings.get('format_version')}, but this release "
-                f"reads version {self.version}. Upgrade fastdeploy-mtp"
+                f"reads up to version {self.version}. Upgrade fastdeploy-mtp"
             )
         try:
             return msgspec.convert(settings, self.contents)

@@ -8,7 +8,7 @@ every other use of the cache. So a block is whole before a prefix hit can read i
 
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import exp
 from typing import NamedTuple
 
@@ -41,6 +41,7 @@ class WaitingRows(NamedTuple):
 
     rows: Rows
     hidden: Buffer
+    taps: Mapping[int, Buffer]
     next_tokens: Buffer
 
 
@@ -75,6 +76,7 @@ class MtpProposer:
         self._slots: dict[Node, int] = {}
 
         def first_pass() -> None:
+            head.add_taps(waiting.rows.count, waiting.taps, waiting.hidden)
             backend.build_mtp_rows(
                 waiting.rows,
                 waiting.next_tokens,

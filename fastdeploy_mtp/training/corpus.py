@@ -17,6 +17,7 @@ from fastdeploy_mtp.models.versioned import write_whole
 class Chat:
     token_ids: np.ndarray
     hidden: np.ndarray  # float16: the target's state after its final norm, one row per token
+    taps: np.ndarray  # float16: its normalised states after the tapped layers, side by side
     answer_start: int
     held_out: bool  # such answers are greedy, so that they show what greedy decoding would accept
 
@@ -39,6 +40,7 @@ class Corpus:
                 Chat,
                 np.split(shard["token_ids"], ends),
                 np.split(shard["hidden"], ends),
+                np.split(shard.get("taps", shard["hidden"][:, :0]), ends),
                 shard["answer_starts"].tolist(),
                 shard["held_out"].tolist(),
             )
@@ -55,6 +57,7 @@ class Corpus:
         shard = {
             "token_ids": np.concatenate([chat.token_ids for chat in fresh]),
             "hidden": np.concatenate([chat.hidden for chat in fresh]),
+            "taps": np.concatenate([chat.taps for chat in fresh]),
             "ends": np.cumsum([len(chat.token_ids) for chat in fresh]),
             "answer_starts": np.array([chat.answer_start for chat in fresh]),
             "held_out": np.array([chat.held_out for chat in fresh]),

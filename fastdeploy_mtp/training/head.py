@@ -1,6 +1,6 @@
 """The MTP head in stock Paddle ops, for autograd. models/mtp_head.py serves the same function."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,12 +24,19 @@ class Unroll:
     """Chats laid end to end. A chain of drafts starts from each of the `start_rows`."""
 
     hidden: paddle.Tensor
+    taps: paddle.Tensor
     embeddings: paddle.Tensor  # of each row's next token
     positions: np.ndarray
     lengths: list[int]
     start_rows: np.ndarray
     starts_per_chat: list[int]
     later_embeddings: list[paddle.Tensor]  # per further depth, the token that each chain is fed
+
+
+def layers_to_tap(model: ModelConfig) -> tuple[int, ...]:
+    """Those that end the first half and the third quarter."""
+    count = model.num_hidden_layers
+    return tuple(sorted({max(0, count // 2 - 1), max(0, 3 * count // 4 - 1)}))
 
 
 def _head_shape(target: LayerShape) -> LayerShape:
@@ -41,7 +48,14 @@ def _head_shape(target: LayerShape) -> LayerShape:
 
 
 class TrainableHead:
-    def __init__(self, model: ModelConfig, output_gain: np.ndarray, context: int) -> None:
+    def __init__(
+        self,
+        model: ModelConfig,
+        output_gain: np.ndarray,
+        context: int,
+        tapped_layers: Sequence[int] = (),
+    ) -> None:
+        self.tapped_layers = tuple(tapped_layers)
         self.shape = shape = _head_shape(model.layer)
         self.rope_theta = _ROPE_THETA
         self._rope = Rope(self.rope_theta).table(context, shape.head_dim)
@@ -59,6 +73,10 @@ class TrainableHead:
             "down": matrix(shape.intermediate_size, size, _INIT_STD / 10),
             "norm": output_gain,
         }
+        if tapped_layers:
+            initial["taps"] = np.zeros((len(tapped_layers) * size, size))
+        # Not trained: it evens out the channels, a few of which are far larger than the rest.
+        self.tap_gain = paddle.ones([len(tapped_layers) * size])
         self.parameters = {
             name: paddle.to_tensor(value, "float32", stop_gradient=False)
             for name, value in initial.items()
@@ -86,6 +104,10 @@ class TrainableHead:
             "layer.mlp.down_proj": own["down"],
             "norm": own["norm"],
         }
+        for index, layer in enumerate(self.tapped_layers):
+            part = slice(index * len(unit_gain), (index + 1) * len(unit_gain))
+            stored[f"taps.{layer}"] = own["taps"][:, part]
+            stored[f"taps.{layer}.norm"] = self.tap_gain.numpy()[part]
         return {f"{name}.weight": weight for name, weight in stored.items()}
 
     def load(self, stored: HeadFiles) -> None:
@@ -110,6 +132,10 @@ class TrainableHead:
             "down": read("layer.mlp.down_proj"),
             "norm": read("norm"),
         }
+        if config.tapped_layers:
+            names = [f"taps.{layer}" for layer in config.tapped_layers]
+            values["taps"] = np.concatenate(list(map(read, names)), axis=1)
+            self.tap_gain.set_value(np.concatenate([read(f"{name}.norm") for name in names]))
         for name, value in values.items():
             self.parameters[name].set_value(np.ascontiguousarray(value.T))
 
@@ -119,7 +145,10 @@ class TrainableHead:
         As in serving, a draft sees the committed rows up to its chain's start, and its own chain.
         """
         starts = paddle.to_tensor(batch.start_rows)
-        joined = self._join(batch.embeddings, batch.hidden)
+        hidden = batch.hidden
+        if self.tapped_layers:
+            hidden = hidden + (batch.taps * self.tap_gain) @ self.parameters["taps"]
+        joined = self._join(batch.embeddings, hidden)
         queries, keys, values = self._qkv(joined, batch.positions)
         committed = keys.split(batch.lengths, 1), values.split(batch.lengths, 1)
         attended = _attend(batch, queries.index_select(starts, 1), committed, [])

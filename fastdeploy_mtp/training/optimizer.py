@@ -6,6 +6,7 @@ import paddle
 _MOMENTUM = 0.9
 _VARIANCE_DECAY = 0.95
 _DAMPING = 1e-3  # relative to the mean eigenvalue: directions weaker than this are noise
+_STEPS_PER_WHITENER = 6  # A fresh one at every step would take a third of the time.
 _WEIGHT_DECAY = 0.5
 _GAIN_RATE = 3.0  # relative to the matrices' learning rate
 
@@ -16,12 +17,13 @@ class Muon:
         self._slowed = slowed
         self._parameters = parameters
         self.state = {f"{name}.momentum": paddle.zeros(p.shape) for name, p in parameters.items()}
+        self._whiteners = {name: _Whitener() for name in parameters}
         gains = {name: p for name, p in parameters.items() if p.ndim == 1}
         self.state |= {f"{name}.variance": paddle.zeros(p.shape) for name, p in gains.items()}
 
     @paddle.no_grad()
     def step(self, learning_rate: float) -> None:
-        """Moves a matrix's elements by at most `learning_rate` in root mean square."""
+        """Moves a matrix's elements by `learning_rate` in root mean square."""
         for name, parameter in self._parameters.items():
             gradient = parameter.grad
             momentum = self.state[f"{name}.momentum"].scale_(_MOMENTUM).add_(gradient)
@@ -33,16 +35,27 @@ class Muon:
             else:
                 direction = momentum.scale(_MOMENTUM).add_(gradient)
                 rate = learning_rate * self._slowed.get(name, 1.0)
-                update = _orthogonalize(direction, rate * max(parameter.shape) ** 0.5)
+                update = self._whiteners[name](direction, rate)
                 parameter.scale_(1 - rate * _WEIGHT_DECAY).subtract_(update)
             parameter.clear_gradient(False)
 
 
-def _orthogonalize(matrix: paddle.Tensor, scale: float) -> paddle.Tensor:
-    """Whitens the shorter side. On a CPU this is cheaper than Newton-Schulz iterations."""
-    is_wide = matrix.shape[0] <= matrix.shape[1]
-    gram = paddle.matmul(matrix, matrix, transpose_x=not is_wide, transpose_y=is_wide)
-    values, vectors = np.linalg.eigh(gram.numpy())
-    values = values.clip(0) + _DAMPING * values.mean() + 1e-30
-    whitener = paddle.to_tensor((vectors * (scale * values**-0.5)) @ vectors.T)
-    return whitener @ matrix if is_wide else matrix @ whitener
+class _Whitener:
+    """Whitens a matrix's shorter side. On a CPU this is cheaper than Newton-Schulz iterations."""
+
+    def __init__(self) -> None:
+        self._calls = 0
+        self._gram: np.ndarray | float = 0.0
+
+    def __call__(self, matrix: paddle.Tensor, size: float) -> paddle.Tensor:
+        """The result's elements have `size` as their root mean square."""
+        is_wide = matrix.shape[0] <= matrix.shape[1]
+        if self._calls < _STEPS_PER_WHITENER or self._calls % _STEPS_PER_WHITENER == 0:
+            gram = paddle.matmul(matrix, matrix, transpose_x=not is_wide, transpose_y=is_wide)
+            self._gram = (self._gram + gram.numpy()) / 2
+            values, vectors = np.linalg.eigh(self._gram)
+            values = values.clip(0) + _DAMPING * values.mean() + 1e-30
+            self._factor = paddle.to_tensor((vectors * values**-0.5) @ vectors.T)
+        self._calls += 1
+        whitened = self._factor @ matrix if is_wide else matrix @ self._factor
+        return whitened.scale_(size / (float(whitened.square().mean()) ** 0.5 + 1e-30))

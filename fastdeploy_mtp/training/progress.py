@@ -22,12 +22,13 @@ class Progress:
     chats_begun: int = 0
     steps: int = 0
     trained_tokens: int = 0
+    tapped_layers: tuple[int, ...] = ()
 
     def save(self, folder: Path) -> None:
         _FORMAT.write(folder / "progress.json", self)
 
 
-_FORMAT = FileFormat("fastdeploy-mtp-training-state", 1, Progress, "train-mtp")
+_FORMAT = FileFormat("fastdeploy-mtp-training-state", 2, Progress, "train-mtp")
 
 
 def resume(folder: Path, fresh: Progress) -> Progress:

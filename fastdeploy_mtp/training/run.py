@@ -19,6 +19,7 @@ from fastdeploy_mtp.models.llama import read_embeddings
 from fastdeploy_mtp.quantization.settings import refuse_kv_settings
 from fastdeploy_mtp.text.prompt_file import read_prompts
 from fastdeploy_mtp.training.corpus import Corpus, count_tokens
+from fastdeploy_mtp.training.head import layers_to_tap
 from fastdeploy_mtp.training.progress import Progress, Stopwatch, deferred_interrupt, resume
 from fastdeploy_mtp.training.self_chat import SelfChat
 from fastdeploy_mtp.training.trainer import RECIPE, Acceptance, Trainer
@@ -78,6 +79,8 @@ class TrainingRun:
             digest or None,
             self._initial.checkpoint.fingerprint() if self._initial else None,
         )
+        inherited = self._initial.config.tapped_layers if self._initial else ()
+        fresh.tapped_layers = inherited or layers_to_tap(self._model)
         self._progress = resume(self._state, fresh)
         self._corpus = Corpus(self._state)
 
@@ -97,7 +100,13 @@ class TrainingRun:
             return
         if not corpus.select(held_out=True):
             progress.chats_begun = 0  # The first chat is a held-out one.
-        chat = SelfChat(self._config, self._files, self._prompts, progress.chats_begun)
+        chat = SelfChat(
+            self._config,
+            self._files,
+            self._prompts,
+            progress.chats_begun,
+            tapped_layers=progress.tapped_layers,
+        )
         # On a short budget, a large batch would end with every chat just begun.
         concurrency = min(_MAX_CONCURRENCY, 2 + int(seconds - progress.generation_seconds) // 4)
         stopwatch, saved_at = Stopwatch(), progress.generation_seconds
@@ -115,7 +124,7 @@ class TrainingRun:
     def distil(self, seconds: float) -> Outcome:
         progress, training = self._progress, self._corpus.select(held_out=False)
         embeddings = read_embeddings(self._files.checkpoint, self._model)
-        trainer = Trainer(self._model, *embeddings, training, self._initial)
+        trainer = Trainer(self._model, *embeddings, training, progress.tapped_layers, self._initial)
         held_out = self._corpus.select(held_out=True)
         before = trainer.evaluate(held_out) if self._initial else None
         trainer.restore(self._state)
@@ -160,6 +169,7 @@ class TrainingRun:
             layer=trainer.head.shape,
             rope_theta=trainer.head.rope_theta,
             training=record,
+            tapped_layers=progress.tapped_layers,
         )
         write_head(self._output, config, trainer.head.export(), trainer.draft_token_ids)
         return Outcome(acceptance, before)

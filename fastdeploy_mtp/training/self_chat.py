@@ -7,6 +7,7 @@ import dataclasses
 import itertools
 import random
 import string
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -63,6 +64,7 @@ class SelfChat:
         prompts: list[list[Message]] | None,
         chats_begun: int,
         *,
+        tapped_layers: Sequence[int] = (),
         for_training: bool = True,
         shorten_prompts_to: int | None = None,
     ) -> None:
@@ -86,7 +88,7 @@ class SelfChat:
             block_size=_BLOCK_SIZE,
             gpu_memory_utilization=_POOL_MEMORY_SHARE,
         )
-        self._runner, ready = load_runner(config)
+        self._runner, ready = load_runner(config, tapped_layers)
         self._context = ready.max_model_len
         self._prompts = [
             self._encode_given(number, chat, shorten_prompts_to)
@@ -99,9 +101,9 @@ class SelfChat:
         ]
         self._scheduler = Scheduler(config, ready.num_blocks, max_drafts=0)
         # Kept by slot, so that a prefix hit finds its states too.
-        self._hidden = np.zeros(
-            (ready.num_blocks * _BLOCK_SIZE, model.layer.hidden_size), np.float16
-        )
+        slots, size = ready.num_blocks * _BLOCK_SIZE, model.layer.hidden_size
+        self._hidden = np.zeros((slots, size), np.float16)
+        self._taps = np.zeros((slots, len(tapped_layers), size), np.float16)
 
     def step(self, concurrency: int) -> list[Chat]:
         """Runs one engine step, and returns the chats that it completed."""
@@ -111,7 +113,10 @@ class SelfChat:
         deltas = self._scheduler.commit(plan, self._runner.step(plan))
         count = sum(run.num_tokens for run in plan.runs)
         target = self._runner.target
-        self._hidden[target.rows.slots.read(count)] = target.model.hidden.read(count)
+        slots = target.rows.slots.read(count)
+        self._hidden[slots] = target.model.hidden.read(count)
+        for index, tap in enumerate(target.model.taps.values()):
+            self._taps[slots, index] = tap.read(count)
         for request_id in plan.released:
             if request_id in self._turns:
                 self._turns[request_id].block_ids = []
@@ -161,6 +166,7 @@ class SelfChat:
         return Chat(
             np.array(token_ids, np.int32),
             self._hidden[slots],
+            self._taps[slots].reshape(len(slots), -1),
             turn.prompt_length,
             turn.conversation.held_out,
         )

@@ -52,6 +52,7 @@ class Trainer:
         embeddings: np.ndarray,
         lm_head: np.ndarray,
         chats: Sequence[Chat],
+        tapped_layers: Sequence[int],
         initial: HeadFiles | None = None,
     ) -> None:
         self._chats = chats
@@ -71,7 +72,11 @@ class Trainer:
         sample = np.concatenate([chat.hidden for chat in chats[:32]]).astype(np.float32)
         self._state_variance = float(sample.var(axis=0).mean())
         output_gain = np.full(sample.shape[1], np.sqrt(np.square(sample).mean()))
-        self.head = TrainableHead(model, output_gain, MAX_CONTEXT + REPORTED_DEPTHS)
+        self.head = TrainableHead(model, output_gain, MAX_CONTEXT + REPORTED_DEPTHS, tapped_layers)
+        if tapped_layers:
+            taps = np.concatenate([chat.taps[chat.answer_start :] for chat in chats[:200]])
+            channel_sizes = np.sqrt(np.square(taps, dtype=np.float32).mean(0) + 1e-6)
+            self.head.tap_gain.set_value((output_gain[0] / channel_sizes).astype(np.float32))
         if initial:
             self.head.load(initial)
         else:
@@ -165,6 +170,7 @@ class Trainer:
         targets = [start_rows + depth for depth in range(1, depths + 1)]
         batch = Unroll(
             hidden=_floats(np.concatenate([chat.hidden for chat in chats])),
+            taps=_floats(np.concatenate([chat.taps for chat in chats])),
             # A chat's last row gets the wrong token, but no chain sees that row.
             embeddings=_floats(self._embeddings[np.roll(token_ids, -1)]),
             positions=np.concatenate([np.arange(length) for length in lengths]),
@@ -176,7 +182,8 @@ class Trainer:
         return batch, targets
 
     def _state(self) -> dict[str, paddle.Tensor]:
-        return self.head.parameters | self._optimizer.state
+        gain = {"tap_gain": self.head.tap_gain} if self.head.tapped_layers else {}
+        return self.head.parameters | gain | self._optimizer.state
 
     def save(self, folder: Path) -> None:
         write_whole(folder / _WEIGHTS_FILE, save({k: v.numpy() for k, v in self._state().items()}))
@@ -193,7 +200,12 @@ def _windows(chat: Chat) -> list[tuple[Chat, int]]:
     length = len(chat.token_ids)
     cuts = np.linspace(0, length, -(-length // _WINDOW_ROWS) + 1).astype(int).tolist()
     return [
-        (replace(chat, token_ids=chat.token_ids[:end], hidden=chat.hidden[:end]), first)
+        (
+            replace(
+                chat, token_ids=chat.token_ids[:end], hidden=chat.hidden[:end], taps=chat.taps[:end]
+            ),
+            first,
+        )
         for first, end in pairwise(cuts)
     ]
 

@@ -25,7 +25,10 @@ from fastdeploy_mtp.worker.warm_up import measure_costs, warm_up
 _MEGABYTE = 2**20
 
 
-def load_runner(config: EngineConfig) -> tuple[StepRunner, Ready]:
+def load_runner(
+    config: EngineConfig, tapped_layers: Sequence[int] = ()
+) -> tuple[StepRunner, Ready]:
+    """`tapped_layers` are for a head that is yet to be trained."""
     files = open_model(config)
     quantization = resolve_quantization(config, files.config.quantization)
     scales = find_scales(config, quantization, files)
@@ -34,7 +37,7 @@ def load_runner(config: EngineConfig) -> tuple[StepRunner, Ready]:
     limits = _limits(config, files.config, max_drafts)
 
     backend = create_backend(config)
-    model, head = _load_weights(backend, files, limits, quantization.wint8)
+    model, head = _load_weights(backend, files, limits, quantization.wint8, tapped_layers)
     shapes = [model.cache_shape] * files.config.num_hidden_layers
     shapes += [head.cache_shape] if head else []
     block_bytes = sum(backend.kv_block_bytes(shape, scales.quant_type) for shape in shapes)
@@ -94,10 +97,11 @@ def _limits(config: EngineConfig, model: ModelConfig, max_drafts: int) -> Limits
 
 
 def _load_weights(
-    backend: Backend, files: ModelFiles, limits: Limits, wint8: bool
+    backend: Backend, files: ModelFiles, limits: Limits, wint8: bool, tapped_layers: Sequence[int]
 ) -> tuple[Llama, MtpHead | None]:
     embeddings = read_embeddings(files.checkpoint, files.config)
-    model = Llama(backend, files.checkpoint, files.config, embeddings, limits, wint8)
+    tapped_layers = files.head.config.tapped_layers if files.head else tapped_layers
+    model = Llama(backend, files.checkpoint, files.config, embeddings, limits, wint8, tapped_layers)
     if not files.head:
         return model, None
     return model, MtpHead(backend, files.head, model.embedding, embeddings[1], limits)
@@ -133,7 +137,7 @@ def _make_runner(
     mtp = None
     if head:
         cache = backend.kv_cache(head.cache_shape, num_blocks, scales.head)
-        waiting = WaitingRows(target.rows, model.hidden, target.next_tokens)
+        waiting = WaitingRows(target.rows, model.hidden, model.taps, target.next_tokens)
         mtp = MtpProposer(backend, head, limits, cache, waiting, speculative.num_model_steps)
         proposers.append(mtp)
     drafter = Drafter(proposers) if proposers else None
