@@ -22,18 +22,19 @@ def main() -> None:
 
     prepare_process(args.num_threads)
     from fastdeploy_mtp.config import EngineConfig
+    from fastdeploy_mtp.models.files import read_json
     from fastdeploy_mtp.models.llama import read_embeddings
     from fastdeploy_mtp.training.corpus import Corpus, count_tokens
-    from fastdeploy_mtp.training.head import layers_to_tap
     from fastdeploy_mtp.training.trainer import Trainer
     from fastdeploy_mtp.worker.model_files import open_model
 
     files, corpus = open_model(EngineConfig(args.model)), Corpus(args.state)
     embeddings = read_embeddings(files.checkpoint, files.config)
+    tapped_layers = read_json(args.state / "progress.json").get("tapped_layers", ())
     training = corpus.select(held_out=False)
     for tokens in args.tokens:
         chats = training[:: max(1, round(count_tokens(training) / tokens))]
-        trainer = Trainer(files.config, *embeddings, chats, layers_to_tap(files.config))
+        trainer = Trainer(files.config, *embeddings, chats, tapped_layers)
         rows, most, steps = 0, PASSES * count_tokens(chats), itertools.count()
         while rows < most:
             rows += trainer.step(next(steps), rows / most)[0]

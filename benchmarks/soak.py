@@ -48,7 +48,7 @@ def ask(client: openai.OpenAI, body: dict[str, Any], stream: bool, chunks: int |
     """The output's token ids, as far as they were read."""
     is_chat = "messages" in body
     create: Any = client.chat.completions.create if is_chat else client.completions.create
-    required = {"messages": []} if is_chat else {"prompt": ""}
+    required: dict[str, Any] = {"messages": []} if is_chat else {"prompt": ""}
     reply = create(model="default", **required, stream=stream, extra_body=body)
     parts = list(itertools.islice(reply, chunks)) if stream else [reply]
     if stream:

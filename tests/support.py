@@ -98,7 +98,7 @@ def set_costs(engine, free_rows, head_share=0.03):
     seconds = {count: max(1 + count / 100, count / free_rows) for count in row_counts(rows + 1)}
     head = PassCost({count: head_share * each for count, each in seconds.items()}, 1e-9, rows)
     costs = StepCosts(PassCost(seconds, 1e-9, rows), head)
-    costs.observe_target = lambda work, seconds: None
+    costs.observe_target = costs.note_unused = lambda *_: None
     engine.runner.drafter.costs = costs
     return costs
 

@@ -11,6 +11,7 @@ from fastdeploy_mtp.models.files import locate
 from fastdeploy_mtp.speculative.acceptance import AcceptanceModel
 from fastdeploy_mtp.speculative.budget import AdaptiveBudget, Load
 from fastdeploy_mtp.speculative.cost import PassCost, StepCosts, Work, row_counts
+from fastdeploy_mtp.speculative.drafter import Drafter
 from fastdeploy_mtp.speculative.tree import Subject, Tree
 from fastdeploy_mtp.text.tokenizer import Tokenizer
 from tests.support import InProcess, set_costs
@@ -183,3 +184,26 @@ def test_start_up_times_the_passes():
     costs = InProcess(SMOLLM2, quantization="wint8").runner.drafter.costs
     assert 0 < costs.target.of_rows(1) < costs.target.of_rows(64) and costs.target.per_row_key > 0
     assert costs.head.of_rows(1) > 0
+
+
+@pytest.mark.parametrize("row_cost,head_cost", [(0.05, 0.7), (0.9, 0.05)])
+def test_costs_too_high_to_be_tried_do_not_stop_drafting_for_good(row_cost, head_cost):
+    """A row and a head pass really add 5% each, and every draft has an even chance."""
+
+    class EvenHead:
+        def propose(self, trees, budget, model):
+            for tree, parent in budget.choose_to_extend([(trees[0], trees[0].root)]):
+                tree.child(parent, 1).chance = 0.5
+                costs.observe_head(Work(1, 0, 0), 0.05)
+
+    costs = StepCosts(
+        PassCost({rows: 1 + row_cost * (rows - 1) for rows in (1, 4, 8)}, 1e-9, 16),
+        PassCost({1: head_cost}, 1e-9, 16),
+    )
+    drafter, load, drafted = Drafter([EvenHead()]), Load(Work(1, 0, 0), 0), []
+    drafter.costs = costs
+    for _ in range(900):
+        drafter.draft([tree := new_tree()], load)
+        drafter.learn([(tree, [0])], load, 1 + 0.05 * len(tree.chosen))
+        drafted.append(len(tree.chosen))
+    assert not any(drafted[:20]) and all(drafted[-100:])

@@ -236,6 +236,8 @@ CALLS = ToolCall("rest", "{}"), ToolCall("paint", '{"note": "</tool_call>\\" é"
         ('a <tool_call>{"name": "other"}</tool_call> b ', None, ()),
         ('a <tool_call>{"name": "re', None, ()),
         (" 1 < 2 <tool", None, ()),
+        ('<tool_call>{"name": "rest", "arguments": {"x": 1e999}}</tool_call>', None, ()),
+        ('<tool_call>{"name": "rest", "arguments": "{}"}</tool_call>', "", CALLS[:1]),
     ],
 )
 def test_tool_calls_are_found_however_the_text_is_cut(text, content, calls):

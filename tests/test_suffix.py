@@ -41,7 +41,7 @@ def test_the_output_cache_is_bounded_and_keeps_salts_apart():
             "".join(rng.choices("abcdefgh", k=rng.randint(0, 260))),
         )
         cache.add(salt, output)
-        assert sum(map(len, cache._places.values())) <= cache.num_tokens <= 200
+        assert sum(map(len, cache._places.values())) <= 2 * cache.num_tokens <= 2 * 200
         if len(output) > 20:
             assert cache.find(salt, output[:15], 1, 32, 4) == Match(15, output[15:19])
             assert cache.find(b"c", output[:15], 1, 32, 4) is None
@@ -152,3 +152,11 @@ def test_show_drafts_colours_accepted_tokens():
     fixed = '{"method": "suffix", "num_speculative_tokens": 2, "adaptive": false}'
     done = command("complete", *flags, "--speculative-config", fixed, input=CYCLE)
     assert done.stdout == " three\x1b[36m four\x1b[0m\x1b[36m five\x1b[0m six\n"
+
+
+def test_common_text_does_not_hide_a_long_match():
+    cache, wanted = OutputCache(1000), "a long and unusual sentence that goes on"
+    cache.add(b"", wanted)
+    for other in "12345":
+        cache.add(b"", f"{other} that{other}")
+    assert cache.find(b"", wanted[:-8], 1, 64, 5) == Match(32, " goes")

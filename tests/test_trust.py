@@ -54,6 +54,7 @@ def test_a_key_guards_every_route_but_health_and_the_page(tiny_model):
             ):
                 for method in ("GET", "POST"):
                     assert httpx.request(method, url + path, headers=headers).status_code == 401
+        assert httpx.post(f"{url}/health").status_code == 401
         assert health(url) == httpx.get(url).status_code == 200
         assert httpx.get(f"{beside}/metrics").status_code == 401
         assert httpx.get(f"{beside}/metrics", headers=key).status_code == 200
@@ -73,11 +74,17 @@ def test_a_key_guards_every_route_but_health_and_the_page(tiny_model):
         ('{"user": "\\\\", "prompt": ' + "[" * 100 + "]" * 100 + "}", 400, "nested"),
         ('{"prompt": "a"}'.encode("utf-16"), 400, "UTF-8"),
         ('{"prompt": "a", "temperature": NaN}', 400, "temperature"),
-        ('{"prompt": ["a", "a", "a", "a", "a"], "n": 128}', 400, "at most 512"),
+        (json.dumps({"prompt": ["a"] * 33, "n": 128}), 400, "at most 4096"),
+        (json.dumps({"prompt": "a", "n": 128, "stop_token_ids": [1] * 9999}), 400, "too large"),
+        (
+            json.dumps({"prompt": ["a" * 400] * 2, "n": 128, "echo": True, "logprobs": 20}),
+            400,
+            "logprobs",
+        ),
         ('{"prompt": ', 400, "JSON"),
         ('\ufeff{"prompt": "\\"' + "[" * 100 + '"}\r\n', 200, "choices"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_limits(server, body, status, named):
     response = httpx.post(f"{server[1]}/v1/completions", content=body, headers=JSON)
@@ -110,6 +117,17 @@ def test_a_client_that_stops_reading_is_dropped_and_delays_nobody(server):
         assert client.completions.create(model="m", prompt="a").choices
         wait_until(lambda: not read_metrics(url)["gpu_cache_usage_perc"])
     assert read_metrics(url)["generation_tokens_total"] - before < 512 * 500 / 4
+
+
+def test_a_large_reply_arrives_whole_and_loose_schemas_may_be_asked_for(server):
+    reply = httpx.post(f"{server[1]}/detokenize", json={"tokens": [64] * 100_000})
+    assert reply.json()["prompt"] == "a" * 100_000
+    schema = {"type": "array", "items": {"const": 1}, "maxItems": 1, "uniqueItems": True}
+    loose = {"type": "json_schema", "json_schema": {"schema": schema, "strict": False}}
+    reply = server[0].completions.create(
+        model="m", prompt="a", extra_body={"response_format": loose}
+    )
+    assert reply.choices[0].text in ("[]", "[1]")
 
 
 def test_the_server_splits_off_thoughts_unasked(server):

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from fastdeploy_mtp.client.kv_stats import ClipWatch
 from fastdeploy_mtp.client.open_requests import Listener, OpenRequests
 from fastdeploy_mtp.config import EngineConfig
-from fastdeploy_mtp.errors import EngineError, InputError
+from fastdeploy_mtp.errors import EngineError
 from fastdeploy_mtp.ipc.messages import (
     Abort,
     Admission,
@@ -31,6 +31,7 @@ from fastdeploy_mtp.ipc.process import Child
 # The kernels bring their own threads; idle ones from these libraries would only spin against them.
 _SINGLE_THREADED = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 _TICK_SECONDS = 0.2
+_RESTARTS_REMEMBERED_SECONDS = 3600
 
 logger = logging.getLogger("fastdeploy_mtp")
 
@@ -44,6 +45,7 @@ class Recovery:
 
 class Connection:
     def __init__(self, config: EngineConfig, recovery: Recovery) -> None:
+        started = time.monotonic()
         self._engine = _launch(config)
         try:
             self.ready: Ready = self._engine.receive()
@@ -56,6 +58,9 @@ class Connection:
         # A new engine must fit what the old one had promised.
         self._config = dataclasses.replace(config, num_gpu_blocks_override=self.ready.num_blocks)
         self._recovery = recovery
+        self._longest_start = 60 + 5 * (time.monotonic() - started)
+        self._restart_times: list[float] = []
+        self._failed_starts = 0
         self._failure: str | None = None  # It will never run again.
         self._outage: str | None = None  # It is being restarted.
         self._outage_deadline = math.inf
@@ -124,7 +129,7 @@ class Connection:
                 if self._outage:
                     self._restart()
                 self._read()
-            except (EngineError, InputError, OSError) as error:
+            except Exception as error:  # Whatever it is, open requests must hear of it.
                 self._note_crash(str(error))
             self._engine.close()
         with self._lock:
@@ -159,15 +164,19 @@ class Connection:
             self.stats, self._clip_watch = Stats(), ClipWatch()
             if self._failure:
                 return
-            if self.restarts >= recovery.max_restarts:
-                self._failure = reason + f", after {self.restarts} restarts" * bool(self.restarts)
+            now = time.monotonic()
+            recent = [at for at in self._restart_times if now - at < _RESTARTS_REMEMBERED_SECONDS]
+            if len(recent) >= recovery.max_restarts:
+                self._failure = reason + f", after {len(recent)} restarts" * bool(recent)
                 if recovery != Recovery():
                     logger.error("Not restarting the engine: %s.", self._failure)
                 self._requests.fail_all(self._failure)
                 return
             self.restarts += 1
-            logger.error("Restart %d of %d: %s.", self.restarts, recovery.max_restarts, reason)
-            deadline = time.monotonic() + recovery.restart_timeout
+            self._restart_times = [*recent, now]
+            self._failed_starts = self._failed_starts + 1 if self._outage else 0
+            logger.error("Restart %d of %d: %s.", len(recent) + 1, recovery.max_restarts, reason)
+            deadline = now + recovery.restart_timeout
             self._outage, self._outage_deadline = reason, min(deadline, self._outage_deadline)
             if (culprit := self._requests.note_crash(self._stepping)) is not None:
                 failure = Failure(f"the engine failed twice while running this request: {reason}")
@@ -175,22 +184,32 @@ class Connection:
             self._stepping = []
 
     def _restart(self) -> None:
+        # What made a start fail, such as a lack of memory, may take a while to pass.
+        start_at = time.monotonic() + min(30, 2**self._failed_starts - 1)
+        while time.monotonic() < start_at and not self._failure:
+            time.sleep(_TICK_SECONDS)
+            self._fail_overdue_requests()
         with self._lock:
             if self._failure:
                 raise EngineError(self._failure)
             self._engine = _launch(self._config)
         while not self._engine.poll(_TICK_SECONDS):
-            if time.monotonic() > self._outage_deadline:
-                seconds = self._recovery.restart_timeout
-                with self._lock:
-                    self._requests.fail_all(
-                        f"{self._outage}, and the engine did not restart within {seconds:g} s"
-                    )
+            self._fail_overdue_requests()
+            if time.monotonic() > start_at + self._longest_start:
+                raise EngineError(f"a start took more than {self._longest_start:.0f} s")
         self._engine.receive()
         with self._lock:
             self._outage, self._outage_deadline = None, math.inf
             self._send(self._requests.resume())
         logger.info("The engine is running again.")
+
+    def _fail_overdue_requests(self) -> None:
+        if time.monotonic() > self._outage_deadline:
+            seconds = self._recovery.restart_timeout
+            with self._lock:
+                self._requests.fail_all(
+                    f"{self._outage}, and the engine did not restart within {seconds:g} s"
+                )
 
 
 def _launch(config: EngineConfig) -> Child:

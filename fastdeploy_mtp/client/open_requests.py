@@ -14,6 +14,7 @@ from fastdeploy_mtp.errors import EngineError
 from fastdeploy_mtp.ipc.messages import Admission, Delta, Request
 
 Listener = Callable[[Delta | EngineError], None]
+_FORGIVEN_AFTER = 256  # tokens
 
 
 @dataclass
@@ -21,7 +22,7 @@ class _Open:
     request: Request
     listener: Listener
     outputs: list[int] = field(default_factory=list)
-    crashes: int = 0
+    crashed_at: int | None = None  # the number of outputs at its last crash
 
 
 class OpenRequests:
@@ -64,14 +65,21 @@ class OpenRequests:
             listener(EngineError(reason))
 
     def note_crash(self, stepping: Sequence[int]) -> int | None:
-        """Returns the request to blame, if this was its second crash and it ran alone."""
+        """Returns the request to blame: one that ran alone, and had crashed shortly before."""
         self._is_holding, self._on_trial = True, None
         present = [each for each in stepping if each in self._open]
         self._suspects += [each for each in present if each not in self._suspects]
+        culprit = None
         for request_id in present:
-            self._open[request_id].crashes += 1
-        is_guilty = present and len(stepping) == 1 and self._open[present[0]].crashes > 1
-        return present[0] if is_guilty else None
+            entry = self._open[request_id]
+            before, entry.crashed_at = entry.crashed_at, len(entry.outputs)
+            if (
+                before is not None
+                and len(stepping) == 1
+                and entry.crashed_at - before < _FORGIVEN_AFTER
+            ):
+                culprit = request_id
+        return culprit
 
     def resume(self) -> list[Admission]:
         """What a running engine should be given next."""

@@ -26,7 +26,8 @@ class Parser(argparse.ArgumentParser):
     """Raises InputError, and takes underscores for hyphens as FastDeploy and vLLM do."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"allow_abbrev": False})
+        options["allow_abbrev"] = False
+        super().__init__(*args, **options)
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `{self.prog} --help`.")

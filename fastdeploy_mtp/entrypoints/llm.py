@@ -54,11 +54,20 @@ class LLM:
         return _collect(self._prepare(self._chats(messages, options), sampling_params), use_tqdm)
 
     def stream(
-        self, prompts: Prompts | Chats, sampling_params: Params = None
+        self,
+        prompts: Prompts | Chats,
+        sampling_params: Params = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = None,
     ) -> Generator[RequestOutput, None, None]:
         """Yields each step's new text for prompts or conversations. Closing it aborts them."""
         given: Any = prompts
-        encoded = self._chats(given, ChatOptions()) if _is_chat(given) else self._prompts(given)
+        options = ChatOptions(tools, tool_choice, template_kwargs=chat_template_kwargs)
+        if options != ChatOptions() and not _is_chat(given):
+            raise InputError("chat_template_kwargs, tools and tool_choice are only for chats")
+        encoded = self._chats(given, options) if _is_chat(given) else self._prompts(given)
         return self._prepare(encoded, sampling_params).stream()
 
     def reset_caches(self) -> None:

@@ -12,6 +12,9 @@ _LARGEST_ERROR = 0.3
 _DRIFT_RATE = 0.2
 _FIRST_RATE, _SETTLED_RATE = 0.25, 0.03
 _PASSES_PER_TABLE = 8
+# A cost that is too high is never run, so never corrected. Under light load such costs fade.
+_LIGHT_LOAD = 4
+_FADING, _VISITS_KEPT = 0.997, 0.9
 
 
 class Work(NamedTuple):
@@ -67,10 +70,21 @@ class PassCost:
             self._visits[knot] += share
             rate = max(_SETTLED_RATE, 1 / (1 / _FIRST_RATE + self._visits[knot]))
             self._seconds[knot] *= exp(rate * share * error * self._seconds[knot] / expected)
+        self._count_pass()
+        return error
+
+    def fade(self, above_rows: int) -> None:
+        """Lowers what more rows are thought to add, and makes their next timing count for more."""
+        base = self.of_rows(above_rows)
+        for knot in range(bisect_right(self._counts, above_rows), len(self._counts)):
+            self._seconds[knot] = base + (self._seconds[knot] - base) * _FADING
+            self._visits[knot] *= _VISITS_KEPT
+        self._count_pass()
+
+    def _count_pass(self) -> None:
         self._passes += 1
         if self._passes % _PASSES_PER_TABLE == 0:
             self._tabulate()
-        return error
 
     def _tabulate(self) -> None:
         """More rows never take less time, nor more time for each. This also carries what was
@@ -93,6 +107,14 @@ class StepCosts:
 
     def observe_target(self, work: Work, seconds: float) -> None:
         self._drift *= exp(_DRIFT_RATE * self.target.observe(work, seconds / self._drift))
+
+    def note_unused(self, decoding_rows: int, had_drafts: bool, ran_head: bool) -> None:
+        if decoding_rows > _LIGHT_LOAD:
+            return
+        if not had_drafts:
+            self.target.fade(decoding_rows)
+        if self.head and not ran_head:
+            self.head.fade(0)
 
     def observe_head(self, work: Work, seconds: float) -> None:
         if self.head:

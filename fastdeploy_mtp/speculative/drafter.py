@@ -50,6 +50,8 @@ class Drafter:
             time = (target.of(work) + self._head_seconds) / target.of(plain)
             self._speed_up.observe(tokens / plain.rows, time)
             self.costs.observe_target(work, seconds)
+            if outcomes:
+                self.costs.note_unused(plain.rows, rows > plain.rows, self._head_seconds > 0)
 
     def release(self, subject: Subject) -> None:
         for proposer in self.proposers:

@@ -1,7 +1,7 @@
 """Drafts with an MTP head, one level of the trees in each pass.
 
 The head needs a row for every committed token. Those rows wait in the target's own buffers and
-join the next step's first draft pass, so k levels cost k passes and rejected rows cost nothing.
+join the next step's first draft pass, so k levels cost k passes and rejected rows skip the layer.
 That pass takes all waiting rows, also of requests that have ended or been preempted, and precedes
 every other use of the cache. So a block is whole before a prefix hit can read it.
 """

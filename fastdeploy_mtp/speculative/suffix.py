@@ -3,8 +3,9 @@
 Token ids are held as the characters of a string, whose search runs at C speed.
 """
 
+import itertools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fastdeploy_mtp.config import SpeculativeConfig
@@ -12,8 +13,9 @@ from fastdeploy_mtp.speculative.acceptance import AcceptanceModel
 from fastdeploy_mtp.speculative.budget import Budget
 from fastdeploy_mtp.speculative.tree import Subject, Tree
 
-# Earlier outputs are indexed by runs of this many tokens, and each run keeps its newest places.
-_KEY_TOKENS, _PLACES_PER_KEY = 3, 4
+# Earlier outputs are indexed by runs of these lengths, and each run keeps its newest places. The
+# longer finds a long match that commoner text has pushed out of the shorter's places.
+_KEY_LENGTHS, _PLACES_PER_KEY = (3, 12), 4
 
 
 class Match(NamedTuple):
@@ -49,6 +51,12 @@ def find_in_itself(text: str, shortest: int, longest: int, count: int) -> Match 
     return Match(length, (following * -(-count // len(following)))[:count])
 
 
+def _runs(output: str) -> Iterator[tuple[str, int]]:
+    for size in _KEY_LENGTHS:
+        for end in range(size, len(output)):
+            yield output[end - size : end], end
+
+
 class OutputCache:
     """The newest outputs, up to a number of tokens. A search sees only those with its own salt."""
 
@@ -60,20 +68,21 @@ class OutputCache:
 
     def add(self, salt: bytes, output: str) -> None:
         output = output[: self._max_tokens]
-        if len(output) <= _KEY_TOKENS:
+        if len(output) <= min(_KEY_LENGTHS):
             return
         while self.num_tokens + len(output) > self._max_tokens:
             self._drop_oldest()
         self._outputs.append((salt, output))
         self.num_tokens += len(output)
-        for end in range(_KEY_TOKENS, len(output)):
-            places = self._places.setdefault((salt, output[end - _KEY_TOKENS : end]), [])
+        for run, end in _runs(output):
+            places = self._places.setdefault((salt, run), [])
             places[:] = [(output, end), *places[: _PLACES_PER_KEY - 1]]
 
     def find(self, salt: bytes, text: str, shortest: int, longest: int, count: int) -> Match | None:
         best = None
-        for output, end in self._places.get((salt, text[-_KEY_TOKENS:]), ()):
-            length = min(longest, _match_length(text, output, end, _KEY_TOKENS, longest))
+        places = (self._places.get((salt, text[-size:]), ()) for size in _KEY_LENGTHS)
+        for output, end in itertools.chain(*places):
+            length = _match_length(text, output, end, 0, longest)
             if length >= (best.length + 1 if best else shortest):
                 best = Match(length, output[end : end + count])
         return best
@@ -86,8 +95,8 @@ class OutputCache:
     def _drop_oldest(self) -> None:
         salt, output = self._outputs.popleft()
         self.num_tokens -= len(output)
-        for end in range(_KEY_TOKENS, len(output)):
-            key = salt, output[end - _KEY_TOKENS : end]
+        for run, _ in _runs(output):
+            key = salt, run
             if kept := [place for place in self._places.get(key, ()) if place[0] is not output]:
                 self._places[key] = kept
             else:

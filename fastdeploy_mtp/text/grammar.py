@@ -82,7 +82,12 @@ def write_grammar(
     check_unicode("the grammar", definition)
     if len(definition) > MAX_GRAMMAR_CHARACTERS:
         raise InputError(f"a grammar or schema may have {MAX_GRAMMAR_CHARACTERS:,} characters")
-    return _checked(definition)
+    status, output = _check_in_a_child(definition)
+    if status == grammar_check.REFUSED:
+        raise InputError(f"the grammar or schema cannot be used: {output:.400}")
+    if status:
+        raise InputError("the grammar or schema is too large or too deeply nested to compile")
+    return output
 
 
 def _format(guided: GuidedDecodingParams) -> _Part:
@@ -116,12 +121,14 @@ def _schema(schema: object, lenient: bool) -> dict[str, Any]:
         level = [each for values in inner for each in values if isinstance(each, Mapping | list)]
     if level:
         raise InputError(f"a JSON schema may be nested {MAX_SCHEMA_DEPTH} deep")
-    options = schema.get("x-guidance") or _SPACING
+    options = schema.get("x-guidance", {})
+    if not any(name.startswith("whitespace") for name in options):
+        options = {**_SPACING, **options}
     return {**schema, "x-guidance": {"lenient": lenient, "coerce_one_of": lenient, **options}}
 
 
 @functools.lru_cache(256)
-def _checked(definition: str) -> str:
+def _check_in_a_child(definition: str) -> tuple[int, str]:
     command = [sys.executable, "-m", grammar_check.__name__]
     done = subprocess.run(
         command,
@@ -131,8 +138,4 @@ def _checked(definition: str) -> str:
         env={**os.environ, "PYTHONPATH": import_path()},
         start_new_session=True,
     )
-    if done.returncode == grammar_check.REFUSED:
-        raise InputError(f"the grammar or schema cannot be used: {done.stdout.decode():.400}")
-    if done.returncode:
-        raise InputError("the grammar or schema is too large or too deeply nested to compile")
-    return done.stdout.decode()
+    return done.returncode, done.stdout.decode(errors="replace")

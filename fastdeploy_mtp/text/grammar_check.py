@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 LARK_OR_GBNF = "lark_or_gbnf"
 REFUSED = 3
 CPU_SECONDS = 3
-_STACK_BYTES = 1 << 20
+_STACK_BYTES, _MEMORY_BYTES = 1 << 20, 1 << 30
 
 
 def _check(definition: str) -> str:
@@ -38,6 +38,7 @@ def _check(definition: str) -> str:
 def main() -> int:
     resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
     threading.stack_size(_STACK_BYTES)
     with ThreadPoolExecutor(1) as thread:
         checking = thread.submit(_check, sys.stdin.buffer.read().decode())

@@ -4,7 +4,6 @@ import json
 import re
 import secrets
 from dataclasses import dataclass, field
-from typing import NoReturn
 
 from fastdeploy_mtp.text.detokenizer import split_off_start_of
 from fastdeploy_mtp.text.tools import CLOSE_CALL, OPEN_CALL, ToolUse
@@ -73,19 +72,17 @@ class ToolCallParser:
 
     def _parse(self, body: str) -> list[ToolCall] | None:
         try:
-            parsed = json.loads(body, strict=False, parse_constant=_refuse)
+            parsed = json.loads(body, strict=False)
+            return list(map(self._call, parsed if isinstance(parsed, list) else [parsed]))
         except (ValueError, RecursionError):
             return None
-        calls = []
-        for each in parsed if isinstance(parsed, list) else [parsed]:
-            if not isinstance(each, dict) or each.get("name") not in self._names:
-                return None
-            arguments = each.get("arguments", each.get("parameters")) or {}
-            if not isinstance(arguments, dict):
-                return None
-            calls.append(ToolCall(each["name"], json.dumps(arguments, ensure_ascii=False)))
-        return calls
 
-
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(f"{constant} is not JSON")
+    def _call(self, written: object) -> ToolCall:
+        if not isinstance(written, dict) or written.get("name") not in self._names:
+            raise ValueError("no such tool")
+        arguments = written.get("arguments", written.get("parameters")) or {}
+        if isinstance(arguments, str):
+            arguments = json.loads(arguments, strict=False)
+        if not isinstance(arguments, dict):
+            raise ValueError("the arguments are not an object")
+        return ToolCall(written["name"], json.dumps(arguments, ensure_ascii=False, allow_nan=False))

@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.host import available_memory
 from fastdeploy_mtp.models.files import locate
 from fastdeploy_mtp.models.head_files import HeadConfig, HeadFiles, open_head, write_head
 from fastdeploy_mtp.models.llama import read_embeddings
@@ -28,6 +29,7 @@ from fastdeploy_mtp.worker.model_files import ModelFiles, open_model
 GENERATION_SHARE = 0.45
 _SAVE_SECONDS = 120
 _MAX_CONCURRENCY = 32
+_CORPUS_MEMORY_SHARE = 0.5
 
 
 class Outcome(NamedTuple):
@@ -86,10 +88,13 @@ class TrainingRun:
 
     def generate(self, seconds: float) -> None:
         progress, corpus = self._progress, self._corpus
+        token_bytes = 2 * self._model.layer.hidden_size * (1 + len(progress.tapped_layers))
+        room = available_memory() / token_bytes + count_tokens(corpus.chats)
 
         def is_enough() -> bool:
             has_both = len({chat.held_out for chat in corpus.chats}) == 2
-            return has_both and progress.generation_seconds >= seconds
+            is_full = count_tokens(corpus.chats) > _CORPUS_MEMORY_SHARE * room
+            return has_both and (is_full or progress.generation_seconds >= seconds)
 
         def save() -> None:
             progress.chats_begun = chat.chats_begun
@@ -127,7 +132,8 @@ class TrainingRun:
         trainer = Trainer(self._model, *embeddings, training, progress.tapped_layers, self._initial)
         held_out = self._corpus.select(held_out=True)
         before = trainer.evaluate(held_out) if self._initial else None
-        trainer.restore(self._state)
+        if not trainer.restore(self._state):
+            progress.training_seconds = progress.steps = progress.trained_tokens = 0
 
         def save() -> None:
             trainer.save(self._state)

@@ -25,6 +25,7 @@ REPORTED_DEPTHS = 4
 _DRAFT_VOCAB_SIZE = 8192
 _BATCH_ROWS = 1024
 _WINDOW_ROWS = 512
+_MOST_CONTEXT_ROWS = 12 * _BATCH_ROWS
 _LEARNING_RATE, _TUNING_RATE = 7e-4, 3e-4
 # At the full rate, early noise erases the wiring for copying.
 _SLOWED = {"copying_qkv": 0.1, "output": 0.1}
@@ -144,13 +145,17 @@ class Trainer:
         """Chats, and the first row to train on in each. User turns count half the time."""
         chats: list[Chat] = []
         firsts: list[int] = []
-        while sum(len(chat.token_ids) for chat in chats) - sum(firsts) < _BATCH_ROWS:
+        context = 0
+        while context - sum(firsts) < _BATCH_ROWS and context < _MOST_CONTEXT_ROWS:
             self._unseen = self._unseen or rng.permutation(len(self._windows)).tolist()
             chat, first = self._windows[self._unseen.pop()]
             answer = chat.answer_start - 1
             template = _common_prefix_length(chat, self._chats[int(rng.integers(len(self._chats)))])
-            chats.append(chat)
             last = len(chat.token_ids) - REPORTED_DEPTHS
+            if min(answer, template) >= last:
+                continue  # It lies within a system prompt that other chats share.
+            chats.append(chat)
+            context += len(chat.token_ids)
             skips_user = answer < last and rng.random() < 0.5
             firsts.append(max(first, answer if skips_user else min(answer, template, last)))
         return chats, firsts
@@ -188,11 +193,14 @@ class Trainer:
     def save(self, folder: Path) -> None:
         write_whole(folder / _WEIGHTS_FILE, save({k: v.numpy() for k, v in self._state().items()}))
 
-    def restore(self, folder: Path) -> None:
-        if (folder / _WEIGHTS_FILE).exists():
-            saved = read_tensors(folder / _WEIGHTS_FILE)
-            for name, tensor in self._state().items():
-                tensor.set_value(saved[name])
+    def restore(self, folder: Path) -> bool:
+        """Says whether there was anything to restore."""
+        if not (folder / _WEIGHTS_FILE).exists():
+            return False
+        saved = read_tensors(folder / _WEIGHTS_FILE)
+        for name, tensor in self._state().items():
+            tensor.set_value(saved[name])
+        return True
 
 
 def _windows(chat: Chat) -> list[tuple[Chat, int]]:

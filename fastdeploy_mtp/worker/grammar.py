@@ -1,5 +1,6 @@
 """Follows a request's grammar, and says which tokens may come next, after any drafts."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -51,6 +52,7 @@ class GrammarState:
 
     def __init__(self, matchers: Matchers, grammar: Grammar, outputs: Sequence[int]) -> None:
         self.is_quick = True
+        self.is_late = False  # A step has gone on without it.
         self._threads = matchers.threads
         self._eos_token_ids = frozenset(grammar.eos_token_ids)
         self._masks: dict[tuple[int, ...], Mask | None] = {}
@@ -72,7 +74,12 @@ class GrammarState:
 
     def commit(self, token_ids: Sequence[int]) -> None:
         earlier = self.pending
-        self._begin(lambda: (earlier.result(), self._advance(token_ids)))
+
+        def advance() -> None:
+            earlier.result()
+            self._advance(token_ids)
+
+        self._begin(advance)
 
     def prepare(self, paths: Sequence[tuple[int, ...]]) -> bool:
         """Says whether the masks after all these drafts are now known."""
@@ -99,11 +106,12 @@ class GrammarState:
 
     def _begin(self, work: Callable[[], Any]) -> None:
         def run() -> Any:
+            self._deadline = time.monotonic() + _MOST_SECONDS
             result = work()
             self._problem = self._matcher.get_error()
             return result
 
-        self._deadline = time.monotonic() + _MOST_SECONDS
+        self._deadline = math.inf
         self.pending: futures.Future[Any] = self._threads.submit(run)
 
     def _ask(self, question: Callable[[], _Result]) -> _Result | None:

@@ -77,6 +77,8 @@ class StepRunner:
             self._last_rows.pop(request_id, None)
             if self.drafter:
                 self.drafter.release(sequence.subject)
+            if sequence.grammar:
+                sequence.grammar.pending.cancel()
             del sequence.subject  # They hold each other, and a long prompt should go at once.
         if plan.reset_caches and self.drafter:
             self.drafter.reset_caches()
@@ -95,11 +97,13 @@ class StepRunner:
             and run.start + run.num_tokens == len(sequence.token_ids)
         }
         if grammars:
-            futures.wait([each.pending for each in grammars.values()], PATIENCE_SECONDS)
+            is_idle = sum(each.is_late for each in grammars.values()) == len(runs)
+            awaited = [each.pending for each in grammars.values() if is_idle or not each.is_late]
+            futures.wait(awaited, PATIENCE_SECONDS)
         left_out = {}
         for request_id, grammar in grammars.items():
-            is_ready, error = grammar.pending.done(), grammar.error
-            if error or not is_ready:
+            grammar.is_late, error = not grammar.pending.done(), grammar.error
+            if error or grammar.is_late:
                 left_out[request_id] = RunResult([], postponed=not error, error=error)
             elif not grammar.is_quick:
                 self._last_rows.pop(request_id, None)  # which leaves it without drafts

@@ -40,7 +40,9 @@ def measure_costs(runner: StepRunner, mtp: MtpProposer | None) -> StepCosts:
     # Where the rows no longer hide behind the weights, attention adds its whole time.
     context = min(_CONTEXT, limits.context - counts[-1])
     extra = _time_target(runner, counts[-1], context) - seconds[counts[-1]]
-    per_row_key = max(extra, seconds[counts[-1]] / 20) / (counts[-1] * max(1, context))
+    # One timing can be far off, and serving corrects this term only slowly.
+    extra = min(max(extra, seconds[counts[-1]] / 20), seconds[counts[-1]] / 5)
+    per_row_key = extra / (counts[-1] * max(1, context))
     for rows in 2 * counts + [each for each in row_counts(most) if each not in counts]:
         if time.perf_counter() < deadline:
             measure(rows)

@@ -116,7 +116,7 @@ def _speculation(args: argparse.Namespace) -> None:
     options: dict[str, Any] = {"max_num_seqs": 1, **given(args)}
     with (
         LLM(**options) as speculating,
-        LLM(**options | {"speculative_config": {"method": "none"}}) as plain,
+        LLM(**dict(options, speculative_config={"method": "none"})) as plain,
     ):
         for llm in (speculating, plain):
             offline.warm_up(llm)

@@ -1,11 +1,12 @@
 """The HTTP routes."""
 
+import functools
 import time
 from pathlib import Path
 from typing import Any
 
+import anyio
 from fastapi import FastAPI, Response
-from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -15,6 +16,7 @@ from fastdeploy_mtp.client.engine import EngineClient, Generation
 from fastdeploy_mtp.entrypoints.openai.errors import Refusal, error_response, json_response
 from fastdeploy_mtp.entrypoints.openai.metrics import ServerMetrics
 from fastdeploy_mtp.entrypoints.openai.protocol import (
+    MAX_CHOICES,
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
@@ -24,7 +26,7 @@ from fastdeploy_mtp.entrypoints.openai.replies import ChatReply, CompletionReply
 from fastdeploy_mtp.entrypoints.openai.responses import GenerationResponse
 from fastdeploy_mtp.errors import EngineError, InputError
 
-MAX_OPEN_CHOICES = 4096
+_GRAMMARS_AT_ONCE = 4
 _ANY_MODEL = (None, "", "default", "null")  # FastDeploy's clients send the last two.
 _PAGE = Path(__file__).with_name("page.html")
 _PAGE_POLICY = (
@@ -49,6 +51,9 @@ def create_app(engine: EngineClient, model_name: str) -> FastAPI:
         "max_model_len": max_model_len,
     }
 
+    # Made on first use, as it needs the event loop.
+    grammar_threads = functools.cache(lambda: anyio.CapacityLimiter(_GRAMMARS_AT_ONCE))
+
     def check_model(name: str | None) -> None:
         if name not in (model_name, *_ANY_MODEL):
             message = f"model {name!r:.200} is not served here; {model_name!r} is"
@@ -57,14 +62,16 @@ def create_app(engine: EngineClient, model_name: str) -> FastAPI:
     async def respond(body: ChatRequest | CompletionRequest, reply: Reply) -> Response:
         def prepare() -> Generation:
             params, prompts = body.sampling_params(), body.prompts(builder)
+            body.check_size(prompts, params)
             return engine.prepare(prompts, [params] * len(prompts))
 
         check_model(body.model)
         connection.check_accepting()
         # A long prompt or a large grammar takes a while, and must not hold up other streams.
-        generation = await run_in_threadpool(prepare)
-        if connection.num_open + generation.num_choices > MAX_OPEN_CHOICES:
-            raise Refusal(429, f"the queue is full: it holds {MAX_OPEN_CHOICES} choices")
+        threads = grammar_threads() if body.may_have_grammar else None
+        generation = await anyio.to_thread.run_sync(prepare, limiter=threads)
+        if connection.num_open + generation.num_choices > MAX_CHOICES:
+            raise Refusal(429, f"the queue is full: it holds {MAX_CHOICES} choices")
         return GenerationResponse(metrics.watch(generation.stream_async()), reply, body)
 
     @app.post("/v1/chat/completions")

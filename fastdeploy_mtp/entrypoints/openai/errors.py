@@ -16,7 +16,9 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 def json_response(body: Json, status: int = 200) -> Response:
     # Escaping to ASCII also carries any lone surrogate that an error quotes.
-    return Response(json.dumps(body), status, _HEADERS.get(status), "application/json")
+    # Unlike dumps(), iterencode() lets other threads run while it writes a large reply.
+    text = "".join(json.JSONEncoder().iterencode(body))
+    return Response(text, status, _HEADERS.get(status), "application/json")
 
 
 class Refusal(Exception):

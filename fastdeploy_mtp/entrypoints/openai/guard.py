@@ -2,7 +2,7 @@
 
 import contextlib
 import hmac
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import anyio
 import numpy as np
@@ -16,6 +16,7 @@ from fastdeploy_mtp.entrypoints.openai.options import ServerOptions
 MAX_BODY_BYTES = 8 << 20
 MAX_JSON_DEPTH = 64
 MAX_JSON_VALUES = 500_000
+_PART_BYTES = 64 << 10
 _OPEN_PATHS = ("/health", "/")
 
 
@@ -35,9 +36,11 @@ class Guard:
             return await self._app(scope, receive, send)
 
         async def send_in_time(message: Message) -> None:
-            with anyio.move_on_after(self._options.client_timeout):
-                return await send(message)
-            raise _ClientGone
+            for part in _in_parts(message):
+                with anyio.move_on_after(self._options.client_timeout) as wait:
+                    await send(part)
+                if wait.cancelled_caught:
+                    raise _ClientGone
 
         with contextlib.suppress(_ClientGone):
             try:
@@ -47,7 +50,8 @@ class Guard:
 
     async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, options = Headers(scope=scope), self._options
-        if self._keys and scope["path"] not in _OPEN_PATHS and not _has_key(headers, self._keys):
+        is_open = scope["path"] in _OPEN_PATHS and scope["method"] in ("GET", "HEAD")
+        if self._keys and not is_open and not _has_key(headers, self._keys):
             message = "send the server's API key as `Authorization: Bearer KEY`"
             raise Refusal(401, message, code="invalid_api_key")
         is_metrics_port = options.port != options.metrics_port == scope["server"][1]
@@ -88,6 +92,15 @@ class Guard:
         if len(body) > MAX_JSON_VALUES or body.count(b"[") + body.count(b"{") > MAX_JSON_DEPTH:
             await run_in_threadpool(_check_shape, bytes(body))
         return bytes(body)
+
+
+def _in_parts(message: Message) -> Iterator[Message]:
+    """uvicorn takes a body of any size at once, and would hold it for a client that never reads."""
+    body = message.get("body", b"")
+    last = max(0, len(body) - 1) // _PART_BYTES * _PART_BYTES
+    for start in range(0, last, _PART_BYTES):
+        yield {**message, "body": body[start : start + _PART_BYTES], "more_body": True}
+    yield {**message, "body": body[last:]} if last else message
 
 
 def _has_key(headers: Headers, keys: Sequence[bytes]) -> bool:

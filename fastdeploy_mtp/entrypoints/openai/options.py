@@ -20,7 +20,7 @@ class ServerOptions:
     max_concurrency: int = option(512, "open requests; more get a 429")
     client_timeout: float = option(60, "seconds for a client to send its body, or to read on")
     step_timeout: float = option(300, "seconds after which a step counts as hung")
-    max_restarts: int = option(10, "how often a dead or hung engine is restarted")
+    max_restarts: int = option(10, "how often in an hour a dead or hung engine is restarted")
     restart_timeout: float = option(300, "seconds that requests wait for a restart")
     timeout_graceful_shutdown: float = option(5, "seconds that requests get after SIGTERM")
 

@@ -1,5 +1,6 @@
 """The request bodies of the OpenAI API. A field that is not here is refused by name."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -10,7 +11,9 @@ from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.sampling_params import MAX_LOGPROBS, GuidedDecodingParams, SamplingParams
 from fastdeploy_mtp.text.messages import normalize
 
-MAX_CHOICES_PER_REQUEST = 512
+MAX_CHOICES = 4096  # in a request, and in the queue
+MAX_VALUES_SENT = 4_000_000
+MAX_LOGPROBS_HELD = 2_000_000
 
 # Clients send these unasked. At these values they change nothing; at others they are refused.
 _HARMLESS: dict[str, list[Any]] = {
@@ -41,6 +44,11 @@ _List = Annotated[list[_Item], Field(fail_fast=True)]
 _Prompts = str | _List[int] | _List[str] | _List[_List[int]]
 
 
+def check_logprobs_held(count: int) -> None:
+    if count > MAX_LOGPROBS_HELD:
+        raise InputError(f"the reply would hold more than {MAX_LOGPROBS_HELD:,} logprobs at once")
+
+
 class _Body(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
@@ -66,7 +74,11 @@ class JsonSchemaFormat(_Body):
     name: str | None = None
     description: str | None = None
     json_schema: dict[str, Any] = Field(validation_alias="schema")
-    strict: bool = True  # It always is.
+    strict: bool = True
+
+    def with_strictness(self) -> dict[str, Any]:
+        lenient = {"x-guidance": {"lenient": True, "coerce_one_of": True}}
+        return self.json_schema if self.strict else lenient | self.json_schema
 
 
 class ResponseFormat(_Body):
@@ -115,6 +127,22 @@ class GenerationRequest(_Body):
     metadata: dict[str, str] = {}
 
     @property
+    def may_have_grammar(self) -> bool:
+        return self._guided() is not None
+
+    def check_size(self, prompts: Sequence[Prompt], params: SamplingParams) -> None:
+        """The engine gets a copy of the prompt and the options for each choice."""
+        lists = (self.logit_bias, self.stop_token_ids, self.bad_words_token_ids)
+        # An entry takes the memory of about ten prompt tokens, and a character of a tenth.
+        options = 10 * (sum(len(each or ()) for each in lists) + len("".join(self.bad_words or ())))
+        options += len(repr((params.guided_decoding, prompts[0].tools))) // 10
+        prompt_tokens = self.n * sum(len(prompt.token_ids) for prompt in prompts)
+        if prompt_tokens + self.n * len(prompts) * options > MAX_VALUES_SENT:
+            raise InputError("the request is too large for its number of prompts and its n")
+        if params.prompt_logprobs is not None:
+            check_logprobs_held(prompt_tokens * (1 + params.prompt_logprobs))
+
+    @property
     def _salt(self) -> dict[str, str | None]:
         return {"cache_salt": self.cache_salt}
 
@@ -143,7 +171,9 @@ class GenerationRequest(_Body):
         if (kind == "json_schema") != bool(described):
             raise InputError("response_format has a json_schema if, and only if, that is its type")
         if kind != "text":
-            given.append(("json", described.json_schema) if described else ("json_object", True))
+            given.append(
+                ("json", described.with_strictness()) if described else ("json_object", True)
+            )
         if len(given) > 1:
             raise InputError("give only one of response_format and the guided_ fields")
         return GuidedDecodingParams(**dict(given)) if given else None
@@ -168,6 +198,10 @@ class ChatRequest(GenerationRequest, _Chat):
     prompt_token_ids: _List[int] | None = None
     disable_chat_template: bool = False
 
+    @property
+    def may_have_grammar(self) -> bool:
+        return bool(self.tools) or super().may_have_grammar
+
     def sampling_params(self) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:
             raise InputError("top_logprobs needs logprobs to be true")
@@ -188,6 +222,8 @@ class ChatRequest(GenerationRequest, _Chat):
             or self.tool_choice not in (None, "none", "auto")
         ):
             raise InputError("tools and chat_template_kwargs need the chat template")
+        if not self.add_generation_prompt:
+            raise InputError("add_generation_prompt needs the chat template")
         if self.prompt_token_ids is not None:
             return [builder.plain({"prompt_token_ids": self.prompt_token_ids, **self._salt})]
         if len(self.messages) != 1:
@@ -216,8 +252,8 @@ class CompletionRequest(GenerationRequest):
         if given is None:
             raise InputError("prompt is required")
         is_batch = isinstance(given, list) and given and not isinstance(given[0], int)
-        if is_batch and len(given) * self.n > MAX_CHOICES_PER_REQUEST:
-            raise InputError(f"the prompts times n may be at most {MAX_CHOICES_PER_REQUEST}")
+        if is_batch and len(given) * self.n > MAX_CHOICES:
+            raise InputError(f"the prompts times n may be at most {MAX_CHOICES}")
         shared = {"attention_mask_offset": self.attention_mask_offset, **self._salt}
         return [
             builder.plain(

@@ -11,9 +11,9 @@ from starlette.types import Receive, Scope, Send
 
 from fastdeploy_mtp.client.outputs import Collector, RequestOutput
 from fastdeploy_mtp.entrypoints.openai.errors import Json, Refusal, json_response
-from fastdeploy_mtp.entrypoints.openai.protocol import GenerationRequest
+from fastdeploy_mtp.entrypoints.openai.protocol import GenerationRequest, check_logprobs_held
 from fastdeploy_mtp.entrypoints.openai.replies import Reply
-from fastdeploy_mtp.errors import EngineError
+from fastdeploy_mtp.errors import EngineError, InputError
 
 Pieces = AsyncGenerator[RequestOutput, None]
 _EVENT_HEADERS = [
@@ -56,10 +56,14 @@ class GenerationResponse(Response):
             raise Refusal(503, str(error)) from None
 
     async def _whole(self, pieces: Pieces) -> Response:
-        collector = Collector()
+        collector, held = Collector(), 0
         try:
             async for piece in pieces:
+                held += sum(1 + len(each.top) for each in piece.outputs.logprobs or ())
+                check_logprobs_held(held)
                 collector.add(piece)
+        except InputError as error:
+            return Refusal(400, f"{error}; stream it instead").response()
         except Refusal as refusal:
             response = refusal.response()
             if refusal.status == 500:  # Trying it again would cost the engine two more restarts.

@@ -61,6 +61,9 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
         app = Guard(create_app(engine, options.served_model_name or config.model), options)
         gc.freeze()  # Collections then skip everything that start-up made.
         for listener in listeners:
+            if hasattr(socket, "TCP_USER_TIMEOUT"):  # It closes connections that nobody reads.
+                milliseconds = int(min(2000 * options.client_timeout, 2**31 - 1))
+                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
             listener.listen()
         if not options.api_key and not ipaddress.ip_address(address).is_loopback:
             logger.warning("There is no --api-key, so anyone who can reach the port can use it.")
