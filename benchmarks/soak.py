@@ -55,7 +55,7 @@ def ask(client: openai.OpenAI, body: dict[str, Any], stream: bool, chunks: int |
         reply.close()
     choices = [part.to_dict()["choices"][0] for part in parts]
     holders = [choice.get("delta") or choice.get("message") or choice for choice in choices]
-    return [token for holder in holders for token in holder["completion_token_ids"]]
+    return [token for holder in holders for token in holder.get("completion_token_ids", ())]
 
 
 def metric(url: str, name: str) -> float:

@@ -179,7 +179,8 @@ class EngineConfig:
                 ) from None
         if isinstance(speculative, Mapping):
             refuse_unknown("speculative_config key", speculative, _field_names(SpeculativeConfig))
-            speculative = _plain_values(speculative)
+            is_off = speculative.get("method", "auto") is None  # as in FastDeploy
+            speculative = _plain_values(speculative) | ({"method": "none"} if is_off else {})
         try:
             return msgspec.convert({**values, "speculative_config": speculative}, cls)
         except msgspec.ValidationError as error:

@@ -8,9 +8,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from fastdeploy_mtp import LLM, InputError
+from fastdeploy_mtp.client.kv_stats import ClipWatch
 from fastdeploy_mtp.config import FP8, INT8, EngineConfig
-from fastdeploy_mtp.ipc.messages import Request, Sampling
-from fastdeploy_mtp.models.scale_files import BUNDLED_SCALES
+from fastdeploy_mtp.ipc.messages import Clipping, Request, Sampling
+from fastdeploy_mtp.models.scale_files import BUNDLED_SCALES, read_scales
 from fastdeploy_mtp.quantization.settings import resolve_quantization
 from fastdeploy_mtp.worker.kv_setup import find_scales
 from fastdeploy_mtp.worker.model_files import open_model
@@ -260,3 +261,19 @@ def test_a_relative_path_reaches_the_worker_and_errors_come_back(
         assert llm.kv_cache_stats().quant_type == FP8
     with pytest.raises(InputError, match="are for float8_e4m3fn, not int8"):
         LLM(tiny_model, kv_cache_scales=FP8, kv_cache_quant_type=INT8)
+
+
+def test_far_too_tight_scales_are_reported_at_once(caplog):
+    watch = ClipWatch()
+    watch.update(Clipping(200_000, 400))
+    assert not caplog.messages
+    watch.update(Clipping(400_000, 100_000))
+    assert "25.00% of recent KV values were clipped" in caplog.text
+
+
+def test_our_file_without_any_of_its_zero_points_is_refused(tiny_scales, tmp_path):
+    contents = json.loads(tiny_scales[INT8].read_text())
+    contents["scales"] = {k: v for k, v in contents["scales"].items() if "zero_point" not in k}
+    (tmp_path / "cut.json").write_text(json.dumps(contents))
+    with pytest.raises(InputError, match="activation_zero_point is missing"):
+        read_scales(tmp_path / "cut.json")

@@ -120,7 +120,7 @@ def test_a_signal_drains_for_a_bounded_time(faulty, how):
         (long, _), (short, first) = begin(client, max_tokens=500), begin(client, max_tokens=20)
         process.send_signal(how)
         assert len(logprobs([*first, *short])) == 20
-        with pytest.raises(openai.APIError, match="engine was closed"):
+        with pytest.raises(openai.APIError, match="server is shutting down"):
             list(long)
         process.wait(20)
         assert "Traceback" not in process.stderr.read()

@@ -70,6 +70,14 @@ def test_what_cannot_be_honoured_is_refused_by_name(line, named):
         read(line)
 
 
+def test_other_servers_key_variables_are_honoured(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "a")
+    assert read("M -tp 1")[1].api_key == ("a",)
+    monkeypatch.setenv("FD_API_KEY", "")
+    with pytest.raises(InputError, match="FD_API_KEY is empty"):
+        read("M")
+
+
 YAML = """
 # Comments and blank lines
 

@@ -98,6 +98,20 @@ def test_chat_fits_the_clients_types(client):
         assert ChatCompletionChunk.model_validate(chunk.to_dict()).choices and chunk.usage is None
 
 
+def test_the_client_joins_streamed_logprobs_of_several_choices(client):
+    request = {"model": "m", "messages": HI, "n": 2, "logprobs": True, "seed": 1, "stop": "a"}
+    with client.chat.completions.stream(**request) as stream:
+        joined = stream.get_final_completion().choices
+    whole = client.chat.completions.create(**request).choices
+    assert [each.logprobs.content for each in joined] == [each.logprobs.content for each in whole]
+
+
+def test_a_prompt_that_is_too_long_has_openais_code(client):
+    with pytest.raises(openai.BadRequestError, match="maximum context length") as refusal:
+        client.completions.create(model="m", prompt="a " * 9000)
+    assert refusal.value.code == "context_length_exceeded"
+
+
 def test_completions_equal_the_offline_class(client, plain):
     options = {"temperature": 0.9, "seed": 5, "max_tokens": 12, "logprobs": 1, "top_p": 0.9}
     extra = {"top_k": 20, "repetition_penalty": 1.1}
@@ -278,7 +292,7 @@ def test_the_client_parses_structured_output(client):
 
 def test_tool_calls_stream_and_go_back_into_the_chat(client):
     tools = [openai.pydantic_function_tool(Person, name="greet")]
-    request = {"model": "m", "messages": HI, "tools": tools, "temperature": 0}
+    request = {"model": "m", "messages": HI, "tools": tools, "temperature": 0, "stop": "{"}
     named = {"type": "function", "function": {"name": "greet"}}
     reply = client.chat.completions.create(**request, tool_choice=named)
     [choice] = ChatCompletion.model_validate(reply.to_dict()).choices

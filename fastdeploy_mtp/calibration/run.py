@@ -74,6 +74,7 @@ def calibrate(
             context,
             record={},
             scales=scales,
+            has_zero_points=recipe.zero_points,
         )
         # What is judged is the file, read as serving reads it.
         candidate = Path(folder) / "scales.json"

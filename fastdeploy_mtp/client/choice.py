@@ -26,12 +26,14 @@ class Choice:
         self.request = request
         self._prompt = prompt
         self._prompt_index = prompt_index
-        self._stops = StopStrings(params.stop_strings, params.include_stop_str_in_output)
+        # Stop strings end content, and a forced call has none.
+        stops = [] if prompt.tools and prompt.tools.is_required else params.stop_strings
+        self._stops = StopStrings(stops, params.include_stop_str_in_output)
         self._reasoning = ReasoningParser(prompt.thinking) if prompt.thinking else None
         self._tool_calls = ToolCallParser(prompt.tools) if prompt.tools else None
         tags = [OPEN_THOUGHT, CLOSE_THOUGHT] if prompt.thinking else []
         tags += [OPEN_CALL, CLOSE_CALL] if prompt.tools else []
-        self._detokenizer = Detokenizer(tokenizer, prompt.token_ids, params.stop_strings + tags)
+        self._detokenizer = Detokenizer(tokenizer, prompt.token_ids, stops + tags)
         self._metrics = RequestMetrics(arrival_time=time.time())
         self._num_cached_tokens = 0
         self._arrived = time.monotonic()

@@ -101,9 +101,9 @@ class Connection:
                 return stats
             raise EngineError(self._failure or self._outage)
 
-    def close(self) -> None:
+    def close(self, reason: str = "the engine was closed") -> None:
         with self._lock:
-            self._failure = self._failure or "the engine was closed"
+            self._failure = self._failure or reason
         self._engine.stop()
         if threading.current_thread() is not self._reader:
             self._reader.join()

@@ -8,6 +8,7 @@ from fastdeploy_mtp.ipc.messages import Clipping
 # Clipping this much about doubles the loss, and ordinary text clips a fifth of it or less.
 WARNING_RATE = 5e-4
 _WINDOW_VALUES = 20_000_000  # about a thousand tokens of a small model
+_FEWEST_VALUES = 100_000
 
 logger = logging.getLogger("fastdeploy_mtp")
 
@@ -36,9 +37,12 @@ class ClipWatch:
 
     def update(self, total: Clipping) -> None:
         written = total.written - self._window_start.written
-        if written < _WINDOW_VALUES:
+        clipped = total.clipped - self._window_start.clipped
+        # Badly wrong scales show in the first request.
+        is_plain_already = written >= _FEWEST_VALUES and clipped > 20 * WARNING_RATE * written
+        if written < _WINDOW_VALUES and not is_plain_already:
             return
-        rate = (total.clipped - self._window_start.clipped) / written
+        rate = clipped / written
         self._window_start = total
         if rate > WARNING_RATE and not self._is_high:
             logger.warning(

@@ -11,7 +11,7 @@ import numpy as np
 
 from fastdeploy_mtp.config import EngineConfig, refuse_unknown
 from fastdeploy_mtp.engine.request import allowed_cuts
-from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.errors import InputError, PromptTooLongError
 from fastdeploy_mtp.models.config import ModelConfig
 from fastdeploy_mtp.sampling_params import check_number
 from fastdeploy_mtp.text.chat_template import ChatTemplate
@@ -81,7 +81,7 @@ class PromptBuilder:
         thinking = thinking_after(text) if self._thinks else None
         return replace(prompt, text=text, thinking=thinking, tools=tools)
 
-    def plain(self, given: PromptInput) -> Prompt:
+    def plain(self, given: PromptInput, add_special_tokens: bool = True) -> Prompt:
         if not isinstance(given, Mapping):
             given = {"prompt" if isinstance(given, str) else "prompt_token_ids": given}
         refuse_unknown("prompt key", given, _PROMPT_KEYS)
@@ -90,7 +90,7 @@ class PromptBuilder:
             raise InputError('a prompt needs either "prompt" text or "prompt_token_ids"')
         if text is not None:
             self.check_length(text)
-            token_ids = self.tokenizer.encode(text)
+            token_ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
         if not (token_ids := self.token_ids("prompt", token_ids)):
             raise InputError("the prompt is empty")
         salt = given.get("cache_salt") or ""
@@ -106,8 +106,9 @@ class PromptBuilder:
     def check_length(self, text: str) -> None:
         """Spares the tokenizer a text that cannot fit."""
         if len(text) > _SHORT_TEXT and len(text) > self._context * self.tokenizer.longest_token:
-            raise InputError(
-                f"the prompt has {len(text):,} characters, far beyond max_model_len {self._context}"
+            raise PromptTooLongError(
+                f"the prompt has {len(text):,} characters, far beyond the model's maximum context "
+                f"length (max_model_len {self._context})"
             )
 
     def _mask_offsets(self, given: object, length: int) -> list[int] | None:

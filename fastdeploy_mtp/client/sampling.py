@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from fastdeploy_mtp.client.prompts import Prompt, PromptBuilder
-from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.errors import InputError, PromptTooLongError
 from fastdeploy_mtp.ipc.messages import Grammar, Sampling, ThinkingLimit
 from fastdeploy_mtp.sampling_params import MAX_BAD_WORDS, SamplingParams
 from fastdeploy_mtp.text.generation_config import GenerationConfig
@@ -33,10 +33,10 @@ class SamplingBuilder:
         params = replace(params)  # Checks again what may have been assigned since.
         room = max_model_len - len(prompt.token_ids)
         if room < max(params.max_tokens != 0, params.min_tokens):
-            raise InputError(
+            raise PromptTooLongError(
                 f"the prompt has {len(prompt.token_ids)} tokens, which leaves no room for "
                 f"{f'min_tokens {params.min_tokens}' if room > 0 else 'an answer'} within "
-                f"max_model_len {max_model_len}"
+                f"the model's maximum context length (max_model_len {max_model_len})"
             )
         defaults = self._generation.defaults
         temperature = float(_first(params.temperature, defaults.temperature, 1))

@@ -40,7 +40,11 @@ class Parser(argparse.ArgumentParser):
             words.append(hyphenated + equals + value if hyphenated in known else word)
         parsed, rest = super().parse_known_args(words, namespace)
         flags = [word.partition("=")[0] for word in rest if word.startswith("--")]
+        if len(flags) > 1:
+            self.error(f"the flags {', '.join(flags)} are not supported")
         refuse_unknown("flag", flags, list(known), f"See `{self.prog} --help`.")
+        if rest:
+            self.error(f"{rest[0]!r:.12} follows no flag; repeat a flag for several values")
         return parsed, rest
 
     def read_yaml(self, path: Path) -> argparse.Namespace:

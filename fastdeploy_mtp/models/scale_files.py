@@ -26,10 +26,13 @@ class Calibration:
     max_model_len: Size  # the positions that the scales cover
     record: dict[str, Any]  # for people; nothing reads it back
     scales: dict[str, Any]
+    has_zero_points: bool = False
 
     def __post_init__(self) -> None:
         if self.kv_cache_quant_type not in KV_QUANT_TYPES:
             raise ValueError(f"kv_cache_quant_type {self.kv_cache_quant_type!r} is not supported")
+        if self.has_zero_points and not any(key.endswith("_zero_point") for key in self.scales):
+            raise ValueError("has_zero_points is true, but every activation_zero_point is missing")
 
 
 SCALES_FORMAT = FileFormat("fastdeploy-mtp-kv-scales", 1, Calibration, "calibrate")
@@ -75,6 +78,8 @@ def _is_json(path: Path) -> bool:
 def _json_scales(path: Path) -> ScaleSource:
     settings = read_json(path)
     if "format" not in settings:
+        if not any(key.endswith("_scale") and "self_attn" in key for key in settings):
+            raise InputError(f'{path} holds no KV scales in a known form, and has no "format"')
         return ScaleSource(StoredScales(str(path), settings))
     return _own_scales(str(path), SCALES_FORMAT.convert(settings, path))
 

@@ -118,6 +118,8 @@ class StoredScales:
             raise InputError(f"{self.source} lacks the KV scale {key}")
         place = f"{key} in {self.source}"
         try:
+            if any(isinstance(each, bool) for each in np.array(self._values[key], object).flat):
+                raise TypeError
             with np.errstate(over="ignore"):
                 values = np.asarray(self._values[key]).astype(np.float32, casting="same_kind")
         except (TypeError, ValueError):

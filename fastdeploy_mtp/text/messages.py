@@ -11,7 +11,7 @@ Message = Mapping[str, Any]
 _ROLES = ["system", "developer", "user", "assistant", "tool"]
 _KEYS = ["role", "content", "name", "tool_call_id", "tool_calls", "reasoning_content"]
 # Clients send back whole replies. These only repeat the content.
-_REPLY_EXTRAS = ("parsed", "prompt_token_ids", "completion_token_ids")
+_REPLY_EXTRAS = ("parsed", "provider_specific_fields", "prompt_token_ids", "completion_token_ids")
 
 
 def normalize(messages: Sequence[Message], knows_developer: bool) -> list[dict[str, Any]]:
@@ -28,7 +28,7 @@ def normalize(messages: Sequence[Message], knows_developer: bool) -> list[dict[s
         }
         refuse_unknown("message field", fields, _KEYS)
         calls = fields.pop("tool_calls", None)
-        may_be_empty = calls or "reasoning_content" in fields
+        may_be_empty = fields.get("role") == "assistant"
         fields["content"] = _text_of(fields.get("content", "" if may_be_empty else None))
         for key in ("role", *fields):
             if not isinstance(fields.get(key), str):

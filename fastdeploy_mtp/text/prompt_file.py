@@ -64,6 +64,9 @@ def _chat(entry: Any, place: str) -> list[Message]:
                 messages.pop()
             return messages
         turns = entry.get("turns")
+        if isinstance(shared := entry.get("conversations"), list):  # ShareGPT's form
+            said = (each for each in shared if isinstance(each, dict))
+            turns = [each.get("value") for each in said if each.get("from") != "system"]
         entry = turns[0] if isinstance(turns, list) and turns else entry.get("prompt")
     if not isinstance(entry, str) or not entry.strip():
         raise InputError(

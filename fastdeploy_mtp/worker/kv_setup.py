@@ -41,16 +41,14 @@ def find_scales(config: EngineConfig, wanted: Quantization, files: ModelFiles) -
     try:
         source = _choose(config.kv_cache_scales, quant_type, files)
         quant_type = quant_type or source.stored.quant_type
-        if not quant_type:
-            raise InputError(
-                f"{source.stored.source} suits either type, so set kv_cache_quant_type"
-            )
-        return _read(source, quant_type, wanted, files, config.max_model_len)
+        if quant_type:
+            return _read(source, quant_type, wanted, files, config.max_model_len)
     except InputError as error:
         raise InputError(
             f"{error}. Make scales with `{_calibrate_command(config, quant_type or INT8)}`, and "
             "pass --kv-cache-scales scales.json"
         ) from None
+    raise InputError(f"{source.stored.source} suits either type, so set kv_cache_quant_type")
 
 
 def _calibrate_command(config: EngineConfig, quant_type: str) -> str:
@@ -62,6 +60,8 @@ def _calibrate_command(config: EngineConfig, quant_type: str) -> str:
     ]
     if head := config.speculative_config.model:
         words += ["--speculative-config", msgspec.json.encode({"model": head}).decode()]
+    if config.max_model_len:
+        words += ["--max-model-len", str(config.max_model_len)]
     return f"fastdeploy-mtp calibrate {shlex.join(words)} --output scales.json"
 
 
@@ -119,8 +119,8 @@ def _read(
             scales.head = layer(of_head, head_files.LAYER_PREFIX, files.head.config.layer)
         except InputError as error:
             raise InputError(
-                f'{error}. That is for the MTP head, which speculative methods "suffix" and '
-                '"none" do without'
+                f"{error}. That is for the MTP head, which --speculative-config "
+                """'{"method": "suffix"}' does without"""
             ) from None
     return scales
 

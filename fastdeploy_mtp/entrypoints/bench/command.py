@@ -21,6 +21,7 @@ from fastdeploy_mtp.sampling_params import SamplingParams
 from fastdeploy_mtp.text.messages import Message, normalize
 
 _PATHS = {"openai-chat": "/v1/chat/completions", "openai": "/v1/completions"}
+_FEW_TOKENS = 32
 _WARM_UP: list[Message] = [{"role": "user", "content": "Count to twenty."}]
 
 
@@ -45,7 +46,10 @@ def add_bench_commands(parser: Parser) -> None:
     add("--base-url", help="(default: from --host and --port)")
     add("--host", default="127.0.0.1", help="(default: %(default)s)")
     add("--port", type=int, default=8000, help="(default: %(default)s)")
-    add("--backend", choices=_PATHS, default="openai-chat", help="the API (default: openai-chat)")
+    add("--backend", choices=_PATHS, help="the API (default: by --endpoint, or openai-chat)")
+    # FastDeploy's: the file's form is detected, and all metrics are reported.
+    add("--dataset-name", choices=["EB", "EBChat", "sharegpt", "custom"], help=argparse.SUPPRESS)
+    add("--percentile-metrics", help=argparse.SUPPRESS)
     add("--endpoint", help="the route, if it is not the API's usual one")
     add("--model", help="(default: the first that the server lists)")
     add("--api-key", help="(default: none is sent)")
@@ -77,12 +81,13 @@ def _serve(args: argparse.Namespace) -> None:
         **args.extra_body,
     }
 
+    path = args.endpoint or _PATHS[args.backend or "openai-chat"]
+
     def body(messages: Sequence[Message]) -> dict[str, Any]:
-        if args.backend == "openai-chat":
+        if args.backend == "openai-chat" or (not args.backend and "chat" in path):
             return {"messages": messages, **shared}
         return {"prompt": "\n\n".join(m["content"] for m in normalize(messages, True)), **shared}
 
-    path = args.endpoint or _PATHS[args.backend]
     concurrency = args.max_concurrency or (1 if args.request_rate == math.inf else len(prompts))
     traffic = serve.Traffic(
         path, [body(p.messages) for p in prompts], concurrency, args.request_rate
@@ -114,9 +119,10 @@ def _speculation(args: argparse.Namespace) -> None:
         raise InputError("--plot needs matplotlib: pip install 'fastdeploy-mtp[plot]'")
     # Both engines are alive at once, and one stream needs little of the KV pool.
     options: dict[str, Any] = {"max_num_seqs": 1, **given(args)}
+    plain_options: dict[str, Any] = {**options, "speculative_config": {"method": "none"}}
     with (
         LLM(**options) as speculating,
-        LLM(**dict(options, speculative_config={"method": "none"})) as plain,
+        LLM(**plain_options) as plain,
     ):
         for llm in (speculating, plain):
             offline.warm_up(llm)
@@ -124,6 +130,8 @@ def _speculation(args: argparse.Namespace) -> None:
     print(offline.speculation_table(gains))
     is_equal = gains[offline.ALL].outputs_equal
     print(f"The outputs {'were identical' if is_equal else 'differed'}.")
+    if args.max_tokens < _FEW_TOKENS:
+        print("Answers this short cannot be timed well; raise --max-tokens.")
     categories = {name: dataclasses.asdict(gain) for name, gain in gains.items()}
     _write(args.output, {"model_id": args.model, "categories": categories})
     if args.plot:

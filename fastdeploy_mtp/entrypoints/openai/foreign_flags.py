@@ -26,7 +26,7 @@ _MEANINGLESS = {
     "one process serves HTTP": ["workers"],
     "there is one loader": ["load_choices"],
     "no code from a model folder is run": ["trust_remote_code"],
-    "requests are not logged": ["disable_log_requests"],
+    "requests are not logged": ["disable_log_requests", "disable_log_stats"],
     "requests can always ask for it": [
         "enable_logprob",
         "enable_auto_tool_choice",
@@ -44,6 +44,7 @@ _ONLY = {
     "scheduler_name": ["local"],
     "max_waiting_time": ["-1"],
     "dtype": ["auto", "bfloat16"],
+    "kv_cache_dtype": ["auto"],
     "revision": ["main", "master"],
 }
 
@@ -54,7 +55,8 @@ def add_foreign_flags(parser: argparse.ArgumentParser) -> None:
     for name in [*_ONLY, "tokenizer", *(each for names in _MEANINGLESS.values() for each in names)]:
         is_switch = any(word in name.split("_") for word in _SWITCH_WORDS)
         action = argparse.BooleanOptionalAction if is_switch else "store"
-        parser.add_argument(flag(name), action=action, help=argparse.SUPPRESS)
+        short = ["-tp"] if name == "tensor_parallel_size" else []
+        parser.add_argument(flag(name), *short, action=action, help=argparse.SUPPRESS)
 
 
 def check_foreign_flags(args: argparse.Namespace) -> None:

@@ -38,6 +38,9 @@ class ServerOptions:
 
 
 def keys_from_environment() -> tuple[str, ...]:
-    """A variable that is set but empty is refused later, rather than leaving the server open."""
-    listed = os.environ.get(KEY_VARIABLE)
-    return () if listed is None else tuple(key.strip() for key in listed.split(","))
+    """Other servers' variables count too, so that switching to this one leaves no door open."""
+    if listed := os.environ.get(KEY_VARIABLE):
+        return tuple(key.strip() for key in listed.split(","))
+    if listed is not None:
+        raise InputError(f"{KEY_VARIABLE} is empty; unset it to serve without a key")
+    return tuple(filter(None, map(os.environ.get, ("VLLM_API_KEY", "LLAMA_API_KEY"))))

@@ -19,22 +19,30 @@ MAX_LOGPROBS_HELD = 2_000_000
 _HARMLESS: dict[str, list[Any]] = {
     "best_of": [1],
     "cache_prompt": [True],
+    "collect_metrics": [False],
+    "continue_final_message": [False],
     "echo": [False],
+    "functions": [[]],
+    "include_draft_logprobs": [False],
     "include_obfuscation": [False],
+    "length_penalty": [1],
     "modalities": [["text"]],
     "parallel_tool_calls": [True, False],
+    "priority": [0],
     "service_tier": ["auto", "default"],
     "skip_special_tokens": [True],
+    "spaces_between_special_tokens": [True],
     "store": [False],
     "suffix": [""],
     "temp_scaled_logprobs": [False],
     "tool_choice": ["none", "auto"],
     "tools": [[]],
     "top_p_normalized_logprobs": [False],
+    "use_beam_search": [False],
 }
 _SAME_IN_SAMPLING_PARAMS = {
     *("n", "temperature", "top_p", "top_k", "min_p", "seed", "min_tokens", "ignore_eos"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty", "stop", "stop_token_ids"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "stop_token_ids"),
     *("speculative", "include_stop_str_in_output", "bad_words", "bad_words_token_ids"),
     "reasoning_max_tokens",
 }
@@ -156,6 +164,7 @@ class GenerationRequest(_Body):
         limit = self.max_completion_tokens or self.max_tokens
         return SamplingParams(
             **{name: getattr(self, name) for name in _SAME_IN_SAMPLING_PARAMS},
+            stop=self.stop or None,
             logit_bias=logit_bias,
             max_tokens=default_limit if limit is None else limit,
             logprobs=logprobs,
@@ -197,6 +206,7 @@ class ChatRequest(GenerationRequest, _Chat):
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     prompt_token_ids: _List[int] | None = None
     disable_chat_template: bool = False
+    add_special_tokens: Literal[False] = False  # The template writes them.
 
     @property
     def may_have_grammar(self) -> bool:
@@ -237,6 +247,7 @@ class CompletionRequest(GenerationRequest):
     prompt: _Prompts | None = None
     prompt_token_ids: _List[int] | _List[_List[int]] | None = None
     echo: bool = False
+    add_special_tokens: bool = True
     logprobs: int | None = None
     attention_mask_offset: _List[int] | None = None
 
@@ -257,7 +268,8 @@ class CompletionRequest(GenerationRequest):
         shared = {"attention_mask_offset": self.attention_mask_offset, **self._salt}
         return [
             builder.plain(
-                {"prompt" if isinstance(each, str) else "prompt_token_ids": each} | shared
+                {"prompt" if isinstance(each, str) else "prompt_token_ids": each} | shared,
+                self.add_special_tokens,
             )
             for each in (given if is_batch else [given])
         ]

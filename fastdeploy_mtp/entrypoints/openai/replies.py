@@ -52,11 +52,12 @@ class Reply(ABC):
         body = {"object": self.whole_object, "choices": choices, "usage": usage(results)}
         return self._header | body
 
-    def chunk(self, piece: RequestOutput) -> Json:
+    def chunks(self, piece: RequestOutput) -> list[Json]:
         choice = self._choice(piece, streamed=True)
         choice["arrival_time"] = piece.metrics.last_token_time
         is_counted = self._request.stream_options.continuous_usage_stats
-        return (self.usage_chunk() if is_counted else self._chunk_header()) | {"choices": [choice]}
+        header = self.usage_chunk() if is_counted else self._chunk_header()
+        return [header | {"choices": [each]} for each in self._split(choice)]
 
     def usage_chunk(self) -> Json:
         return self._chunk_header() | {"choices": [], "usage": usage(self._latest.values())}
@@ -74,6 +75,9 @@ class Reply(ABC):
             "finish_reason": result.outputs.finish_reason,
         }
         return choice | ({"sources": result.sources} if self._request.return_sources else {})
+
+    def _split(self, choice: Json) -> list[Json]:
+        return [choice]
 
     @abstractmethod
     def _content(self, result: RequestOutput, streamed: bool, is_first: bool) -> Json: ...
@@ -119,6 +123,13 @@ class ChatReply(Reply):
                 self._calls_so_far[result.request_id] += 1
             message.setdefault("tool_calls", []).append(entry)
         return {"delta" if streamed else "message": message | self._token_ids(result, is_first)}
+
+    def _split(self, choice: Json) -> list[Json]:
+        """OpenAI's client counts logprobs twice if they come in a choice's first chunk."""
+        if choice["logprobs"] is None or not (role := choice["delta"].pop("role", None)):
+            return [choice]
+        opening = {"index": choice["index"], "delta": {"role": role, "content": ""}}
+        return [opening | {"logprobs": None, "finish_reason": None}, choice]
 
     def _logprobs(self, result: RequestOutput) -> Json:
         content = [

@@ -79,11 +79,12 @@ class GenerationResponse(Response):
             await send({"type": "http.response.body", "body": data, "more_body": True})
 
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-        chunk = self._reply.chunk
+        chunks = self._reply.chunks
         try:
             async for piece in pieces:
                 is_large = piece.prompt_logprobs is not None
-                await event(await run_in_threadpool(chunk, piece) if is_large else chunk(piece))
+                for chunk in await run_in_threadpool(chunks, piece) if is_large else chunks(piece):
+                    await event(chunk)
             if self._request.stream_options.include_usage:
                 await event(self._reply.usage_chunk())
         except Refusal as refusal:

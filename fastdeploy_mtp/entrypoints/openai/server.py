@@ -38,7 +38,11 @@ class _DrainingServer(uvicorn.Server):
         self._drain_seconds = drain_seconds
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().call_later(self._drain_seconds, self._engine.close)
+        connection, seconds = self._engine.connection, self._drain_seconds
+        logger.info("Shutting down. %d open requests get %g s.", connection.num_open, seconds)
+        asyncio.get_running_loop().call_later(
+            seconds, connection.close, "the server is shutting down"
+        )
         await super().shutdown(sockets)
 
 
@@ -55,6 +59,7 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
             listeners.append(stack.enter_context(_bind(options.host, options.metrics_port or 0)))
         metrics_port = listeners[-1].getsockname()[1]
         options = dataclasses.replace(options, port=port, metrics_port=metrics_port)
+        logger.info("Loading %s", config.model)
         engine = EngineClient(config, recovery)
         stack.callback(engine.close)
 
