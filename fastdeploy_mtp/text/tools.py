@@ -26,6 +26,8 @@ Write your calls in exactly this format, with parameters of the right types and 
 {{"name": "function_name", "arguments": {{"parameter": "value"}}}}
 ]</tool_call>
 If no function fits, or you already have the results, answer in plain words."""
+# With the bare result, the model makes the same call again.
+_RESULT = "The call returned: {content}\nGiven that, what is the answer? Do not repeat the call."
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ def spell_out_tools(
         if calls := [call["function"] for call in message.get("tool_calls", ())]:
             content += OPEN_CALL + json.dumps(calls, ensure_ascii=False) + CLOSE_CALL
         elif role == "tool" and (tools or any("tool_calls" in each for each in messages)):
-            role, content = "user", f"<tool_response>{content}</tool_response>"
+            role, content = "user", _RESULT.format(content=content)
         plain.append({**message, "role": role, "content": content})
     if tools:
         instructions = _INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False))
