@@ -17,7 +17,7 @@ run: $(OPS)
 	$(BIN)/fastdeploy-mtp chat --model $(MODEL) --temperature 0 --max-tokens 200 "$$QUESTION" </dev/null
 
 test: $(OPS) .venv/dev-tools
-	$(BIN)/pytest -q -rs
+	$(BIN)/pytest -q -rs --numprocesses 2 --dist loadfile
 
 lint: $(OPS) .venv/dev-tools
 	$(BIN)/ruff check .

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from fastdeploy_mtp_backends.cpu import ISAS, available_isas
 
@@ -5,6 +7,21 @@ from fastdeploy_mtp import LLM
 from fastdeploy_mtp.backend import create_backend
 from fastdeploy_mtp.config import KV_QUANT_TYPES, EngineConfig
 from tests import support, tiny
+
+CORES = sorted(os.sched_getaffinity(0))
+RACING_MODULES = ("test_exactness", "test_conformance")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def own_cores(request):
+    """Parallel runs share out the cores, as kernel threads would otherwise spin against each other.
+
+    Tests that look for races between those threads keep all cores.
+    """
+    runs = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+    run = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    is_racing = request.module.__name__.endswith(RACING_MODULES)
+    os.sched_setaffinity(0, CORES if is_racing else CORES[run % runs :: runs] or CORES)
 
 
 @pytest.fixture(params=["portable", *ISAS])
