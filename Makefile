@@ -8,6 +8,8 @@ PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11 python3
 BIN := .venv/bin
 OPS := fastdeploy_mtp/_custom_ops.so
 OP_SOURCES := $(shell find custom_ops -type f)
+# Every install compiles the ops, so the first one brings the tools too if they are wanted.
+DEV := $(if $(filter test lint,$(MAKECMDGOALS)),[dev])
 
 .PHONY: run test lint clean
 
@@ -34,11 +36,13 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 # Without build isolation, the ops are built against the very Paddle that will load them.
-$(OPS): $(OP_SOURCES) setup.py pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet "setuptools>=77,<100" "paddlepaddle>=3.2.2,<3.4"
-	$(BIN)/pip install --quiet --no-build-isolation --editable .
-	@touch $@
+$(OPS): $(OP_SOURCES) setup.py pyproject.toml requirements.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet "setuptools>=77,<100"
+	$(BIN)/pip freeze | grep -Eq '^paddlepaddle[-_](gpu|xpu)' \
+		|| $(BIN)/pip install --quiet "paddlepaddle>=3.2.2,<3.4"
+	$(BIN)/pip install --quiet --no-build-isolation --editable ".$(DEV)"
+	@touch $@ $(if $(DEV),.venv/dev-tools)
 
 .venv/dev-tools: pyproject.toml | $(OPS)
-	$(BIN)/pip install --quiet --no-build-isolation --editable ".[dev]"
+	test $@ -nt $< || $(BIN)/pip install --quiet --no-build-isolation --editable ".[dev]"
 	@touch $@

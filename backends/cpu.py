@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import math
 import mmap
-import operator
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -29,6 +28,8 @@ from fastdeploy_mtp.config import FP8, INT8, EngineConfig, refuse_unknown
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.ipc.messages import Clipping
 from fastdeploy_mtp.native import run_op
+
+from .sampler_inputs import SamplerInputs
 
 ISAS = ["plain", "avx2", "avx512"]  # in the order of enum Isa in custom_ops/cpu/isa.h
 _KV_TYPES = [None, INT8, FP8]  # in the order of enum KvType in custom_ops/common/kv_codec.h
@@ -109,7 +110,7 @@ class CpuBackend:
         self._arena = np.empty(0, np.uint8)
         self.weight_bytes = self.buffer_bytes = 0
         self._tally = self.buffer((2,), "int64")
-        self._sampler = _SamplerInputs(self, rows=1, edits=1)
+        self._sampler = SamplerInputs(self)
         self._mask_passes: dict[MaskInputs, tuple[Callable[[], None], np.ndarray]] = {}
         self._recordings: dict[tuple[object, ...], Callable[[], None]] = {}
 
@@ -286,12 +287,7 @@ class CpuBackend:
         out: Samples,
         token_of_column: Buffer | None,
     ) -> None:
-        num_edits = sum(len(spec.edits.columns) for spec in specs if spec.edits)
-        needed = len(specs), num_edits, sum(len(spec.allowed) for spec in specs if spec.allowed)
         inputs = self._sampler
-        if any(map(operator.gt, needed, inputs.sizes)):
-            sizes = (max(size, 2 * each) for size, each in zip(inputs.sizes, needed, strict=True))
-            inputs = self._sampler = _SamplerInputs(self, *sizes)
         inputs.load(specs)
         buffers = [out.token_ids, out.logprobs, inputs.count, logits, token_of_column]
         recipes = [inputs.floats, inputs.ints, inputs.edit_columns, inputs.edits, inputs.masks]
@@ -302,34 +298,3 @@ class CpuBackend:
     ) -> None:
         inputs = [count, sampled_rows, samples.token_ids, rows.token_ids, rows.parents]
         self._run_often("fdmtp_verify_drafts", [next_tokens, *inputs])
-
-
-class _SamplerInputs:
-    """The records of custom_ops/cpu/sampler.h."""
-
-    def __init__(self, backend: CpuBackend, rows: int, edits: int, mask_bytes: int = 1) -> None:
-        self.sizes = rows, edits, mask_bytes
-        self.count = backend.buffer((1,), "int32")
-        self.floats = backend.buffer((rows, 3), "float32")
-        self.ints = backend.buffer((rows, 6), "int64")
-        self.edit_columns = backend.buffer((edits,), "int32")
-        self.edits = backend.buffer((edits, 2), "float32")
-        self.masks = backend.buffer((mask_bytes,), "uint8")
-
-    def load(self, specs: Sequence[SampleSpec]) -> None:
-        ints, end, mask_end = [], 0, 0
-        for spec in specs:
-            first = end
-            if spec.edits:
-                end += len(spec.edits.columns)
-                self.edit_columns.array[first:end] = spec.edits.columns
-                self.edits.array[first:end, 0] = spec.edits.repetition_penalties
-                self.edits.array[first:end, 1] = spec.edits.biases
-            mask_start = -1
-            if spec.allowed:
-                mask_start, mask_end = mask_end, mask_end + len(spec.allowed)
-                self.masks.array[mask_start:mask_end] = np.frombuffer(spec.allowed, np.uint8)
-            ints.append((spec.noise_key, spec.top_k, spec.num_logprobs, first, end, mask_start))
-        self.count.write([len(specs)])
-        self.floats.write([(spec.temperature, spec.top_p, spec.min_p) for spec in specs])
-        self.ints.write(ints)

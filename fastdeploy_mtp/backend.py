@@ -1,7 +1,8 @@
 """What a device must offer, and how its adapter is found.
 
 Ops write into buffers made at start. Each handles the first `count[0]` rows, read from a buffer, so
-that a pass can be recorded once and replayed for any batch. Activations are float32.
+that a pass can be recorded once and replayed for any batch. An output's later rows may be lost.
+Activations are float32.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from fastdeploy_mtp.config import FP8, INT8, EngineConfig, refuse_unknown
+from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.ipc.messages import Clipping
 
 ENTRY_POINT_GROUP = "fastdeploy_mtp.backends"
@@ -137,7 +139,8 @@ class Backend(Protocol):
     ) -> Matrix:
         """Packs [outputs, inputs] weights. Gated ones hold gate rows, then up rows."""
 
-    def kv_block_bytes(self, shape: CacheShape, quant_type: str | None = None) -> int: ...
+    def kv_block_bytes(self, shape: CacheShape, quant_type: str | None = None) -> int:
+        """Raises InputError for a type that the device lacks."""
 
     def kv_cache(
         self, shape: CacheShape, num_blocks: int, scales: KvScales | None = None
@@ -177,7 +180,10 @@ class Backend(Protocol):
         """Rotates Q in place, and stores rotated K and V. The table holds cosines, then sines."""
 
     def attention(self, rows: Rows, qkv: Buffer, cache: KVCache, out: Buffer) -> None:
-        """Keys come through the block table, except that a draft's ancestors use their slots."""
+        """Keys come through the block table, except that a draft and its ancestors use their slots.
+
+        Those slots lie in the same table's blocks.
+        """
 
     def move_kv(self, count: Buffer, cache: KVCache, sources: Buffer, destinations: Buffer) -> None:
         """Copies slots. No source is the destination of an earlier move."""
@@ -231,6 +237,12 @@ def create_backend(config: EngineConfig) -> Backend:
     adapters = metadata.entry_points(group=ENTRY_POINT_GROUP)
     refuse_unknown("backend", [config.backend], sorted(adapters.names))
     return adapters[config.backend].load()(config)
+
+
+def refuse_cpu_options(config: EngineConfig, backend: str) -> None:
+    for name in ("cpu_isa", "num_threads"):
+        if getattr(config, name):
+            raise InputError(f"{name} does not apply to the {backend} backend")
 
 
 def filled_buffer(backend: Backend, values: np.ndarray) -> Buffer:

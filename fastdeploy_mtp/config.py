@@ -101,7 +101,9 @@ class SpeculativeConfig:
 @dataclass(frozen=True)
 class EngineConfig:
     model: str = field(metadata={"help": "a Hugging Face model name, or a folder of safetensors"})
-    backend: str = option("cpu", "cpu, portable, or an installed plug-in")
+    backend: str = option(
+        "auto", "cpu, cuda, xpu, portable or a plug-in; auto follows Paddle's build"
+    )
     cpu_isa: str | None = option(None, "avx512, avx2 or plain (default: the best available)")
     num_threads: int | None = option(None, "kernel threads (default: the usable physical cores)")
     quantization: str | None = option(

@@ -8,6 +8,8 @@ from fastdeploy_mtp.backend import create_backend
 from fastdeploy_mtp.config import KV_QUANT_TYPES, EngineConfig
 from tests import support, tiny
 
+# Triton reads this when it is imported. The cuda back end then needs no GPU.
+os.environ["TRITON_INTERPRET"] = "1"
 CORES = sorted(os.sched_getaffinity(0))
 RACING_MODULES = ("test_exactness", "test_conformance")
 

@@ -8,11 +8,13 @@ from collections import defaultdict
 
 import numpy as np
 import psutil
+import pytest
 
 from fastdeploy_mtp import SamplingParams
 from fastdeploy_mtp.calibration.fitting import Recipe
 from fastdeploy_mtp.calibration.run import calibrate
 from fastdeploy_mtp.config import INT8, EngineConfig
+from fastdeploy_mtp.conformance import CHECKS, reason_to_skip
 from fastdeploy_mtp.engine.scheduler import Scheduler
 from fastdeploy_mtp.models.checkpoint import Checkpoint
 from fastdeploy_mtp.models.config import read_model_config
@@ -28,6 +30,15 @@ COMMAND = [sys.executable, "-m", "fastdeploy_mtp"]
 
 def command(*arguments, **options):
     return subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, **options)
+
+
+def run_check(backend, check):
+    if reason := reason_to_skip(backend, check):
+        pytest.skip(reason)
+    check.run(backend)
+
+
+every_check = pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.name)
 
 
 def fixed_drafts(count, head=None):

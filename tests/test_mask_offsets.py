@@ -2,16 +2,12 @@ import numpy as np
 import paddle
 import pytest
 
-from fastdeploy_mtp.backend import MaskInputs, filled_buffer
+from fastdeploy_mtp.conformance.bookkeeping import expected_mask_results, random_mask_arguments
+from fastdeploy_mtp.conformance.bookkeeping import mask_arguments as arguments
 from fastdeploy_mtp.ops import update_attn_mask_offsets
 
 M = [-1, -1, -1]
 UNREAD = [-1] * 4
-
-
-def arguments(t, e, d, cu, full, cur, block, st, rb):
-    values = [[0] * sum(t), t, e, d, cu, full, cur, block, st, rb]
-    return [np.array(v, bool if i == 7 else np.int32) for i, v in enumerate(values)]
 
 
 # fmt: off
@@ -35,42 +31,6 @@ EXAMPLES = {
 # fmt: on
 
 
-def numpy_composition(ids, t, e, d, cu, full, cur, block, st, rb):
-    prefill, decode = ~block & (e > 0), ~block & (e == 0) & (d > 0)
-    image = prefill & (d > 0) & (st[:, 0] == 2)
-    slot = np.repeat(np.arange(len(t)), t)
-    i = np.arange(len(ids)) - cu[slot]
-    ends = np.select(
-        [image[slot], prefill[slot], decode[slot]],
-        [(d + t)[slot], full[slot, i] + 1, (cur - rb)[slot] + 1 + i],
-    )
-    fresh = np.where(np.arange(st.shape[1]) < t[:, None], 0, -1)
-    results = [
-        np.column_stack([0 * ends, ends]).ravel(),
-        np.where(decode, cur + t - rb, cur),
-        np.where((decode & (t > 1))[:, None], fresh, st),
-        np.where(decode, 0, rb),
-    ]
-    return [result.tolist() for result in results]
-
-
-def random_batch(rng):
-    slots = rng.integers(1, 9)
-    t = rng.integers(0, 7, slots)
-    t[0] += 1
-    return arguments(
-        t,
-        t * rng.integers(0, 2, slots),
-        rng.integers(0, 3, slots) * 17,
-        np.cumsum([0, *t])[: slots + rng.integers(0, 2)],
-        rng.integers(0, 50, (slots, 7)),
-        rng.integers(3, 50, slots),
-        rng.random(slots) < 0.2,
-        rng.integers(-1, 3, (slots, 4)),
-        rng.integers(0, 4, slots),
-    )
-
-
 def call_op(values):
     tensors = [paddle.to_tensor(value) for value in values]
     offsets = update_attn_mask_offsets(*tensors)
@@ -82,29 +42,18 @@ def call_op(values):
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_examples(name):
     values, expected = EXAMPLES[name]
-    assert numpy_composition(*values) == expected
+    assert expected_mask_results(*values) == expected
     assert call_op(values) == expected
 
 
 def test_random_batches_flat_or_as_columns():
     rng = np.random.default_rng(0)
     for _ in range(300):
-        values = random_batch(rng)
-        expected = numpy_composition(*values)
+        values = random_mask_arguments(rng)
+        expected = expected_mask_results(*values)
         assert call_op(values) == expected
         columns = [value.reshape(len(value), -1) for value in values]
         assert call_op([values[0].astype(np.int64), *columns[1:]]) == expected
-
-
-def test_through_every_back_end(backend):
-    rng = np.random.default_rng(1)
-    for values in [v for v, _ in EXAMPLES.values()] + [random_batch(rng) for _ in range(50)]:
-        inputs = MaskInputs(*[filled_buffer(backend, value) for value in values])
-        tokens, slots = len(values[0]), len(values[1])
-        key_ranges = backend.buffer((2 * tokens,), "int32")
-        backend.update_attn_mask_offsets(inputs, key_ranges)
-        changed = [inputs[index].read(slots).tolist() for index in (6, 8, 9)]
-        assert [key_ranges.read(2 * tokens).tolist(), *changed] == numpy_composition(*values)
 
 
 def test_no_tokens_still_applies_the_rollback():

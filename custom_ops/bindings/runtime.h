@@ -25,6 +25,8 @@ using OptionalTensor = paddle::optional<Tensor>;
 // graph, `work` holds raw pointers and reads its row count through one, so a replay sees new data.
 void launch(int isa, std::function<void(Cpu)> work);
 
+inline void check_launch(const char* error) { PD_CHECK(!error, "CUDA failed: ", error); }
+
 // An op may declare only some of the tensors it writes as in place.
 template <class T>
 T* writable(const Tensor& tensor) {

@@ -3,14 +3,16 @@
 
 #include <cstdint>
 
+#include "shared.h"
+
 namespace fdmtp {
 
 constexpr int32_t kRejected = -1;
 
 // A row stands if it is no draft, or if it holds the token that the target chose after its parent.
 // Parents come before their children, and a rejected parent's entry matches no token.
-inline int32_t next_token(int row, int32_t sampled, const int32_t* token_ids,
-                          const int32_t* parents, const int32_t* next_tokens) {
+FDMTP_SHARED inline int32_t next_token(int row, int32_t sampled, const int32_t* token_ids,
+                                       const int32_t* parents, const int32_t* next_tokens) {
   const bool stands = parents[row] < 0 || next_tokens[parents[row]] == token_ids[row];
   return stands ? sampled : kRejected;
 }
@@ -31,8 +33,8 @@ struct HeadRows {
 
 // Pairs each standing target row with its next token, and returns their number. The `drafting`
 // rows, given in rising order, come first, so that attention and the MLP can stop after them.
-inline int build_mtp_rows(TargetRows target, int num_drafting, const int32_t* drafting,
-                          HeadRows head) {
+FDMTP_SHARED inline int build_mtp_rows(TargetRows target, int num_drafting, const int32_t* drafting,
+                                       HeadRows head) {
   int placed_drafting = 0, count = num_drafting;
   for (int row = 0; row < target.count; ++row) {
     if (target.next_tokens[row] == kRejected) continue;

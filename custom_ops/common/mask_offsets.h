@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "shared.h"
+
 namespace fdmtp {
 
 // Fields keep the names of the op's arguments. "Encoder" means prefill.
@@ -22,7 +24,7 @@ struct MaskOffsets {
 
 enum class SlotKind { kIdle, kImageGeneration, kPrefill, kDecode };
 
-inline SlotKind slot_kind(const MaskOffsets& args, int slot) {
+FDMTP_SHARED inline SlotKind slot_kind(const MaskOffsets& args, int slot) {
   constexpr int32_t kImageGenerationState = 2;
   if (args.is_block_step[slot]) return SlotKind::kIdle;
   const bool has_history = args.seq_lens_decoder[slot] > 0;
@@ -33,7 +35,7 @@ inline SlotKind slot_kind(const MaskOffsets& args, int slot) {
 }
 
 // `key_ranges` holds a zeroed (start, end) pair per token.
-inline void update_slot(const MaskOffsets& args, int slot, int32_t* key_ranges) {
+FDMTP_SHARED inline void update_slot(const MaskOffsets& args, int slot, int32_t* key_ranges) {
   const SlotKind kind = slot_kind(args, slot);
   if (kind == SlotKind::kIdle) return;
   const int32_t tokens = args.seq_lens_this_time[slot];

@@ -19,7 +19,8 @@ from fastdeploy_mtp.entrypoints.openai.command import add_serve_flags
 from fastdeploy_mtp.errors import EngineError, InputError
 from fastdeploy_mtp.sampling_params import SamplingParams
 
-_TRAINING_OPTIONS = ["model", "backend", "cpu_isa", "num_threads", "quantization"]
+_DEVICE_OPTIONS = ["backend", "cpu_isa", "num_threads"]
+_TRAINING_OPTIONS = ["model", *_DEVICE_OPTIONS, "quantization"]
 _CALIBRATION_OPTIONS = [*_TRAINING_OPTIONS, "speculative_config", "max_model_len"]
 _SAMPLING_FLAGS = {
     "temperature": (float, "0 is greedy (default: the model's, or 1)"),
@@ -116,6 +117,15 @@ def _calibrate(args: argparse.Namespace) -> None:
     print(f"Wrote {args.output}. Serve with --kv-cache-scales {shlex.quote(str(args.output))}")
 
 
+def _check_backend(args: argparse.Namespace) -> None:
+    from fastdeploy_mtp import conformance
+    from fastdeploy_mtp.backend import create_backend
+
+    backend = create_backend(EngineConfig.from_options({"model": "none", **given(args)}))
+    if not conformance.print_table(backend):
+        sys.exit(1)
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = Parser("fastdeploy-mtp")
     parser.add_argument("--version", action="version", version=metadata.version("fastdeploy-mtp"))
@@ -142,6 +152,8 @@ def build_parser() -> argparse.ArgumentParser:
     _add_prompt_flags(chat)
     chat.add_argument("--system-prompt")
     _add_prompt_flags(command("complete", _complete, "Continue a text."))
+
+    command("check-backend", _check_backend, "Check a device against NumPy.", _DEVICE_OPTIONS)
 
     train = command("train-mtp", _train_mtp, "Train an MTP head for a model.", _TRAINING_OPTIONS)
     train.add_argument("--output", type=Path, required=True, help="the folder for the head")

@@ -16,17 +16,7 @@ from fastdeploy_mtp.backend import (
 )
 from fastdeploy_mtp.models.checkpoint import Checkpoint
 from fastdeploy_mtp.models.config import LayerShape
-
-
-@dataclass(frozen=True)
-class Limits:
-    """The sizes that buffers are made for."""
-
-    rows: int
-    sampled_rows: int
-    sequences: int
-    context: int
-    block_size: int
+from fastdeploy_mtp.models.rows import Limits
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from fastdeploy_mtp.models.config import ModelConfig
 from fastdeploy_mtp.models.layers import (
     Activations,
     DecoderLayer,
-    Limits,
     WeightLoader,
     cache_shape,
 )
+from fastdeploy_mtp.models.rows import Limits
 
 _EMBEDDING, _LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
 

@@ -10,11 +10,11 @@ from fastdeploy_mtp.models.head_files import LAYER_PREFIX, HeadFiles
 from fastdeploy_mtp.models.layers import (
     Activations,
     DecoderLayer,
-    Limits,
     WeightLoader,
     cache_shape,
 )
 from fastdeploy_mtp.models.rope import Rope
+from fastdeploy_mtp.models.rows import Limits
 
 
 class MtpHead:

@@ -1,13 +1,24 @@
 """Makes the buffers that describe a pass, and works out which keys each row sees."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from fastdeploy_mtp.backend import NO_PARENT, Backend, Buffer, MaskInputs, Rows
-from fastdeploy_mtp.models.layers import Limits
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The sizes that buffers are made for."""
+
+    rows: int
+    sampled_rows: int
+    sequences: int
+    context: int
+    block_size: int
 
 
 def make_rows(backend: Backend, limits: Limits, block_tables: Buffer | None = None) -> Rows:

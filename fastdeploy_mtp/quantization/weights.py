@@ -1,4 +1,4 @@
-"""The 8-bit weight format of trained heads and of the portable back end."""
+"""The 8-bit weight format of trained heads and of every back end but `cpu`."""
 
 import numpy as np
 

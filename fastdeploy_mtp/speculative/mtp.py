@@ -25,9 +25,8 @@ from fastdeploy_mtp.backend import (
     SampleSpec,
     filled_buffer,
 )
-from fastdeploy_mtp.models.layers import Limits
 from fastdeploy_mtp.models.mtp_head import MtpHead
-from fastdeploy_mtp.models.rows import Span, Visibility, make_rows, slot_of
+from fastdeploy_mtp.models.rows import Limits, Span, Visibility, make_rows, slot_of
 from fastdeploy_mtp.speculative.acceptance import AcceptanceModel
 from fastdeploy_mtp.speculative.budget import AdaptiveBudget, Budget, Tip
 from fastdeploy_mtp.speculative.cost import Work
@@ -101,17 +100,16 @@ class MtpProposer:
         self._describe_drafting_rows(tips)
         self._first_pass()
         self._slots_used, self._slots = {}, {}
-        # After a prompt chunk, the first pass is mostly catching up.
-        is_typical = bool(tips) and self._rows.count.read(1)[0] <= 8 * len(trees)
         while tips:
             row_of_tip = self._add_children(tips, budget.width, model)
             keys = sum(tree.position for tree, _ in tips)
             work = Work(len(tips), keys, keys)
             tips = self._give_slots(budget.choose_to_extend(list(row_of_tip)))
             now = time.perf_counter()
-            if is_typical:
+            # After a prompt chunk, the first pass is mostly catching up.
+            if self._rows.count.read(1)[0] <= 8 * len(trees):
                 self.on_pass(work, now - started)
-            started, is_typical = now, True
+            started = now
             if tips:
                 self._extend(tips, [row_of_tip[tip] for tip in tips])
 

@@ -7,9 +7,9 @@ from fastdeploy_mtp.config import EngineConfig, SpeculativeConfig
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.ipc.messages import Ready
 from fastdeploy_mtp.models.config import ModelConfig
-from fastdeploy_mtp.models.layers import Limits
 from fastdeploy_mtp.models.llama import Llama, read_embeddings
 from fastdeploy_mtp.models.mtp_head import MtpHead
+from fastdeploy_mtp.models.rows import Limits
 from fastdeploy_mtp.quantization.settings import resolve_quantization
 from fastdeploy_mtp.speculative.drafter import Drafter
 from fastdeploy_mtp.speculative.mtp import MtpProposer, WaitingRows

@@ -6,7 +6,7 @@ from concurrent import futures
 
 from fastdeploy_mtp.backend import REJECTED, Backend
 from fastdeploy_mtp.ipc.messages import Run, RunResult, StepPlan, StepResult
-from fastdeploy_mtp.models.layers import Limits
+from fastdeploy_mtp.models.rows import Limits
 from fastdeploy_mtp.speculative.budget import Load
 from fastdeploy_mtp.speculative.cost import Work
 from fastdeploy_mtp.speculative.drafter import Drafter

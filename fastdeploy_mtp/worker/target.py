@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 from fastdeploy_mtp.backend import REJECTED, Backend, KVCache, Samples, SampleSpec
 from fastdeploy_mtp.ipc.messages import TokenLogprobs
-from fastdeploy_mtp.models.layers import Limits
 from fastdeploy_mtp.models.llama import Llama
-from fastdeploy_mtp.models.rows import Visibility, make_rows
+from fastdeploy_mtp.models.rows import Limits, Visibility, make_rows
 from fastdeploy_mtp.sampling_params import MAX_LOGPROBS
 from fastdeploy_mtp.worker.batch import Batch
 from fastdeploy_mtp.worker.logit_edits import only

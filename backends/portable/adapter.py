@@ -1,7 +1,4 @@
-"""The whole protocol in stock Paddle ops: the reference that other back ends are tested against.
-
-It computes in float32, since Paddle has no 16-bit product on CPU.
-"""
+"""The portable back end's ops."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,7 +12,6 @@ from paddle.nn import functional
 
 from fastdeploy_mtp import host
 from fastdeploy_mtp.backend import (
-    NO_PARENT,
     REJECTED,
     CacheShape,
     KvScales,
@@ -30,29 +26,13 @@ from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.ipc.messages import Clipping
 from fastdeploy_mtp.quantization.weights import quantize_int8
 
-from . import portable_ops
-from .portable_cache import Cache
+from . import attention, bookkeeping
+from .buffers import HostBuffer, TensorBuffer
+from .cache import Cache
+from .sampler import noisy_scores
 
 # The protocol hands back only buffers that this back end made.
 Buffer = Any
-
-
-class TensorBuffer:
-    def __init__(self, tensor: paddle.Tensor) -> None:
-        self.tensor = tensor
-
-    def write(self, values: Sequence[Any] | np.ndarray) -> None:
-        if len(values):
-            self.assign(paddle.to_tensor(np.asarray(values), self.tensor.dtype))
-
-    def write_row(self, row: int, values: Sequence[int] | np.ndarray) -> None:
-        self.tensor[row, : len(values)] = paddle.to_tensor(np.asarray(values), self.tensor.dtype)
-
-    def read(self, rows: int) -> np.ndarray:
-        return self.tensor[:rows].numpy()
-
-    def assign(self, rows: paddle.Tensor) -> None:
-        self.tensor[: rows.shape[0]] = rows
 
 
 @dataclass(frozen=True)
@@ -64,7 +44,7 @@ class Weights:
 
 
 def _size(count: Buffer) -> int:
-    return int(count.tensor[0])
+    return int(count.array[0])
 
 
 def _normalize(x: paddle.Tensor, norm: Norm) -> paddle.Tensor:
@@ -72,55 +52,69 @@ def _normalize(x: paddle.Tensor, norm: Norm) -> paddle.Tensor:
     return x * paddle.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon) * gain.tensor
 
 
-def _leading(buffer: Buffer, rows: int) -> paddle.Tensor:
-    return buffer.tensor[:rows]
+def _gather(x: Buffer, indices: Buffer, size: int) -> paddle.Tensor:
+    return x.leading(int(indices.read(size).max()) + 1).gather(indices.leading(size))
 
 
 class PortableBackend:
+    """A subclass may set the types, and override open_device, available_memory and multiply."""
+
     exact = False
+    product_dtype = "float32"  # Paddle has no 16-bit product on CPU.
+    cache_dtype = "float32"
 
     def __init__(self, config: EngineConfig) -> None:
+        self.description = f"{config.backend} ({self.open_device(config)})"
+        self.weight_bytes = self.buffer_bytes = 0
+        self._plan: tuple[object, attention.Plan] | None = None
+        self.reset_clipping()
+
+    def open_device(self, config: EngineConfig) -> str:
+        """Makes a device current, and names it."""
         if config.cpu_isa:
             raise InputError("cpu_isa applies only to the cpu backend")
         paddle.base.core.set_num_threads(config.num_threads or host.usable_cores())
-        self.description = f"portable ({paddle.get_device()})"
-        self.weight_bytes = self.buffer_bytes = 0
-        self._clipping = Clipping()
+        return paddle.get_device()
 
     def available_memory(self) -> int:
         if paddle.get_device() == "cpu":
             return host.available_memory()
         return paddle.device.get_device_properties().total_memory - paddle.device.memory_reserved()
 
-    def buffer(self, shape: Sequence[int], dtype: str) -> TensorBuffer:
+    def multiply(self, rows: paddle.Tensor, weights: paddle.Tensor) -> paddle.Tensor:
+        return paddle.matmul(rows, weights, transpose_y=True)
+
+    def buffer(self, shape: Sequence[int], dtype: str) -> HostBuffer | TensorBuffer:
         self.buffer_bytes += math.prod(shape) * np.dtype(dtype).itemsize
-        return TensorBuffer(paddle.zeros(shape, dtype))
+        return TensorBuffer(shape) if dtype == "float32" else HostBuffer(shape, dtype)
 
     def matrix(
         self, weight: np.ndarray, *, int8: bool, gated: bool = False, bias: np.ndarray | None = None
     ) -> Weights:
         biases = None if bias is None else paddle.to_tensor(bias.astype(np.float32))
-        self.weight_bytes += weight.size * (1 if int8 else 4)
         if int8:
             values, scales = map(paddle.to_tensor, quantize_int8(weight))
-            return Weights(values, scales, biases, gated)
-        rounded = weight.astype(ml_dtypes.bfloat16).astype(np.float32)
-        return Weights(paddle.to_tensor(rounded), None, biases, gated)
+        else:
+            bits = weight.astype(ml_dtypes.bfloat16).view(np.uint16)  # Paddle reads this as bf16.
+            values, scales = paddle.to_tensor(bits).astype(self.product_dtype), None
+        self.weight_bytes += weight.size * values.element_size()
+        return Weights(values, scales, biases, gated)
 
     def kv_block_bytes(self, shape: CacheShape, quant_type: str | None = None) -> int:
-        return shape.block_size * 2 * shape.kv_heads * shape.head_dim * (1 if quant_type else 4)
+        value_bytes = 1 if quant_type else np.dtype(self.cache_dtype).itemsize
+        return shape.block_size * 2 * shape.kv_heads * shape.head_dim * value_bytes
 
     def kv_cache(self, shape: CacheShape, num_blocks: int, scales: KvScales | None = None) -> Cache:
-        return Cache(shape, num_blocks, scales)
+        return Cache(shape, num_blocks, scales, self.cache_dtype)
 
     def read_kv(self, cache: Cache, slots: np.ndarray) -> np.ndarray:
-        return cache.read(paddle.to_tensor(slots)).numpy()
+        return cache.read(slots).numpy()
 
     def clipping(self) -> Clipping:
-        return self._clipping
+        return Clipping(self._written, int(self._clipped) if self._written else 0)
 
     def reset_clipping(self) -> None:
-        self._clipping = Clipping()
+        self._written, self._clipped = 0, paddle.zeros([], "int64")
 
     def record(self, run_pass: Callable[[], None]) -> Callable[[], None]:
         return run_pass
@@ -128,9 +122,9 @@ class PortableBackend:
     def embed(self, count: Buffer, table: Weights, token_ids: Buffer, out: Buffer) -> None:
         if not (size := _size(count)):
             return
-        ids = _leading(token_ids, size)
-        rows = paddle.gather(table.values, ids).astype("float32")
-        out.assign(rows if table.scales is None else rows * table.scales.gather(ids).unsqueeze(1))
+        ids = token_ids.leading(size)
+        rows = table.values.gather(ids).astype("float32")
+        out.tensor = rows if table.scales is None else rows * table.scales.gather(ids).unsqueeze(1)
 
     def linear(
         self,
@@ -144,55 +138,56 @@ class PortableBackend:
     ) -> None:
         if not (size := _size(count)):
             return
-        rows = _normalize(_leading(x, size), norm) if norm else _leading(x, size)
-        if matrix.scales is None:
-            result = paddle.matmul(rows, matrix.values, transpose_y=True)
-        else:
-            result = paddle.matmul(rows, matrix.values.astype("float32"), transpose_y=True)
+        rows = _normalize(x.leading(size), norm) if norm else x.leading(size)
+        dtype = self.product_dtype
+        result = self.multiply(rows.astype(dtype), matrix.values.astype(dtype)).astype("float32")
+        if matrix.scales is not None:
             result *= matrix.scales
         if matrix.bias is not None:
             result += matrix.bias
         if matrix.gated:
             gate, up = result.split(2, -1)
             result = functional.silu(gate) * up
-        out.assign(result + _leading(out, size) if accumulate else result)
+        out.tensor = result + out.leading(size) if accumulate else result
 
     def rms_norm(self, count: Buffer, x: Buffer, norm: Norm, out: Buffer) -> None:
         if size := _size(count):
-            out.assign(_normalize(_leading(x, size), norm))
+            out.tensor = _normalize(x.leading(size), norm)
 
     def gather_rows(self, count: Buffer, x: Buffer, indices: Buffer, out: Buffer) -> None:
         if size := _size(count):
-            out.assign(x.tensor.gather(_leading(indices, size)))
+            out.tensor = _gather(x, indices, size)
 
-    def rope_and_cache(self, rows: Rows, qkv: Buffer, rope_table: Buffer, cache: Cache) -> None:
+    def rope_and_cache(self, rows: Any, qkv: Buffer, rope_table: Buffer, cache: Cache) -> None:
         if not (size := _size(rows.count)):
             return
         kv_heads = cache.shape.kv_heads
-        heads = _leading(qkv, size).reshape([size, -1, cache.shape.head_dim])
-        angles = rope_table.tensor.gather(_leading(rows.positions, size)).unsqueeze(1)
-        cos, sin = angles.split(2, -1)
+        heads = qkv.leading(size).reshape([size, -1, cache.shape.head_dim])
+        cos, sin = rope_table.tensor.gather(rows.positions.leading(size)).unsqueeze(1).split(2, -1)
         first, second = heads[:, :-kv_heads].split(2, -1)
         rotated = paddle.concat([first * cos - second * sin, second * cos + first * sin], -1)
         heads = paddle.concat([rotated, heads[:, -kv_heads:]], 1)
-        qkv.assign(heads.reshape([size, -1]))
+        qkv.tensor = heads.reshape([size, -1])
         keys_and_values = heads[:, -2 * kv_heads :].reshape([size, 2, kv_heads, -1])
-        self._clipping += cache.write(_leading(rows.slots, size), keys_and_values)
+        if (clipped := cache.write(rows.slots.read(size), keys_and_values)) is not None:
+            self._written += math.prod(keys_and_values.shape)
+            self._clipped += clipped
 
     def attention(self, rows: Rows, qkv: Buffer, cache: Cache, out: Buffer) -> None:
         if not (size := _size(rows.count)):
             return
         shape = cache.shape
-        queries = _leading(qkv, size).reshape([size, -1, shape.head_dim])[:, : -2 * shape.kv_heads]
-        parts = [
-            portable_ops.attend(queries[run], cache.read(paddle.to_tensor(slots)), visible)
-            for run, slots, visible in portable_ops.visible_slots(rows, size, shape.block_size)
-        ]
-        out.assign(paddle.concat(parts))
+        buffers: list[Buffer] = [getattr(rows, name) for name in attention.Layout._fields]
+        key = size, shape.block_size, [(each, each.version) for each in buffers]
+        if not self._plan or self._plan[0] != key:
+            layout = attention.Layout(*(each.array for each in buffers))
+            self._plan = key, attention.Plan(layout, size, shape.block_size)
+        queries = qkv.leading(size).reshape([size, -1, shape.head_dim])[:, : -2 * shape.kv_heads]
+        out.tensor = attention.attend(queries, cache, self._plan[1])
 
     def move_kv(self, count: Buffer, cache: Cache, sources: Buffer, destinations: Buffer) -> None:
         if size := _size(count):
-            cache.move(_leading(sources, size), _leading(destinations, size))
+            cache.move(sources.read(size), destinations.read(size))
 
     def mtp_norm_concat(
         self,
@@ -205,9 +200,9 @@ class PortableBackend:
         out: Buffer,
     ) -> None:
         if size := _size(count):
-            states = _normalize(hidden.tensor.gather(_leading(hidden_rows, size)), hidden_norm)
-            tokens = _normalize(_leading(embeddings, size), embedding_norm)
-            out.assign(paddle.concat([tokens, states], -1))
+            states = _normalize(_gather(hidden, hidden_rows, size), hidden_norm)
+            tokens = _normalize(embeddings.leading(size), embedding_norm)
+            out.tensor = paddle.concat([tokens, states], -1)
 
     def build_mtp_rows(
         self,
@@ -231,33 +226,35 @@ class PortableBackend:
 
     def update_attn_mask_offsets(self, inputs: MaskInputs, key_ranges: Buffer) -> None:
         buffers: Sequence[Buffer] = inputs
-        key_ranges.assign(portable_ops.update_attn_mask_offsets(*[each.tensor for each in buffers]))
+        key_ranges.write(bookkeeping.update_attn_mask_offsets(*[each.array for each in buffers]))
 
-    def sample(self, logits: Buffer, specs: Sequence[SampleSpec], out: Samples) -> None:
-        for row, spec in enumerate(specs):
-            chosen, logprobs = portable_ops.sample(logits.tensor[row], spec)
-            out.token_ids.write_row(row, chosen)
-            if len(logprobs):
-                out.logprobs.write_row(row, logprobs)
+    def sample(self, logits: Buffer, specs: Sequence[SampleSpec], out: Any) -> None:
+        rows, columns = logits.leading(len(specs)), logits.shape[1]
+        chosen = noisy_scores(rows, np.arange(columns), specs).argmax(-1, keepdim=True)
+        wanted = min(columns, max(spec.num_logprobs for spec in specs))
+        if wanted > 0:
+            chosen = paddle.concat([chosen, rows.topk(wanted)[1]], 1)
+        if wanted >= 0:
+            out.logprobs.tensor = functional.log_softmax(rows).take_along_axis(chosen, 1)
+        spare = out.token_ids.array.shape[1] - chosen.shape[1]
+        out.token_ids.write(np.pad(chosen.numpy(), ((0, 0), (0, spare))))
 
     def rank_drafts(
         self, logits: Buffer, specs: Sequence[SampleSpec], out: Samples, token_of_column: Buffer
     ) -> None:
-        token_ids, width = token_of_column.tensor.numpy(), out.token_ids.read(1).shape[1]
-        for row, spec in enumerate(specs):
-            scores = portable_ops.noisy_scores(logits.tensor[row], token_ids, spec)
-            scores *= spec.temperature or 1
-            best = scores.argsort(descending=True, stable=True)[:width].numpy()
-            out.token_ids.write_row(row, token_ids[best])
-            out.logprobs.write_row(row, (scores - scores.logsumexp()).numpy()[best])
+        token_ids, width = token_of_column.array, out.token_ids.read(1).shape[1]
+        scores = noisy_scores(logits.leading(len(specs)), token_ids, specs)
+        best, columns = scores.topk(min(width, len(token_ids)))
+        logprobs = (best - scores.logsumexp(-1, keepdim=True)).numpy()
+        spare = (0, 0), (0, width - logprobs.shape[1])
+        out.token_ids.write(token_ids[np.pad(columns.numpy(), spare)])
+        out.logprobs.write(np.pad(logprobs, spare, constant_values=-np.inf))
 
     def verify_drafts(
         self, count: Buffer, sampled_rows: Buffer, samples: Samples, rows: Rows, next_tokens: Buffer
     ) -> None:
         size, num_sampled = _size(rows.count), _size(count)
-        token_ids, parents = rows.token_ids.read(size), rows.parents.read(size)
-        tokens, sampled = next_tokens.read(size), samples.token_ids.read(num_sampled)[:, 0]
-        for row, token in zip(sampled_rows.read(num_sampled), sampled, strict=True):
-            stands = parents[row] == NO_PARENT or tokens[parents[row]] == token_ids[row]
-            tokens[row] = token if stands else REJECTED
+        tokens = next_tokens.read(size)
+        tokens[sampled_rows.read(num_sampled)] = samples.token_ids.read(num_sampled)[:, 0]
+        bookkeeping.verify_drafts(tokens, rows.token_ids.read(size), rows.parents.read(size))
         next_tokens.write(tokens)

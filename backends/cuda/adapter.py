@@ -1,0 +1,291 @@
+"""The CUDA back end: Triton kernels for the heavy work, and custom_ops/cuda for the bookkeeping."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from fastdeploy_mtp.backend import (
+    CacheShape,
+    KvScales,
+    MaskInputs,
+    Norm,
+    Rows,
+    Samples,
+    SampleSpec,
+)
+from fastdeploy_mtp.config import FP8, MAX_SPECULATIVE_TOKENS
+from fastdeploy_mtp.ipc.messages import Clipping
+from fastdeploy_mtp.quantization.weights import quantize_int8
+
+from ..sampler_inputs import SamplerInputs
+from .device import Device, Framework
+from .kernels import attention, product, rowwise, sampler
+from .kernels.attention import Cache, Plan
+from .link import DeviceBuffer, Link
+from .passes import Launch, RecordedPass
+
+# The protocol hands back only buffers that this back end made.
+Buffer = Any
+
+_RESERVED_BYTES = 1 << 30  # for graphs, compiled kernels and work space, which follow the KV pool
+_PROGRAMS_PER_PROCESSOR = 4
+# Attention has room to give every split of this many full contexts a program of its own.
+_SPREAD_CONTEXTS, _LEAST_PARTIALS = 32, 4096
+
+
+class CudaBackend:
+    exact = True
+
+    def __init__(self, framework: Framework, device: Device) -> None:
+        self.description = f"cuda ({device.name})"
+        self.weight_bytes = self.buffer_bytes = 0
+        self._device, self._framework, self._link = device, framework, Link(framework, device)
+        self._scratch = functools.cache(lambda role, shape, dtype: self.buffer(shape, dtype))
+        self._tally = self.buffer((1, 2), "int64")
+        self._sampler_inputs = SamplerInputs(self)
+        self._recording: list[Launch] | None = None
+        self._planned: object = None  # what the recording's last attention plan was for
+
+    def available_memory(self) -> int:
+        return max(0, self._device.free_memory() - _RESERVED_BYTES)
+
+    def buffer(self, shape: Sequence[int], dtype: Any) -> DeviceBuffer:
+        buffer = DeviceBuffer(self._link, shape, dtype)
+        self.buffer_bytes += buffer.size
+        return buffer
+
+    def _constant(self, values: np.ndarray) -> DeviceBuffer:
+        buffer = DeviceBuffer(self._link, values.shape, values.dtype)
+        buffer.write(values)
+        return buffer
+
+    def matrix(
+        self, weight: np.ndarray, *, int8: bool, gated: bool = False, bias: np.ndarray | None = None
+    ) -> product.Weights:
+        ones = np.ones(len(weight), np.float32)
+        values, scales = (
+            quantize_int8(weight) if int8 else (weight.astype(ml_dtypes.bfloat16), ones)
+        )
+        biases = 0 * ones if bias is None else bias.astype(np.float32)
+        tiles, factors = map(self._constant, product.pack(values, scales, biases, gated))
+        self.weight_bytes += tiles.size + factors.size
+        return product.Weights(tiles, factors, len(weight) // (1 + gated), gated)
+
+    def kv_block_bytes(self, shape: CacheShape, quant_type: str | None = None) -> int:
+        return shape.block_size * 2 * shape.kv_heads * shape.head_dim * (1 if quant_type else 2)
+
+    def kv_cache(self, shape: CacheShape, num_blocks: int, scales: KvScales | None = None) -> Cache:
+        size = num_blocks * shape.block_size, 2, shape.kv_heads, shape.head_dim
+        slots = DeviceBuffer(self._link, size, "uint8" if scales else "float16")
+        if not scales:
+            return Cache(slots, None, False, shape.block_size)
+        table = self._constant(np.stack([scales.steps, scales.zero_points]))
+        return Cache(slots, table, scales.quant_type == FP8, shape.block_size)
+
+    def read_kv(self, cache: Any, slots: np.ndarray) -> np.ndarray:
+        stored = self._link.download(cache.slots.address, (slots.max() + 1) * cache.slots.row_bytes)
+        stored = stored.view(cache.slots.dtype).reshape(-1, *cache.slots.shape[1:])[slots]
+        if not cache.scales:
+            return stored.astype(np.float32)
+        codes = stored.view(ml_dtypes.float8_e4m3fn) if cache.is_fp8 else stored - np.float32(128)
+        steps, zero_points = cache.scales.read(2)
+        return (codes.astype(np.float32) - zero_points) * steps
+
+    def clipping(self) -> Clipping:
+        return Clipping(*self._tally.read(1)[0].tolist())
+
+    def reset_clipping(self) -> None:
+        self._tally.write([[0, 0]])
+
+    def record(self, run_pass: Callable[[], None]) -> Callable[[], None]:
+        launches = self._recording = []
+        try:
+            run_pass()
+        finally:
+            self._recording = self._planned = None
+        return RecordedPass(self._link, launches)
+
+    def _submit(self, launch: Launch) -> None:
+        if self._recording is not None:
+            self._recording.append(launch)
+        else:
+            rows = min(max(1, launch.count.bound), launch.most_rows)
+            self._link.enqueue(functools.partial(launch.start, rows), launch.uses, launch.changes)
+
+    def _kernel(
+        self, launcher: Callable[..., None], *arguments: Any, changes: Sequence[Buffer]
+    ) -> None:
+        """The first argument is the count, and the first of `changes` has a row for each row."""
+        uses = list(_buffers_in(arguments))
+        most_rows = changes[0].shape[0]
+        self._submit(
+            Launch(lambda rows: launcher(rows, *arguments), uses[0], uses, changes, most_rows)
+        )
+
+    def _op(
+        self,
+        name: str,
+        count: Buffer,
+        threads: Callable[[int], int],
+        fields: Sequence[Buffer | int],
+        changes: Sequence[Buffer],
+        most_rows: int = 1,
+    ) -> None:
+        words = [field if isinstance(field, int) else field.memory for field in fields]
+
+        def start(rows: int) -> None:
+            self._framework.run_op(name, threads(rows), words)
+
+        self._submit(Launch(start, count, list(_buffers_in(fields)), changes, most_rows))
+
+    def embed(self, count: Buffer, table: product.Weights, token_ids: Buffer, out: Buffer) -> None:
+        self._kernel(product.embed, count, table, token_ids, out, changes=[out])
+
+    def linear(
+        self,
+        count: Buffer,
+        x: Buffer,
+        matrix: product.Weights,
+        out: Buffer,
+        *,
+        norm: Norm | None = None,
+        accumulate: bool = False,
+    ) -> None:
+        # A norm inside the product would be summed in an order that depends on the tile.
+        rows, inputs = x.shape
+        shape = rows, matrix.tiles.shape[1] * product.TILE
+        rounded = self._scratch(("rounded", inputs), shape, ml_dtypes.bfloat16)
+        gain = (norm.gain, norm.epsilon) if norm else ()
+        self._kernel(rowwise.copy_rows, count, x, rounded, *gain, changes=[rounded])
+        workspace = self._scratch("parts", product.WORKSPACE_SHAPE, "float32")
+        arrivals = self._scratch("arrivals", product.ARRIVALS_SHAPE, "int32")
+        arguments = count, rounded, matrix, out, workspace, arrivals, accumulate
+        self._kernel(product.multiply, *arguments, changes=[out])
+
+    def rms_norm(self, count: Buffer, x: Buffer, norm: Norm, out: Buffer) -> None:
+        self._kernel(rowwise.copy_rows, count, x, out, norm.gain, norm.epsilon, changes=[out])
+
+    def gather_rows(self, count: Buffer, x: Buffer, indices: Buffer, out: Buffer) -> None:
+        self._kernel(rowwise.copy_rows, count, x, out, None, 0.0, indices, changes=[out])
+
+    def mtp_norm_concat(
+        self,
+        count: Buffer,
+        embeddings: Buffer,
+        embedding_norm: Norm,
+        hidden: Buffer,
+        hidden_rows: Buffer,
+        hidden_norm: Norm,
+        out: Buffer,
+    ) -> None:
+        self.rms_norm(count, embeddings, embedding_norm, out)
+        second = hidden_norm.gain, hidden_norm.epsilon, hidden_rows, embeddings.shape[1]
+        self._kernel(rowwise.copy_rows, count, hidden, out, *second, changes=[out])
+
+    def rope_and_cache(self, rows: Rows, qkv: Buffer, rope_table: Buffer, cache: Any) -> None:
+        arguments = rows.count, qkv, rope_table, rows.positions, rows.slots, cache.slots
+        self._kernel(rowwise.rope, *arguments, changes=[qkv])
+        if cache.scales:
+            width, tally = math.prod(cache.slots.shape[1:]), self._tally
+            buffers = [cache.slots, tally, rows.count, rows.slots, qkv, cache.scales]
+            fields = [*buffers, qkv.shape[1], width, 2 if cache.is_fp8 else 1]
+            self._op("write_c8", rows.count, lambda n: n * width, fields, [tally], qkv.shape[0])
+
+    def attention(self, rows: Rows, qkv: Buffer, cache: Cache, out: Buffer) -> None:
+        plan = self._plan_attention(rows, cache, heads=out.shape[1] // cache.slots.shape[3])
+        layout = rows.key_ranges, rows.positions, rows.table_of_row, rows.block_tables
+        programs = _PROGRAMS_PER_PROCESSOR * self._device.processors
+        arguments = rows.count, plan, qkv, layout, cache, out, programs
+        self._kernel(attention.attend, *arguments, changes=[out])
+
+    def _plan_attention(self, rows: Any, cache: Cache, heads: int) -> Plan:
+        most_rows, table_width = rows.positions.shape[0], rows.block_tables.shape[1]
+        splits = -(-table_width * cache.block_size // attention.SPLIT_KEYS)
+        capacity = max(
+            most_rows, min(most_rows * splits, max(_SPREAD_CONTEXTS * splits, _LEAST_PARTIALS))
+        )
+        plan: Any = Plan(
+            self._scratch("num_tasks", (1,), "int32"),
+            self._scratch("tasks", (capacity, attention.TASK_FIELDS), "int32"),
+            self._scratch("partials_of_row", (most_rows, 2), "int32"),
+            self._scratch("first_displaced", (most_rows,), "int32"),
+            self._scratch("paths", (most_rows, MAX_SPECULATIVE_TOKENS), "int32"),
+            self._scratch("sums", (capacity, heads, cache.slots.shape[3]), "float32"),
+            self._scratch("softmaxes", (capacity, heads, 2), "float32"),
+        )
+        group_rows = attention.rows_per_task(heads, cache)
+        if self._planned == (rows, plan, group_rows):
+            return plan  # All layers of a pass share it.
+        if self._recording is not None:
+            self._planned = rows, plan, group_rows
+        tree = [rows.count, rows.parents, rows.positions, rows.slots]
+        tables = [rows.table_of_row, rows.block_tables]
+        sizes = [MAX_SPECULATIVE_TOKENS, table_width, cache.block_size]
+        fields = [plan.first_displaced, plan.paths, *tree, *tables, *sizes]
+        self._op("trace_ancestors", rows.count, lambda n: n, fields, [], most_rows)
+        inputs = [rows.count, rows.key_ranges, rows.table_of_row, plan.first_displaced]
+        fields = [*plan[:3], *inputs, group_rows, attention.SPLIT_KEYS, capacity]
+        self._op("plan_attention", rows.count, lambda _: 1, fields, [])
+        return plan
+
+    def move_kv(self, count: Buffer, cache: Any, sources: Buffer, destinations: Buffer) -> None:
+        uses = count, cache.slots, sources, destinations
+        moved = cache.slots, destinations
+        self._submit(Launch(lambda _: rowwise.move_slots(*uses), count, uses, [], 1, moved))
+
+    def build_mtp_rows(
+        self,
+        target: Any,
+        next_tokens: Buffer,
+        num_drafting: Buffer,
+        drafting_rows: Buffer,
+        head: Any,
+        hidden_rows: Buffer,
+    ) -> None:
+        outputs = [head.count, hidden_rows, head.token_ids, head.positions, head.slots]
+        inputs = [target.count, next_tokens, target.positions, target.slots]
+        fields = [*outputs, *inputs, num_drafting, drafting_rows]
+        head.count.bound, self._planned = target.count.bound, None
+        self._op("build_mtp_rows", target.count, lambda _: 1, fields, outputs)
+
+    def update_attn_mask_offsets(self, inputs: MaskInputs, key_ranges: Buffer) -> None:
+        buffers: Sequence[Buffer] = inputs
+        *lengths, full, cursors, is_blocked, states, rollback = buffers[1:]
+        wide = [full, full.shape[1], cursors, is_blocked, states, states.shape[1], rollback]
+        fields, changes = [key_ranges, *lengths, *wide], [key_ranges, cursors, states, rollback]
+        self._op("clear", cursors, lambda _: key_ranges.shape[0], [key_ranges], [key_ranges])
+        slots = lengths[0].shape[0]
+        self._op("update_attn_mask_offsets", cursors, lambda _: slots, fields, changes)
+
+    def sample(self, logits: Buffer, specs: Sequence[SampleSpec], out: Samples) -> None:
+        self.rank_drafts(logits, specs, out, None)
+
+    def rank_drafts(
+        self, logits: Buffer, specs: Sequence[SampleSpec], out: Samples, token_of_column: Buffer
+    ) -> None:
+        inputs: Any = self._sampler_inputs
+        inputs.load(specs)
+        saved = self._scratch("unedited", inputs.edit_columns.shape, "float32")
+        recipes = inputs.floats, inputs.ints, inputs.edit_columns, inputs.edits, saved, inputs.masks
+        results = [out.token_ids, out.logprobs]
+        arguments = inputs.count, logits, token_of_column, recipes, *results
+        self._kernel(sampler.sample, *arguments, changes=results)
+
+    def verify_drafts(
+        self, count: Buffer, sampled_rows: Buffer, samples: Any, rows: Rows, next_tokens: Buffer
+    ) -> None:
+        inputs = [count, sampled_rows, samples.token_ids, rows.token_ids, rows.parents]
+        fields = [next_tokens, *inputs, samples.token_ids.shape[1]]
+        self._op("verify_drafts", count, lambda n: n, fields, [next_tokens], sampled_rows.shape[0])
+
+
+def _buffers_in(values: Sequence[Any]) -> Iterator[DeviceBuffer]:
+    for value in values:
+        if isinstance(value, DeviceBuffer):
+            yield value
+        elif isinstance(value, tuple):
+            yield from _buffers_in(value)

@@ -1,0 +1,167 @@
+"""Matrix products whose bits do not depend on the number of rows.
+
+The weights are the left operand, so the rows change only the width of the tensor-core instruction.
+The inputs are cut into parts that depend on the matrix alone, and the parts are added in order.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import triton
+import triton.language as tl
+
+from . import EXACT, Array
+
+TILE = 64  # Weights are stored as contiguous squares of this many outputs and inputs.
+_TILE = tl.constexpr(TILE)
+_WIDEST = 2 * TILE
+_ENOUGH_PROGRAMS, _MOST_PARTS, _LEAST_TILES_PER_PART = 256, 8, 4
+WORKSPACE_SHAPE, ARRIVALS_SHAPE = (2 * _ENOUGH_PROGRAMS, TILE, TILE), (_ENOUGH_PROGRAMS,)
+
+
+class Weights(NamedTuple):
+    tiles: Array  # [output tiles, input tiles, TILE, TILE], bf16 or int8
+    factors: Array  # float32: each output's scale, then each output's bias
+    outputs: int
+    gated: bool
+
+
+def pack(
+    values: np.ndarray, scales: np.ndarray, bias: np.ndarray, gated: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """The tiles and factors. A gate is put next to its up row, so that one program holds both."""
+    order = np.arange(len(values)).reshape(2, -1).T.ravel() if gated else slice(None)
+    extra_outputs, extra_inputs = -len(values) % _WIDEST, -values.shape[1] % TILE
+    padded = np.pad(values[order], ((0, extra_outputs), (0, extra_inputs)))
+    tiles = padded.reshape(len(padded) // TILE, TILE, -1, TILE).swapaxes(1, 2)
+    factors = np.pad(np.stack([scales[order], bias[order]]), ((0, 0), (0, extra_outputs)))
+    return np.ascontiguousarray(tiles), factors.astype(np.float32)
+
+
+@triton.jit
+def _offsets(outputs: tl.tensor, inputs: tl.tensor, input_tiles: tl.tensor) -> tl.tensor:
+    tile = (outputs // _TILE).to(tl.int64) * input_tiles + inputs // _TILE
+    return tile * (_TILE * _TILE) + outputs % _TILE * _TILE + inputs % _TILE
+
+
+@triton.jit
+def _part(
+    weights: tl.tensor, x: tl.tensor, part: tl.tensor, part_tiles: tl.tensor, input_tiles: tl.tensor
+) -> tl.tensor:
+    total = tl.zeros((weights.shape[0], x.shape[1]), tl.float32)
+    for tile in range(part * part_tiles, tl.minimum((part + 1) * part_tiles, input_tiles)):
+        left = tl.load(weights + tile * (_TILE * _TILE)).to(tl.bfloat16)
+        total = tl.dot(left, tl.load(x + tile * _TILE), total)
+    return total
+
+
+@triton.jit(do_not_specialize=["input_tiles", "parts", "accumulate"])
+def _multiply(
+    count: tl.tensor,
+    x: tl.tensor,
+    tiles: tl.tensor,
+    factors: tl.tensor,
+    out: tl.tensor,
+    workspace: tl.tensor,
+    arrivals: tl.tensor,
+    out_width: tl.tensor,
+    input_tiles: tl.tensor,
+    parts: tl.tensor,
+    accumulate: tl.tensor,
+    gated: tl.constexpr,
+    tile_rows: tl.constexpr,
+    tile_outputs: tl.constexpr,
+) -> None:
+    num_rows = tl.load(count)
+    if tl.program_id(0) * tile_rows >= num_rows:
+        return
+    rows = tl.program_id(0) * tile_rows + tl.arange(0, tile_rows)
+    panel = tl.program_id(1)
+    outputs, inputs = panel * tile_outputs + tl.arange(0, tile_outputs), tl.arange(0, _TILE)
+    first_tiles = (outputs // _TILE).to(tl.int64) * input_tiles * (_TILE * _TILE)
+    weights = tiles + (first_tiles + outputs % _TILE * _TILE)[:, None] + inputs[None, :]
+    x += tl.minimum(rows, num_rows - 1)[None, :] * input_tiles * _TILE + inputs[:, None]
+    part_tiles = tl.cdiv(input_tiles, parts)
+
+    if tile_outputs > _TILE:
+        total = tl.zeros((tile_outputs, tile_rows), tl.float32)
+        for part in range(parts):
+            total += _part(weights, x, part, part_tiles, input_tiles)
+    else:
+        # Few rows leave processors idle, so each part has a program, and the last to end adds up.
+        total = _part(weights, x, tl.program_id(2), part_tiles, input_tiles)
+        if parts > 1:
+            size: tl.constexpr = _TILE * tile_rows
+            shared = workspace + panel * parts * size
+            shared += inputs[:, None] * tile_rows + tl.arange(0, tile_rows)[None, :]
+            tl.store(shared + tl.program_id(2) * size, total)
+            tl.debug_barrier()
+            if tl.atomic_add(arrivals + panel, 1) < parts - 1:
+                return
+            tl.store(arrivals + panel, 0)
+            total = tl.zeros((tile_outputs, tile_rows), tl.float32)
+            for part in range(parts):
+                total += tl.load(shared + part * size, cache_modifier=".cg")
+
+    biases = factors + tl.num_programs(1) * tile_outputs
+    result = tl.trans(total) * tl.load(factors + outputs)[None, :]
+    result += tl.load(biases + outputs)[None, :]
+    if gated:
+        gate, up = tl.split(tl.reshape(result, (tile_rows, tile_outputs // 2, 2)))
+        result = gate / (1 + tl.exp(-gate)) * up
+        outputs = panel * (tile_outputs // 2) + tl.arange(0, tile_outputs // 2)
+    out += rows[:, None].to(tl.int64) * out_width + outputs[None, :]
+    inside = (rows < num_rows)[:, None] & (outputs < out_width)[None, :]
+    if accumulate != 0:
+        result += tl.load(out, inside)
+    tl.store(out, result, inside)
+
+
+def multiply(
+    rows: int,
+    count: Array,
+    x: Array,
+    weights: Weights,
+    out: Array,
+    workspace: Array,
+    arrivals: Array,
+    accumulate: bool,
+) -> None:
+    """`x` is bf16, padded with zeros to whole tiles. `arrivals` starts and ends as zeros."""
+    output_tiles, input_tiles = weights.tiles.shape[:2]
+    wanted_parts = min(_MOST_PARTS, triton.cdiv(_ENOUGH_PROGRAMS, output_tiles))
+    parts = max(1, min(wanted_parts, input_tiles // _LEAST_TILES_PER_PART))
+    if rows <= TILE:
+        grid = 1, output_tiles, parts
+        shape = {"tile_rows": 16 if rows <= 16 else TILE, "tile_outputs": TILE, "num_stages": 5}
+    else:
+        grid = triton.cdiv(rows, _WIDEST), output_tiles // 2, 1
+        shape = {"tile_rows": _WIDEST, "tile_outputs": _WIDEST, "num_warps": 8, "num_stages": 3}
+    buffers = count, x, weights.tiles, weights.factors, out, workspace, arrivals
+    sizes = weights.outputs, input_tiles, parts, int(accumulate)
+    _multiply[grid](*buffers, *sizes, weights.gated, **shape, **EXACT)
+
+
+@triton.jit
+def _embed(
+    count: tl.tensor,
+    tiles: tl.tensor,
+    scales: tl.tensor,
+    token_ids: tl.tensor,
+    out: tl.tensor,
+    width: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    if row >= tl.load(count):
+        return
+    token, inputs = tl.load(token_ids + row), tl.arange(0, block)
+    values = tl.load(tiles + _offsets(token, inputs, (width + _TILE - 1) // _TILE), inputs < width)
+    values = values.to(tl.float32) * tl.load(scales + token)
+    tl.store(out + row * width + inputs, values, inputs < width)
+
+
+def embed(rows: int, count: Array, table: Weights, token_ids: Array, out: Array) -> None:
+    width = out.shape[1]
+    buffers = count, table.tiles, table.factors, token_ids, out
+    _embed[(rows,)](*buffers, width, triton.next_power_of_2(width), **EXACT)

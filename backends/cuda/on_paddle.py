@@ -1,0 +1,58 @@
+"""The `cuda` entry point: the adapter on Paddle's memory, stream and custom ops."""
+
+import importlib.util
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import paddle
+
+from fastdeploy_mtp import native
+from fastdeploy_mtp.backend import refuse_cpu_options
+from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.errors import InputError
+
+from ..paddle_builds import CUDA
+from .device import Device, Gpu, Memory
+
+if TYPE_CHECKING:
+    from .adapter import CudaBackend
+
+
+class PaddleFramework:
+    def __init__(self, place: str) -> None:
+        native.load()
+        self._place = place
+
+    def allocate(self, size: int) -> Memory:
+        return paddle.zeros([max(size, 1)], "uint8", device=self._place)
+
+    def run_op(self, name: str, threads: int, fields: Sequence[Memory | int]) -> None:
+        target, *rest = fields
+        others = [field for field in rest if not isinstance(field, int)] or [target]
+        words = [field if isinstance(field, int) else -1 for field in rest]
+        native.run_op(f"fdmtp_cuda_{name}", target, others, words, threads)
+
+
+def create(config: EngineConfig) -> "CudaBackend":
+    refuse_cpu_options(config, "cuda")
+    is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    place = "cpu" if is_interpreted else CUDA.select_device()
+    for package in ("triton", "cuda")[: 2 - is_interpreted]:
+        if not importlib.util.find_spec(package):
+            raise InputError(
+                f"the cuda backend needs the package {package}, which comes with installing "
+                f"fastdeploy-mtp again beside {CUDA.package}:\n  {native.rebuild_command()}"
+            )
+    from .adapter import CudaBackend
+
+    framework = PaddleFramework(place)
+    device: Device
+    if is_interpreted:
+        from .interpreter import Interpreter
+
+        device = Interpreter()
+    else:
+        framework.allocate(1)  # This makes Paddle's context current.
+        device = Gpu(paddle.device.current_stream().stream_base.cuda_stream)
+    return CudaBackend(framework, device)

@@ -1,0 +1,59 @@
+"""Which device Paddle was built for, and the `auto` entry point that follows it."""
+
+import dataclasses
+import logging
+import os
+from typing import NamedTuple
+
+import paddle
+
+from fastdeploy_mtp import native
+from fastdeploy_mtp.backend import Backend, create_backend
+from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.errors import InputError
+
+
+class Build(NamedTuple):
+    backend: str  # also Paddle's name for the build
+    place: str
+    package: str
+    visible_devices: str
+
+    @property
+    def is_installed(self) -> bool:
+        return getattr(paddle, f"is_compiled_with_{self.backend}")()
+
+    @property
+    def has_device(self) -> bool:
+        return self.is_installed and getattr(paddle.device, self.backend).device_count() > 0
+
+    def select_device(self) -> str:
+        """Makes the first visible device current, and returns its name."""
+        if not self.is_installed:
+            raise InputError(
+                f"the {self.backend} backend needs {self.package}, and this Paddle was not built "
+                f"for it. Uninstall this one, install {self.package} 3.2.2 to 3.3 from Paddle's "
+                f"own package index, and then run:\n  {native.rebuild_command()}"
+            )
+        if not self.has_device:
+            raise InputError(
+                f"{self.package} finds no device. Install its driver, check {self.visible_devices} "
+                f"(now {os.environ.get(self.visible_devices)!r}), or pass --backend cpu"
+            )
+        paddle.set_device(place := f"{self.place}:0")
+        return place
+
+
+CUDA = Build("cuda", "gpu", "paddlepaddle-gpu", "CUDA_VISIBLE_DEVICES")
+XPU = Build("xpu", "xpu", "paddlepaddle-xpu", "XPU_VISIBLE_DEVICES")
+
+
+def create_default(config: EngineConfig) -> Backend:
+    name = "cpu"
+    for build in (CUDA, XPU):
+        if build.has_device and not config.cpu_isa:
+            name = build.backend
+        elif build.is_installed and not config.cpu_isa:
+            message = "%s finds no device, so the model runs on the CPU."
+            logging.getLogger("fastdeploy_mtp").warning(message, build.package)
+    return create_backend(dataclasses.replace(config, backend=name))

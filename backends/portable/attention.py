@@ -1,0 +1,111 @@
+"""Attention as padded batches. Sequences of like size share one, which keeps the padding small."""
+
+from typing import NamedTuple
+
+import numpy as np
+import paddle
+from paddle.nn import functional
+
+from fastdeploy_mtp.backend import NO_PARENT
+
+from .cache import Cache
+
+# These bound the temporaries.
+_MOST_ROWS, _MOST_KEYS, _MOST_SCORES = 128, 1 << 16, 1 << 21
+
+
+class Layout(NamedTuple):
+    """The fields of Rows that attention reads. Ancestors may lie past the last real row."""
+
+    key_ranges: np.ndarray
+    table_of_row: np.ndarray
+    block_tables: np.ndarray
+    parents: np.ndarray
+    positions: np.ndarray
+    slots: np.ndarray
+
+
+class _Batch(NamedTuple):
+    rows: paddle.Tensor  # flat [pieces, rows]; padding repeats a piece's last row
+    blocks: paddle.Tensor  # flat [pieces, blocks]
+    mask: paddle.Tensor  # [pieces, rows, 1, keys], added to the scores
+
+
+class Plan:
+    """Made once for all layers of a pass. A piece is consecutive rows of one sequence."""
+
+    def __init__(self, layout: Layout, size: int, block_size: int) -> None:
+        self._layout, self._block_size = layout, block_size
+        rows, tables = np.arange(size), layout.table_of_row[:size]
+        self._starts, ends = layout.key_ranges[: 2 * size].reshape(size, 2).T
+        self._ends, self._ancestor_places = self._trace(rows, ends)
+        reach = np.maximum(self._ends, self._ancestor_places.max(1, initial=0) + 1)
+
+        run_starts = np.maximum.accumulate(rows * (np.diff(tables, prepend=-1) != 0))
+        firsts = np.flatnonzero((rows - run_starts) % _MOST_ROWS == 0)
+        lengths = np.diff(firsts, append=size)
+        blocks = -(-np.maximum.reduceat(reach, firsts) // block_size)
+        classes = np.ceil(np.log2(lengths) / 4) * 64 + np.ceil(np.log2(blocks) / 2)
+
+        self.batches, order, end = [], np.zeros(size, np.int64), 0
+        for each in np.unique(classes):
+            [pieces] = np.nonzero(classes == each)
+            height, width = lengths[pieces].max(), blocks[pieces].max()
+            fitting = max(1, min(_MOST_KEYS, _MOST_SCORES // height) // (width * block_size))
+            for part in np.split(pieces, range(fitting, len(pieces), fitting)):
+                padded = firsts[part, None] + np.minimum(np.arange(height), lengths[part, None] - 1)
+                self.batches.append(self._batch(padded, width))
+                order[padded.ravel()] = end + np.arange(padded.size)
+                end += padded.size
+        self.order = paddle.to_tensor(order)
+        self.sees_any = paddle.to_tensor((self._starts < ends).astype(np.float32)[:, None, None])
+
+    def _trace(self, rows: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where each row's plain keys end, and where in its table its drafted ones are, or -1."""
+        layout, nodes, places = self._layout, rows, [np.full(len(rows), -1)]
+        while (is_draft := layout.parents[nodes] != NO_PARENT).any():
+            [drafts] = np.nonzero(is_draft)
+            slots, positions = layout.slots[nodes[drafts]], layout.positions[nodes[drafts]]
+            tables = layout.block_tables[layout.table_of_row[drafts]]
+            block = (tables == slots[:, None] // self._block_size).argmax(1)
+            is_seen = (positions >= self._starts[drafts]) & (positions < ends[drafts])
+            places.append(np.full(len(rows), -1))
+            place = block * self._block_size + slots % self._block_size
+            places[-1][drafts] = np.where(is_seen, place, -1)
+            nodes = np.where(is_draft, layout.parents[nodes], nodes)
+        plain_ends = np.where(nodes == rows, ends, np.minimum(ends, layout.positions[nodes] + 1))
+        return plain_ends, np.stack(places, 1)
+
+    def _batch(self, rows: np.ndarray, width: int) -> _Batch:
+        layout, keys = self._layout, np.arange(width * self._block_size + 1)
+        visible = (keys >= self._starts[rows, None]) & (keys < self._ends[rows, None])
+        np.put_along_axis(visible, self._ancestor_places[rows], True, -1)  # -1 is the spare column
+        hidden = paddle.to_tensor(~visible[:, :, None, :-1]).astype("float32")
+        blocks = layout.block_tables[layout.table_of_row[rows[:, 0]], :width]
+        return _Batch(
+            paddle.to_tensor(rows.ravel()), paddle.to_tensor(blocks.ravel()), hidden * -1e30
+        )
+
+
+def attend(queries: paddle.Tensor, cache: Cache, plan: Plan) -> paddle.Tensor:
+    """Takes [rows, heads, head_dim]. The scales are applied to queries and results, not to keys."""
+    size, kv_heads, dim = queries.shape[0], cache.shape.kv_heads, cache.shape.head_dim
+    queries = queries.reshape([size, kv_heads, -1, dim]) * dim**-0.5
+    group, parts = queries.shape[2], []
+    if cache.quant_type:
+        queries *= cache.steps[0].unsqueeze(1)  # K's zero points cancel in the softmax.
+    for batch in plan.batches:
+        pieces, rows, _, keys = batch.mask.shape
+        stored = cache.read_blocks(batch.blocks).reshape([2, kv_heads, pieces, keys, dim])
+        grouped = queries.gather(batch.rows).transpose([1, 0, 2, 3])
+        grouped = grouped.reshape([kv_heads, pieces, rows * group, dim])
+        scores = paddle.matmul(grouped, stored[0], transpose_y=True)
+        weights = functional.softmax(
+            scores.reshape([kv_heads, pieces, rows, group, keys]) + batch.mask
+        )
+        mixed = paddle.matmul(weights.reshape(scores.shape), stored[1])
+        parts.append(mixed.reshape([kv_heads, -1, group, dim]))
+    mixed = paddle.concat(parts, 1).transpose([1, 0, 2, 3]).gather(plan.order)
+    if cache.quant_type:
+        mixed = (mixed - cache.zero_points[1].unsqueeze(1)) * cache.steps[1].unsqueeze(1)
+    return (mixed.reshape([size, -1, dim]) * plan.sees_any).reshape([size, -1])

@@ -1,0 +1,72 @@
+"""One layer's KV cache: floats, or signed 8-bit codes."""
+
+import numpy as np
+import paddle
+
+from fastdeploy_mtp.backend import KV_BOUNDS, CacheShape, KvScales
+from fastdeploy_mtp.config import FP8, INT8
+
+# Beyond these, rounding alone does not bring a value within the bound.
+_CLIPPED_ABOVE = {INT8: 127.5, FP8: 464}
+_HALF_BOUND = 65504
+_ROUNDER = 1.5 * 2**23  # Adding it rounds halves to even, which XPU's `round` may not.
+
+
+class Cache:
+    """Laid out as [K and V, kv heads, slots, head_dim], so attention needs no transpose."""
+
+    def __init__(
+        self, shape: CacheShape, num_blocks: int, scales: KvScales | None, float_dtype: str
+    ) -> None:
+        self.shape = shape
+        self.quant_type = scales.quant_type if scales else None
+        if scales:
+            self.steps = paddle.to_tensor(scales.steps)
+            self.zero_points = paddle.to_tensor(scales.zero_points)
+        num_slots = num_blocks * shape.block_size
+        self._first_rows = np.arange(2 * shape.kv_heads) * num_slots
+        # FP8 codes are held as int8, which Paddle can index.
+        size = [2 * shape.kv_heads * num_slots, shape.head_dim]
+        self._stored = paddle.zeros(size, "int8" if scales else float_dtype)
+
+    def write(self, slots: np.ndarray, values: paddle.Tensor) -> paddle.Tensor | None:
+        """Takes [slots, K and V, kv heads, head_dim]. An 8-bit cache counts what it clips."""
+        clipped = None
+        if not self.quant_type:
+            stored = _saturate(values, _HALF_BOUND).astype(self._stored.dtype)
+        else:
+            scaled = values / self.steps + self.zero_points
+            within = scaled.abs() <= _CLIPPED_ABOVE[self.quant_type]
+            clipped = (~within).astype("int64").sum()
+            scaled = _saturate(scaled, KV_BOUNDS[self.quant_type])
+            if self.quant_type == FP8:
+                stored = scaled.astype(FP8).view("int8")
+            else:
+                stored = ((scaled + _ROUNDER) - _ROUNDER).astype("int8")
+        # Of XPU's writes, only this one takes int8 and leaves the rest of the tensor alone.
+        self._stored[self._rows(slots)] = stored.reshape([-1, self.shape.head_dim])
+        return clipped
+
+    def read(self, slots: np.ndarray) -> paddle.Tensor:
+        codes = self._widen(self._stored.gather(self._rows(slots)))
+        codes = codes.reshape([len(slots), 2, self.shape.kv_heads, -1])
+        return (codes - self.zero_points) * self.steps if self.quant_type else codes
+
+    def read_blocks(self, blocks: paddle.Tensor) -> paddle.Tensor:
+        """float32 [K and V, kv heads, blocks, block_size * head_dim], of codes if it is 8-bit."""
+        heads, block = self.shape.kv_heads, self.shape.block_size * self.shape.head_dim
+        return self._widen(self._stored.reshape([2, heads, -1, block]).gather(blocks, axis=2))
+
+    def move(self, sources: np.ndarray, destinations: np.ndarray) -> None:
+        self._stored[self._rows(destinations)] = self._stored.gather(self._rows(sources))
+
+    def _rows(self, slots: np.ndarray) -> paddle.Tensor:
+        return paddle.to_tensor((slots[:, None] + self._first_rows).ravel())
+
+    def _widen(self, stored: paddle.Tensor) -> paddle.Tensor:
+        return (stored.view(FP8) if self.quant_type == FP8 else stored).astype("float32")
+
+
+def _saturate(values: paddle.Tensor, bound: float) -> paddle.Tensor:
+    """NaN becomes -bound, so a cache holds only finite values."""
+    return paddle.where(values > -bound, values, paddle.full_like(values, -bound)).clip(max=bound)

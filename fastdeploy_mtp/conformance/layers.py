@@ -1,0 +1,156 @@
+"""Products, embeddings, norms and recorded passes."""
+
+import functools
+import itertools
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from fastdeploy_mtp.backend import Backend, Matrix, Norm
+from fastdeploy_mtp.conformance.support import (
+    Check,
+    expect_close,
+    expect_equal,
+    expect_error_below,
+    floats,
+    ints,
+)
+
+
+def normed(x: np.ndarray, gain: np.ndarray) -> np.ndarray:
+    return x / np.sqrt(np.mean(x**2, -1, keepdims=True) + 1e-5) * gain
+
+
+def multiply(
+    backend: Backend,
+    x: np.ndarray,
+    matrix: Matrix,
+    outputs: int,
+    start: np.ndarray | None = None,
+    **options: Any,
+) -> np.ndarray:
+    out = floats(backend, np.zeros((len(x), outputs)) if start is None else start)
+    backend.linear(ints(backend, [len(x)]), floats(backend, x), matrix, out, **options)
+    return out.read(len(x))
+
+
+def products(backend: Backend, int8: bool, gated: bool, rounds_twice: bool = True) -> None:
+    """A stock bf16 product, which no exact back end uses, also rounds its result to bf16."""
+    bound = 0.02 if int8 else 0.004 * (1 + (rounds_twice and not backend.exact))
+    for rows, outputs, inputs in [(1, 1, 3), (5, 37, 130), (61, 64, 1200), (70, 150, 600)]:
+        rng = np.random.default_rng(0)
+        shape = outputs * (1 + gated), inputs
+        weight = rng.normal(0, inputs**-0.5, shape).astype(ml_dtypes.bfloat16)
+        bias, gain = rng.normal(size=len(weight)), rng.normal(1, 0.1, inputs)
+        x, residual = rng.normal(size=(rows, inputs)), rng.normal(size=(rows, outputs))
+        expected = normed(x, gain) @ weight.astype(np.float64).T + bias
+        if gated:
+            gate, up = np.split(expected, 2, axis=1)
+            expected = gate / (1 + np.exp(-gate)) * up
+
+        matrix = backend.matrix(weight, int8=int8, gated=gated, bias=bias)
+        norm = Norm(floats(backend, gain), 1e-5)
+        actual = multiply(backend, x, matrix, outputs, residual, norm=norm, accumulate=True)
+        expect_error_below(actual - residual, expected, bound)
+
+
+def extreme_products(backend: Backend) -> None:
+    rng = np.random.default_rng(0)
+    weight = np.vstack([np.ones(256), -np.ones(256), rng.choice([-1.0, 1.0], 256)])
+    x = np.vstack([weight, np.tile([1.0, 0.0], 128), np.tile([0.505, 0.495], 128), np.zeros(256)])
+    # A back end may rotate groups of 64 before it rounds them.
+    hadamard = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 6)
+    for rotation in (np.eye(256), np.kron(np.eye(4), hadamard / 8)):
+        actual = multiply(backend, x @ rotation, backend.matrix(weight @ rotation, int8=True), 3)
+        expect_close(actual, x @ weight.T, rtol=0.01, atol=1)
+
+
+def outlier(backend: Backend) -> None:
+    rng = np.random.default_rng(0)
+    weight, x = rng.normal(size=(32, 1024)), rng.normal(size=(1, 1024))
+    x[0, 5], weight[:, :64] = 1e4, 0
+    actual = multiply(backend, x, backend.matrix(weight, int8=True), 32)
+    expect_error_below(actual, x @ weight.T, 0.02)
+
+
+def product_alone_and_together(backend: Backend, int8: bool) -> None:
+    rng = np.random.default_rng(0)
+    matrix = backend.matrix(rng.normal(size=(200, 777)), int8=int8, gated=int8)
+    x, norm = rng.normal(size=(140, 777)), Norm(floats(backend, rng.normal(size=777)), 1e-5)
+    outputs = 200 // (1 + int8)
+    together = multiply(backend, x, matrix, outputs, norm=norm)
+    for count in (1, 2, 3, 7, 16, 17, 64, 65):
+        expect_equal(multiply(backend, x[-count:], matrix, outputs, norm=norm), together[-count:])
+
+
+def embeddings(backend: Backend) -> None:
+    for int8, width in itertools.product((False, True), (45, 128)):
+        table = np.random.default_rng(0).normal(size=(70, width)).astype(np.float16)
+        ids, out = [69, 0, 33, 33], backend.buffer((4, width), "float32")
+        backend.embed(ints(backend, [4]), backend.matrix(table, int8=int8), ints(backend, ids), out)
+        expect_close(out.read(4), table[ids], atol=0.025)
+
+
+def norms_and_gather(backend: Backend) -> None:
+    rng = np.random.default_rng(0)
+    x, y, gains = rng.normal(size=(20, 37)), rng.normal(size=(20, 37)), rng.normal(size=(2, 37))
+    first, second = (Norm(floats(backend, gain), 1e-5) for gain in gains)
+    order = rng.permutation(20)
+    count, xs, ys = ints(backend, [19]), floats(backend, x), floats(backend, y)
+
+    out = backend.buffer((20, 37), "float32")
+    backend.rms_norm(count, xs, first, out)
+    expect_close(out.read(19), normed(x, gains[0])[:19], rtol=1e-5)
+    backend.gather_rows(count, xs, ints(backend, order), out)
+    expect_close(out.read(19), x[order[:19]], rtol=1e-6)
+    expect_equal(out.read(20)[19], np.zeros(37))
+
+    joined = backend.buffer((20, 74), "float32")
+    backend.mtp_norm_concat(count, xs, first, ys, ints(backend, order), second, joined)
+    expected = np.hstack([normed(x, gains[0]), normed(y[order], gains[1])])
+    expect_close(joined.read(19), expected[:19], rtol=1e-5)
+
+
+def replay(backend: Backend) -> None:
+    """Every count is run twice, as a back end may treat a first run apart."""
+    rng = np.random.default_rng(0)
+    count, x, out = ints(backend, [1]), *(backend.buffer((20, 8), "float32") for _ in range(2))
+    matrix = backend.matrix(rng.normal(size=(8, 8)), int8=False)
+    run = backend.record(lambda: backend.linear(count, x, matrix, out, accumulate=True))
+    for rows in (2, 20, 0, 1, 2, 20, 0, 1):
+        values, start = rng.normal(size=(2, 20, 8)).astype(np.float32)
+        x.write(values)
+        out.write(start)
+        count.write([rows])
+        run()
+        count.write([0])  # This must not reach the pass before it.
+        if rows:
+            expected = multiply(backend, values[:rows], matrix, 8, start[:rows], accumulate=True)
+            expect_equal(out.read(rows), expected)
+
+
+def _kind(int8: bool) -> str:
+    return "wint8" if int8 else "bf16"
+
+
+CHECKS = [
+    *(
+        Check(f"{_kind(int8)} {'gated ' * gated}products", products, (int8, gated))
+        for int8, gated in itertools.product((False, True), repeat=2)
+    ),
+    Check("wint8 products at the extremes", extreme_products),
+    Check("an outlier leaves the rest of its row", outlier),
+    *(
+        Check(
+            f"exact: {_kind(int8)} products in any batch",
+            product_alone_and_together,
+            (int8,),
+            is_exactness=True,
+        )
+        for int8 in (False, True)
+    ),
+    Check("embeddings", embeddings),
+    Check("norms and gathering", norms_and_gather),
+    Check("a recorded pass on new rows", replay),
+]

@@ -1,0 +1,46 @@
+"""What the checks share."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastdeploy_mtp.backend import Backend, Buffer, filled_buffer
+from fastdeploy_mtp.models.rows import Limits
+
+LIMITS = Limits(rows=320, sampled_rows=8, sequences=2, context=320, block_size=16)
+
+
+class Check(NamedTuple):
+    name: str
+    function: Callable[..., None]  # takes a back end and the arguments, and raises if it fails
+    arguments: tuple[Any, ...] = ()
+    kv_type: str | None = None
+    is_exactness: bool = False
+
+    def run(self, backend: Backend) -> None:
+        backend.reset_clipping()
+        self.function(backend, *self.arguments)
+
+
+def ints(backend: Backend, values: Any) -> Buffer:
+    return filled_buffer(backend, np.array(values, np.int32))
+
+
+def floats(backend: Backend, values: Any) -> Buffer:
+    return filled_buffer(backend, np.array(values, np.float32))
+
+
+def expect_equal(actual: Any, expected: Any) -> None:
+    np.testing.assert_equal(np.shape(actual), np.shape(expected))
+    np.testing.assert_array_equal(actual, expected)
+
+
+def expect_close(actual: Any, expected: Any, rtol: float = 1e-7, atol: float = 0) -> None:
+    np.testing.assert_allclose(actual, expected, rtol, atol, equal_nan=False)
+
+
+def expect_error_below(actual: np.ndarray, expected: np.ndarray, bound: float) -> None:
+    error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+    if not error < bound:
+        raise AssertionError(f"the relative error is {error:.2g}, and must be below {bound}")

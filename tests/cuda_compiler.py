@@ -1,0 +1,108 @@
+"""Compiles every Triton kernel for one GPU, as the real adapter launches it for a large model.
+
+Run as a program, since Triton chooses between compiling and interpreting when it is imported.
+It prints a line of JSON for each kernel.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import types
+
+import numpy as np
+import triton
+from fastdeploy_mtp_backends.cuda.adapter import CudaBackend
+from triton.backends.compiler import GPUTarget
+
+from fastdeploy_mtp.backend import CacheShape, Norm, Samples, SampleSpec
+from fastdeploy_mtp.config import FP8, INT8
+from fastdeploy_mtp.conformance.kv_cache import random_scales
+from fastdeploy_mtp.models.rows import Limits, make_rows
+
+HIDDEN, HEADS, KV_HEADS, DIM = 4096, 32, 8, 128
+
+
+class NoGpu:
+    """A framework and a device that do nothing."""
+
+    name, processors = "none", 108
+
+    def allocate(self, size):
+        return types.SimpleNamespace(data_ptr=lambda: 256)
+
+    def pinned(self, size):
+        return np.empty(size, np.uint8)
+
+    def capture(self, launch):
+        return launch() or launch
+
+    run_op = copy = synchronize = lambda *_: None
+
+
+def use_every_op(backend):
+    def floats(width):
+        return backend.buffer((128, width), "float32")
+
+    rows = make_rows(backend, Limits(128, 128, 8, 4096, 64))
+    count, x = rows.count, floats(HIDDEN)
+    norm = Norm(backend.buffer((HIDDEN,), "float32"), 1e-5)
+    for int8, gated in [(False, False), (True, True)]:
+        matrix = backend.matrix(np.zeros((256, HIDDEN), np.float32), int8=int8, gated=gated)
+        backend.linear(count, x, matrix, floats(matrix.outputs), norm=norm if gated else None)
+        backend.embed(count, matrix, rows.token_ids, x)
+    backend.gather_rows(count, x, rows.slots, x)
+    backend.mtp_norm_concat(count, x, norm, x, rows.slots, norm, floats(2 * HIDDEN))
+    for kv_type, dim in [(None, DIM), (INT8, DIM), (FP8, 64)]:
+        scales = kv_type and random_scales(np.random.default_rng(0), kv_type, KV_HEADS, dim)
+        cache = backend.kv_cache(CacheShape(KV_HEADS, dim, 64), 1, scales)
+        qkv = floats((HEADS + 2 * KV_HEADS) * dim)
+        backend.rope_and_cache(rows, qkv, floats(dim), cache)
+        backend.attention(rows, qkv, cache, floats(HEADS * dim))
+        backend.move_kv(count, cache, rows.slots, rows.slots)
+    samples = Samples(backend.buffer((128, 21), "int32"), floats(21))
+    backend.sample(floats(151_936), [SampleSpec()], samples)
+    backend.rank_drafts(floats(8192), [SampleSpec()], samples, rows.token_ids)
+
+
+def describe(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        tool = triton.knobs.nvidia.cuobjdump.path
+        usage = subprocess.check_output([tool, "-res-usage", file.name], text=True)
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "products": sorted(
+            set(re.findall(r"\b(?:wg)?mma\.[\w.]*?m\d+n\d+k\d+", kernel.asm["ptx"]))
+        ),
+        "prefetches": "cp.async" in kernel.asm["ptx"],
+    }
+
+
+def main(architecture):
+    driver = types.SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    kernels, run = {}, triton.JITFunction.run
+
+    def compile_only(self, *arguments, **options):
+        kernel = run(self, *arguments, **options | {"warmup": True})
+        kernels[kernel.hash] = kernel
+
+    triton.JITFunction.run = compile_only
+    backend = CudaBackend(NoGpu(), NoGpu())
+    backend.record(lambda: use_every_op(backend))
+    for kernel in kernels.values():
+        print(json.dumps(describe(kernel)))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
