@@ -117,9 +117,9 @@ class BuildOps(build_ext):
                 commands[f"kernels_{isa}"] = [*cxx, f"-DFDMTP_ISA_{isa.upper()}", *flags, KERNELS]
         if nvcc:
             commands["launch"] = [nvcc, *CUDA_FLAGS, CUDA_OPS]
-            # nvcc hands these to the C++ compiler, with CUDA's headers in reach.
+            # Paddle's GPU headers include Thrust, which nvcc compiles only as CUDA.
             flags = [each.replace("-isystem", "-isystem=") for each in paddle_flags]
-            flags += ["-std=c++17", "-O3", "-Xcompiler=-fPIC", "-DPADDLE_WITH_CUDA"]
+            flags += ["-x=cu", "-std=c++17", "-O3", "-Xcompiler=-fPIC", "-DPADDLE_WITH_CUDA"]
             for name in CUDA_BINDINGS:
                 commands[name] = [nvcc, *flags, f"custom_ops/bindings/{name}.cc"]
 

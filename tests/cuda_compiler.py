@@ -100,6 +100,7 @@ def main(architecture):
     triton.JITFunction.run = compile_only
     backend = CudaBackend(NoGpu(), NoGpu())
     backend.record(lambda: use_every_op(backend))
+    assert not {"paddle", "torch"} & sys.modules.keys()
     for kernel in kernels.values():
         print(json.dumps(describe(kernel)))
 

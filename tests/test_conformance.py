@@ -54,3 +54,10 @@ def test_a_false_claim_of_exactness_fails(capsys):
     assert not conformance.print_table(backend, layers.CHECKS)
     failed = [line for line in capsys.readouterr().out.splitlines() if "FAILED" in line]
     assert len(failed) == 2 and all(line.startswith("exact: ") for line in failed)
+
+
+def test_collect_env_names_the_versions_and_the_back_end():
+    report = dict(line.split(": ", 1) for line in command("collect-env").stdout.splitlines())
+    assert report["paddlepaddle"].startswith("3.") and report["default back end"].startswith(
+        "cpu ("
+    )

@@ -3,6 +3,7 @@
 import email
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -26,9 +27,7 @@ def test_every_triton_kernel_compiles(architecture):
     )
     kernels = [json.loads(line) for line in output.splitlines()]
     sources = "".join(path.read_text() for path in (ROOT / "backends/cuda/kernels").glob("*.py"))
-    launched = {
-        line.split("[")[0].strip() for line in sources.splitlines() if line.startswith("    _")
-    }
+    launched = set(re.findall(r"^    (_\w+)\[", sources, re.MULTILINE))
     assert {kernel["name"] for kernel in kernels} == launched
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_BYTES[architecture] and kernel["spilled"] <= 256, kernel

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import paddle
 import pytest
 
 from fastdeploy_mtp.backend import create_backend
@@ -120,9 +121,10 @@ def test_the_default_follows_paddles_build(monkeypatch):
     monkeypatch.setattr(paddle, "is_compiled_with_xpu", lambda: True)
     monkeypatch.setattr(paddle.device.xpu, "device_count", lambda: 0)
     assert default().startswith("cpu")
-    with pytest.raises(InputError, match="finds no device.*XPU_VISIBLE_DEVICES"):
+    with pytest.raises(InputError, match=r"finds no device.*XPU_VISIBLE_DEVICES"):
         default(backend="xpu")
     monkeypatch.setattr(paddle.device.xpu, "device_count", lambda: 1)
     monkeypatch.setattr(paddle, "set_device", lambda place: None)
-    assert default() == "xpu (xpu:0)"
+    monkeypatch.setattr(paddle, "set_flags", (flags := {}).update)
+    assert default() == "xpu (xpu:0)" and flags == {"FLAGS_enable_api_kernel_fallback": False}
     assert default(cpu_isa="plain").startswith("cpu")

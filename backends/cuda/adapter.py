@@ -113,7 +113,7 @@ class CudaBackend:
         if self._recording is not None:
             self._recording.append(launch)
         else:
-            rows = min(max(1, launch.count.bound), launch.most_rows)
+            rows = min(max(1, launch.row_count.bound), launch.most_rows)
             self._link.enqueue(functools.partial(launch.start, rows), launch.uses, launch.changes)
 
     def _kernel(

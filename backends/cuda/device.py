@@ -81,7 +81,7 @@ class Gpu:
         address = int(self._call("cuMemHostAlloc", size, 0))
         memory = (ctypes.c_uint8 * size).from_address(address)
         weakref.finalize(memory, self._driver.cuMemFreeHost, address)
-        return np.frombuffer(memory, np.uint8)
+        return np.ctypeslib.as_array(memory)
 
     def copy(self, destination: int, source: int, size: int) -> None:
         self._call("cuMemcpyAsync", destination, source, size, self._stream)

@@ -29,9 +29,9 @@ class PaddleFramework:
 
     def run_op(self, name: str, threads: int, fields: Sequence[Memory | int]) -> None:
         target, *rest = fields
-        others = [field for field in rest if not isinstance(field, int)] or [target]
+        others = [field for field in rest if not isinstance(field, int)]
         words = [field if isinstance(field, int) else -1 for field in rest]
-        native.run_op(f"fdmtp_cuda_{name}", target, others, words, threads)
+        native.run_op(f"fdmtp_cuda_{name}", target, others or [target], words, threads)
 
 
 def create(config: EngineConfig) -> "CudaBackend":

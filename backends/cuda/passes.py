@@ -17,7 +17,7 @@ _logger = logging.getLogger("fastdeploy_mtp")
 
 class Launch(NamedTuple):
     start: Callable[[int], None]  # takes a bound on the rows
-    count: DeviceBuffer
+    row_count: DeviceBuffer
     uses: Sequence[DeviceBuffer]
     changes: Sequence[DeviceBuffer]
     most_rows: int
@@ -44,7 +44,7 @@ class RecordedPass:
         self._link, self._launches = link, launches
         self._uses = {buffer for launch in launches for buffer in launch.uses}
         self._changes = {buffer for launch in launches for buffer in launch.changes}
-        counts = {launch.count for launch in launches}
+        counts = {launch.row_count for launch in launches}
         self._given_counts, self._derived_counts = counts - self._changes, counts & self._changes
         self._graphs: dict[int, Callable[[], None]] = {}
         self._checked: set[tuple[int, ...]] = set()
@@ -116,6 +116,6 @@ class RecordedPass:
         for launch in self._launches:
             if launch.moves_into:
                 cache, slots = launch.moves_into
-                moved = slots.read(launch.count.bound).tolist()
+                moved = slots.read(launch.row_count.bound).tolist()
                 spans += [(cache.address + at * cache.row_bytes, cache.row_bytes) for at in moved]
         return spans

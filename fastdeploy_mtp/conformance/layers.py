@@ -89,7 +89,9 @@ def embeddings(backend: Backend) -> None:
         table = np.random.default_rng(0).normal(size=(70, width)).astype(np.float16)
         ids, out = [69, 0, 33, 33], backend.buffer((4, width), "float32")
         backend.embed(ints(backend, [4]), backend.matrix(table, int8=int8), ints(backend, ids), out)
-        expect_close(out.read(4), table[ids], atol=0.025)
+        expect_error_below(out.read(4), table[ids].astype(np.float32), 0.01 if int8 else 0.002)
+        # A rotation adds up the rounding of 64 weights, so a whole group has a longer tail.
+        expect_close(out.read(4), table[ids], atol=0.025 if width < 64 else 0.035)
 
 
 def norms_and_gather(backend: Backend) -> None:

@@ -126,6 +126,13 @@ def _check_backend(args: argparse.Namespace) -> None:
         sys.exit(1)
 
 
+def _collect_env(_: argparse.Namespace) -> None:
+    from fastdeploy_mtp.entrypoints.environment import describe
+
+    for name, value in describe():
+        print(f"{name}: {value}")
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = Parser("fastdeploy-mtp")
     parser.add_argument("--version", action="version", version=metadata.version("fastdeploy-mtp"))
@@ -154,6 +161,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_prompt_flags(command("complete", _complete, "Continue a text."))
 
     command("check-backend", _check_backend, "Check a device against NumPy.", _DEVICE_OPTIONS)
+    bare_command("collect-env", "Print what a bug report needs.").set_defaults(run=_collect_env)
 
     train = command("train-mtp", _train_mtp, "Train an MTP head for a model.", _TRAINING_OPTIONS)
     train.add_argument("--output", type=Path, required=True, help="the folder for the head")
