@@ -35,7 +35,7 @@ CUDA_FLAGS = [
     "-gencode=arch=compute_90,code=[sm_90,compute_90]",
 ]
 CPU_PADDLE, GPU_PADDLE, XPU_PADDLE = "paddlepaddle", "paddlepaddle-gpu", "paddlepaddle-xpu"
-GPU_REQUIREMENTS = ["triton>=3.9,<3.10", "cuda-bindings>=12.8,<14"]
+GPU_REQUIREMENTS = ["triton>=3.9,<3.10", "cuda-bindings>=12.8,<13"]
 
 
 class Paddle(NamedTuple):

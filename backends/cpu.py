@@ -92,9 +92,11 @@ def _cache_attributes(shape: CacheShape, quant_type: str | None) -> list[int]:
 
 class CpuBackend:
     exact = True
+    checks_first_runs = False
 
     def __init__(self, config: EngineConfig) -> None:
         self._library = native.load()
+        paddle.set_device("cpu")  # Training in this process follows it.
         isa = config.cpu_isa or available_isas()[-1]
         refuse_unknown("cpu_isa", [isa], ISAS)
         if isa not in available_isas():

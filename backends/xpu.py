@@ -27,7 +27,8 @@ class XpuBackend(PortableBackend):
     def available_memory(self) -> int:
         xpu = paddle.device.xpu
         xpu.empty_cache()
-        return max(0, xpu.memory_total() - xpu.memory_used() - _RESERVED_BYTES)
+        # memory_used() ignores XPU_VISIBLE_DEVICES, and so may describe another card.
+        return max(0, xpu.memory_total() - xpu.memory_reserved() - _RESERVED_BYTES)
 
     def kv_block_bytes(self, shape: CacheShape, quant_type: str | None = None) -> int:
         _refuse_fp8(quant_type)

@@ -174,10 +174,10 @@ def light_kernels(backend: CudaBackend, streams: int = 32) -> Iterator[Case]:
         yield Case(name, qkv.size, our_graph(backend, store, [cache], qkv), None)
 
     logits = floats(backend, rng.normal(0, 3, (streams, VOCABULARY)))
-    scores, specs = 3 * torch.randn(streams, VOCABULARY), [SampleSpec(temperature=1.0)] * streams
+    scores = 3 * torch.randn(streams, VOCABULARY)
     out = Samples(backend.buffer((streams, 1), "int32"), backend.buffer((streams, 1), "float32"))
 
-    def sample() -> None:
+    def sample(specs: list[SampleSpec]) -> None:
         for _ in range(REPEATS):
             backend.sample(logits, specs, out)
             out.token_ids.read(1)
@@ -186,7 +186,10 @@ def light_kernels(backend: CudaBackend, streams: int = 32) -> Iterator[Case]:
         for _ in range(REPEATS):
             torch.multinomial(scores.softmax(-1), 1).cpu()
 
-    yield Case(f"sampling, {streams} rows", scores.nbytes, sample, multinomial)
+    plain = [SampleSpec(temperature=1.0)] * streams
+    yield Case(f"sampling, {streams} rows", scores.nbytes, lambda: sample(plain), multinomial)
+    nucleus = [SampleSpec(temperature=1.0, top_p=0.9)]
+    yield Case("sampling with top_p, 1 row", scores[0].nbytes, lambda: sample(nucleus), None)
 
 
 def cases(backend: CudaBackend) -> Iterator[Case]:

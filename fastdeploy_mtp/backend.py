@@ -125,6 +125,8 @@ class Backend(Protocol):
     description: str
     exact: bool
     """Whether a row's bits are independent of the batch, the chunking and the thread count."""
+    checks_first_runs: bool
+    """Whether a recorded pass is slow the first time that it meets each power of two of rows."""
     weight_bytes: int
     buffer_bytes: int
     """What matrix() and buffer() have allocated so far."""

@@ -36,12 +36,18 @@ def rebuild_command() -> str:
 def check_build(library: Path) -> None:
     if not library.is_file():
         raise EngineError(f"The custom ops are not built. Build them with:\n  {rebuild_command()}")
-    note = re.search(rb"built against paddle ([^\0]+)", library.read_bytes())
+    contents = library.read_bytes()
+    note = re.search(rb"built against paddle ([^\0]+)", contents)
     built_against = note[1].decode() if note else "an unknown version"
     if built_against != paddle.__version__:
         raise EngineError(
             f"The custom ops were built against Paddle {built_against}, but {paddle.__version__} "
             f"is installed. Rebuild them with:\n  {rebuild_command()}"
+        )
+    if paddle.is_compiled_with_cuda() and b"fdmtp_launch_" not in contents:
+        raise EngineError(
+            "The custom ops were built without CUDA, but Paddle's GPU build is installed. "
+            f"Rebuild them with:\n  {rebuild_command()}"
         )
 
 

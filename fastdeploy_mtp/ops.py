@@ -28,7 +28,8 @@ def update_attn_mask_offsets(
     # Paddle hands an op a copy of a strided view, which would lose the updates.
     updated = (attn_mask_offsets_decoder, decode_states, mask_rollback)
     cursors, states, rollback = dense = [
-        each if each.is_contiguous() else paddle.to_tensor(each.numpy()) for each in updated
+        each if each.is_contiguous() else paddle.to_tensor(each.numpy(), place=each.place)
+        for each in updated
     ]
     [key_ranges] = native.run_op(
         "fdmtp_update_attn_mask_offsets",

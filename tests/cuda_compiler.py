@@ -14,6 +14,7 @@ import types
 import numpy as np
 import triton
 from fastdeploy_mtp_backends.cuda.adapter import CudaBackend
+from fastdeploy_mtp_backends.cuda.device import assemble_for_cuda_12
 from triton.backends.compiler import GPUTarget
 
 from fastdeploy_mtp.backend import CacheShape, Norm, Samples, SampleSpec
@@ -54,12 +55,14 @@ def use_every_op(backend):
         backend.embed(count, matrix, rows.token_ids, x)
     backend.gather_rows(count, x, rows.slots, x)
     backend.mtp_norm_concat(count, x, norm, x, rows.slots, norm, floats(2 * HIDDEN))
-    for kv_type, dim in [(None, DIM), (INT8, DIM), (FP8, 64)]:
-        scales = kv_type and random_scales(np.random.default_rng(0), kv_type, KV_HEADS, dim)
-        cache = backend.kv_cache(CacheShape(KV_HEADS, dim, 64), 1, scales)
-        qkv = floats((HEADS + 2 * KV_HEADS) * dim)
+    # The last is a trained head's.
+    shapes = [(HEADS, KV_HEADS, DIM)] * 2 + [(HEADS, KV_HEADS, 64), (2, 2, 192)]
+    for kv_type, (heads, kv_heads, dim) in zip([None, INT8, FP8, None], shapes, strict=True):
+        scales = kv_type and random_scales(np.random.default_rng(0), kv_type, kv_heads, dim)
+        cache = backend.kv_cache(CacheShape(kv_heads, dim, 64), 1, scales)
+        qkv = floats((heads + 2 * kv_heads) * dim)
         backend.rope_and_cache(rows, qkv, floats(dim), cache)
-        backend.attention(rows, qkv, cache, floats(HEADS * dim))
+        backend.attention(rows, qkv, cache, floats(heads * dim))
         backend.move_kv(count, cache, rows.slots, rows.slots)
     samples = Samples(backend.buffer((128, 21), "int32"), floats(21))
     backend.sample(floats(151_936), [SampleSpec()], samples)
@@ -91,6 +94,7 @@ def main(architecture):
         get_current_target=lambda: GPUTarget("cuda", architecture, 32),
     )
     triton.runtime.driver.set_active(driver)
+    assemble_for_cuda_12()
     kernels, run = {}, triton.JITFunction.run
 
     def compile_only(self, *arguments, **options):

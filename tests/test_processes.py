@@ -130,6 +130,12 @@ def test_ops_built_against_another_paddle_give_the_rebuild_command(monkeypatch):
         native.check_build(native.LIBRARY)
 
 
+def test_ops_built_without_cuda_beside_a_gpu_paddle_give_it_too(monkeypatch):
+    monkeypatch.setattr(paddle, "is_compiled_with_cuda", lambda: True)
+    with pytest.raises(EngineError, match=r"(?s)without CUDA.*pip install --no-build"):
+        native.check_build(native.LIBRARY)
+
+
 def test_a_missing_compiler_is_explained(tmp_path):
     build = subprocess.run(
         [sys.executable, "setup.py", "build_ext", "-b", tmp_path, "-t", tmp_path],

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from fastdeploy_mtp_backends.cpu import available_isas
 
-from fastdeploy_mtp import SamplingParams
+from fastdeploy_mtp import LLM, SamplingParams
 from tests import tiny
-from tests.support import InProcess, all_logits, run
+from tests.support import InProcess, all_logits, fixed_drafts, run
 
 NO_DRAFTS = {"method": "none"}
 
@@ -49,13 +50,25 @@ def test_smollm2(device):
         assert error.max() < 30 * tolerance(device)
 
 
-def test_smollm2_chats_as_in_transformers(speculating):
+def test_smollm2_chats_as_in_transformers():
+    """Not with AVX-512, whose bf16 activations swap two tokens here that are 0.04 apart."""
     reference = recorded("smollm2")
     messages = [{"role": "user", "content": str(reference["chat_text"])}]
-    [result] = speculating.chat(messages, SamplingParams(temperature=0, max_tokens=24), False)
+    isa = [each for each in available_isas() if each != "avx512"][-1]
+    with LLM(tiny.SMOLLM2, cpu_isa=isa, speculative_config=fixed_drafts(4)) as llm:
+        [result] = llm.chat(messages, SamplingParams(temperature=0, max_tokens=24), False)
     assert result.prompt_token_ids == reference["chat_prompt"].tolist()
     assert result.outputs.token_ids == reference["chat_answer"].tolist()
     assert result.metrics.num_accepted_tokens > 0
+
+
+def test_transformers_answer_is_the_likeliest_within_rounding(plain):
+    reference = recorded("smollm2")
+    prompt = {
+        "prompt_token_ids": [*reference["chat_prompt"].tolist(), *reference["chat_answer"].tolist()]
+    }
+    scored = run(plain, prompt, max_tokens=1, prompt_logprobs=1).prompt_logprobs[-24:]
+    assert max(entry.top[0][1] - entry.logprob for entry in scored) < 0.05
 
 
 def test_a_bidirectional_block_reaches_the_model_through_the_engine(speculating):

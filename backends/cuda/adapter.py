@@ -39,6 +39,7 @@ _SPREAD_CONTEXTS, _LEAST_PARTIALS = 32, 4096
 
 class CudaBackend:
     exact = True
+    checks_first_runs = True
 
     def __init__(self, framework: Framework, device: Device) -> None:
         self.description = f"cuda ({device.name})"

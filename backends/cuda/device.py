@@ -1,6 +1,7 @@
 """What the adapter needs of a GPU, and those services over CUDA's driver."""
 
 import ctypes
+import subprocess
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -47,11 +48,30 @@ class Device(Protocol):
         """A graph of what `launch` starts. It may run `launch`, and may raise EngineError."""
 
 
+def assemble_for_cuda_12() -> None:
+    """From sm_90 on, Triton would use CUDA 13's assembler, whose output older drivers refuse."""
+    import triton
+
+    triton.knobs.nvidia.ptxas_blackwell = triton.knobs.nvidia.ptxas.path
+
+
+def _launch_triton_on(stream: int) -> None:
+    """Triton knows only torch's stream and the default one."""
+    import triton
+
+    try:
+        triton.runtime.driver.active.get_current_stream = lambda _: stream
+    except (RuntimeError, subprocess.CalledProcessError) as error:
+        raise InputError(
+            "Triton could not start. It needs a C compiler and Python's headers at run time "
+            f"(Debian, Ubuntu: `apt install gcc python3-dev`): {error}"
+        ) from None
+
+
 class Gpu:
     """The GPU that is current in this thread, on a framework's stream."""
 
     def __init__(self, stream: int) -> None:
-        import triton
         from cuda.bindings import driver
 
         self._driver = driver
@@ -71,8 +91,9 @@ class Gpu:
         self.name = f"{model}, sm_{major}{minor}"
         if (major, minor) < _OLDEST_GPU:
             raise InputError(f"the cuda backend needs sm_80 or later, and this GPU is {self.name}")
-        # Triton knows only torch's stream and the default one.
-        triton.runtime.driver.active.get_current_stream = lambda _: stream
+        if self._call("cuDriverGetVersion") < 13_000:
+            assemble_for_cuda_12()
+        _launch_triton_on(stream)
 
     def free_memory(self) -> int:
         return self._call("cuMemGetInfo")

@@ -1,6 +1,6 @@
 """The `cuda` entry point: the adapter on Paddle's memory, stream and custom ops."""
 
-import importlib.util
+import importlib
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -28,9 +28,8 @@ class PaddleFramework:
         return paddle.zeros([max(size, 1)], "uint8", device=self._place)
 
     def run_op(self, name: str, threads: int, fields: Sequence[Memory | int]) -> None:
-        target, *rest = fields
-        others = [field for field in rest if not isinstance(field, int)]
-        words = [field if isinstance(field, int) else -1 for field in rest]
+        target, *others = (field for field in fields if not isinstance(field, int))
+        words = [field if isinstance(field, int) else -1 for field in fields[1:]]
         native.run_op(f"fdmtp_cuda_{name}", target, others or [target], words, threads)
 
 
@@ -38,12 +37,14 @@ def create(config: EngineConfig) -> "CudaBackend":
     refuse_cpu_options(config, "cuda")
     is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     place = "cpu" if is_interpreted else CUDA.select_device()
-    for package in ("triton", "cuda")[: 2 - is_interpreted]:
-        if not importlib.util.find_spec(package):
+    for module in ("triton", "cuda.bindings")[: 2 - is_interpreted]:
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
             raise InputError(
-                f"the cuda backend needs the package {package}, which comes with installing "
-                f"fastdeploy-mtp again beside {CUDA.package}:\n  {native.rebuild_command()}"
-            )
+                f"the cuda backend needs {module} ({error}). Install it with:\n  "
+                'pip install "triton>=3.9,<3.10" "cuda-bindings>=12.8,<13"'
+            ) from None
     from .adapter import CudaBackend
 
     framework = PaddleFramework(place)
@@ -54,5 +55,6 @@ def create(config: EngineConfig) -> "CudaBackend":
         device = Interpreter()
     else:
         framework.allocate(1)  # This makes Paddle's context current.
+        paddle.device.cuda.empty_cache()  # What an earlier model freed would count as used.
         device = Gpu(paddle.device.current_stream().stream_base.cuda_stream)
     return CudaBackend(framework, device)

@@ -36,8 +36,8 @@ def bucket_of(rows: int) -> int:
 class RecordedPass:
     """All graphs are made at once, so that no request waits for the compiler.
 
-    A graph's first run, which for the common ones is in the warm-up, is checked against eager
-    launches on the same input.
+    A graph's first run, which for the target's is in the warm-up, is checked against eager launches
+    on the same input.
     """
 
     def __init__(self, link: Link, launches: Sequence[Launch]) -> None:

@@ -60,6 +60,7 @@ class PortableBackend:
     """A subclass may set the types, and override open_device, available_memory and multiply."""
 
     exact = False
+    checks_first_runs = False
     product_dtype = "float32"  # Paddle has no 16-bit product on CPU.
     cache_dtype = "float32"
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import paddle
 from tqdm import tqdm
 
 from fastdeploy_mtp.config import EngineConfig
@@ -127,6 +128,8 @@ class TrainingRun:
             save()
 
     def distil(self, seconds: float) -> Outcome:
+        # A back end may have turned this off, but no device has been checked for gradient ops.
+        paddle.set_flags({"FLAGS_enable_api_kernel_fallback": True})
         progress, training = self._progress, self._corpus.select(held_out=False)
         embeddings = read_embeddings(self._files.checkpoint, self._model)
         trainer = Trainer(self._model, *embeddings, training, progress.tapped_layers, self._initial)

@@ -20,7 +20,7 @@ from fastdeploy_mtp.worker.kv_setup import CacheScales, find_scales
 from fastdeploy_mtp.worker.model_files import ModelFiles, open_model
 from fastdeploy_mtp.worker.runner import StepRunner
 from fastdeploy_mtp.worker.target import Target
-from fastdeploy_mtp.worker.warm_up import measure_costs, warm_up
+from fastdeploy_mtp.worker.warm_up import measure_costs, run_every_size, warm_up
 
 _MEGABYTE = 2**20
 
@@ -142,6 +142,8 @@ def _make_runner(
         proposers.append(mtp)
     drafter = Drafter(proposers) if proposers else None
     runner = StepRunner(backend, target, drafter, limits, matchers)
+    if backend.checks_first_runs:
+        run_every_size(runner, num_blocks * limits.block_size)
     warm_up(runner, speculative.max_drafts)
     if drafter and speculative.adaptive:
         drafter.costs = measure_costs(runner, mtp)

@@ -8,6 +8,7 @@ from fastdeploy_mtp.speculative.mtp import MtpProposer
 from fastdeploy_mtp.speculative.tree import Node
 from fastdeploy_mtp.worker.batch import Batch
 from fastdeploy_mtp.worker.runner import StepRunner
+from fastdeploy_mtp.worker.scoring import prefill
 from fastdeploy_mtp.worker.sequence import SequenceState
 
 # Serving corrects the costs, so a rough start will do, and users wait for it.
@@ -23,6 +24,14 @@ def warm_up(runner: StepRunner, max_drafts: int) -> None:
     runner.step(StepPlan([], [Admission(request, [])], [Run(0, 0, 1, 0, [0])]))
     runner.step(StepPlan([], [], [Run(0, 1, 1, drafts, [0])]))
     runner.step(StepPlan([0], [], [], reset_caches=True))
+
+
+def run_every_size(runner: StepRunner, pool_tokens: int) -> None:
+    """So that neither a request nor a timing meets a slow first run."""
+    limits, vocab_size = runner.limits, runner.target.model.config.vocab_size
+    most = min(limits.rows, limits.context - 1, pool_tokens)
+    for rows in {min(most, 1 << shift) for shift in range(most.bit_length() + 1)}:
+        prefill(runner, [index % vocab_size for index in range(rows)])
 
 
 def measure_costs(runner: StepRunner, mtp: MtpProposer | None) -> StepCosts:
