@@ -5,7 +5,7 @@ import ctypes
 import math
 import mmap
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from fastdeploy_mtp.backend import (
     KvScales,
     MaskInputs,
     Norm,
+    Routing,
     Rows,
     Samples,
     SampleSpec,
@@ -72,7 +73,7 @@ class SharedBuffer:
 
 @dataclass(frozen=True)
 class Packed:
-    """A matrix in the kernels' own layout, with the numbers that describe it."""
+    """Matrices in the kernels' own layout, with the numbers that describe them."""
 
     memory: SharedBuffer
     shape: list[int]
@@ -87,12 +88,14 @@ class Cache:
 
 
 def _cache_attributes(shape: CacheShape, quant_type: str | None) -> list[int]:
-    return [_KV_TYPES.index(quant_type), shape.kv_heads, shape.head_dim, shape.block_size]
+    rank = shape.latent.rank if shape.latent else 0
+    return [_KV_TYPES.index(quant_type), shape.kv_heads, shape.head_dim, shape.block_size, rank]
 
 
 class CpuBackend:
     exact = True
     checks_first_runs = False
+    float_bytes = 2
 
     def __init__(self, config: EngineConfig) -> None:
         self._library = native.load()
@@ -129,20 +132,36 @@ class CpuBackend:
     def matrix(
         self, weight: np.ndarray, *, int8: bool, gated: bool = False, bias: np.ndarray | None = None
     ) -> Packed:
+        packed = self._reserve(weight, 1, int8, gated)
+        self._pack(packed, 0, weight, bias)
+        return packed
+
+    def matrix_stack(
+        self, weights: Iterable[np.ndarray], size: int, *, int8: bool, gated: bool = False
+    ) -> Packed:
+        for index, weight in enumerate(weights):
+            if index == 0:
+                packed = self._reserve(weight, size, int8, gated)
+            self._pack(packed, index, weight, None)
+        return packed
+
+    def _reserve(self, weight: np.ndarray, stack_size: int, int8: bool, gated: bool) -> Packed:
         shape = [len(weight) // (1 + gated), weight.shape[1], int(int8), int(gated)]
-        size = self._library.fdmtp_matrix_bytes(self._isa, *shape)
+        size = stack_size * self._library.fdmtp_matrix_bytes(self._isa, *shape)
         # Matrices share arenas, since most are smaller than a huge page.
         if size > len(self._arena):
             self._arena = _untouched_memory(max(size, _ARENA_BYTES))
-        size += -size % 64
         self.weight_bytes += size
-        packed, self._arena = SharedBuffer(self._arena[:size]), self._arena[size:]
+        memory, self._arena = self._arena[:size], self._arena[size + -size % 64 :]
+        return Packed(SharedBuffer(memory.reshape(stack_size, -1)), shape)
+
+    def _pack(self, packed: Packed, index: int, weight: np.ndarray, bias: np.ndarray | None) -> None:
         is_bf16 = weight.dtype.name == "bfloat16"
         values = weight.view(np.int16) if is_bf16 else weight.astype(np.float32, copy=False)
-        source = SharedBuffer(np.ascontiguousarray(values))
+        source = SharedBuffer(np.require(values, requirements="CAE"))
         biases = None if bias is None else paddle.to_tensor(bias.astype(np.float32), place="cpu")
-        run_op("fdmtp_pack_matrix", packed.tensor, source.tensor, biases, self._isa, shape)
-        return Packed(packed, shape)
+        target = SharedBuffer(packed.memory.array[index])
+        run_op("fdmtp_pack_matrix", target.tensor, source.tensor, biases, self._isa, packed.shape)
 
     def kv_block_bytes(self, shape: CacheShape, quant_type: str | None = None) -> int:
         return self._library.fdmtp_kv_block_bytes(*_cache_attributes(shape, quant_type))
@@ -156,7 +175,7 @@ class CpuBackend:
         return Cache(SharedBuffer(memory), table, shape, _cache_attributes(shape, quant_type))
 
     def read_kv(self, cache: Cache, slots: np.ndarray) -> np.ndarray:
-        out = np.empty((len(slots), 2, cache.shape.kv_heads, cache.shape.head_dim), np.float32)
+        out = np.empty((len(slots), *cache.shape.slot), np.float32)
         wanted = SharedBuffer(np.array(slots, np.int32))
         buffers = [SharedBuffer(out), cache.memory, cache.scales, wanted]
         self._run("fdmtp_read_kv", buffers, cache.attributes)
@@ -211,11 +230,38 @@ class CpuBackend:
         buffers = [out, count, x, matrix.memory, gain]
         self._run("fdmtp_linear", buffers, matrix.shape, epsilon, accumulate)
 
+    def grouped_linear(
+        self, count: Buffer, x: Buffer, stack: Packed, chosen: Buffer, out: Buffer
+    ) -> None:
+        buffers = [out, count, x, stack.memory, chosen]
+        self._run("fdmtp_grouped_linear", buffers, stack.shape, len(stack.memory.array))
+
+    def route(
+        self,
+        count: Buffer,
+        logits: Buffer,
+        bias: Buffer,
+        routing: Routing,
+        chosen: Buffer,
+        weights: Buffer,
+    ) -> None:
+        rule = [routing.groups, routing.chosen_groups, int(routing.sigmoid), int(routing.normalize)]
+        self._run("fdmtp_route", [chosen, weights, count, logits, bias], rule, routing.scale)
+
+    def add_weighted(self, count: Buffer, parts: Buffer, weights: Buffer, out: Buffer) -> None:
+        self._run("fdmtp_add_weighted", [out, count, parts, weights])
+
+    def norm_heads(self, count: Buffer, x: Buffer, norm: Norm, first_column: int = 0) -> None:
+        self._run("fdmtp_norm_heads", [x, count, norm.gain], norm.epsilon, first_column)
+
     def rms_norm(self, count: Buffer, x: Buffer, norm: Norm, out: Buffer) -> None:
         self._run("fdmtp_rms_norm", [out, count, x, norm.gain], norm.epsilon)
 
     def gather_rows(self, count: Buffer, x: Buffer, indices: Buffer, out: Buffer) -> None:
         self._run("fdmtp_gather_rows", [out, count, x, indices])
+
+    def rotate(self, rows: Rows, x: Buffer, rope_table: Buffer, head_dim: int) -> None:
+        self._run("fdmtp_rotate", [x, rows.count, rope_table, rows.positions], head_dim)
 
     def rope_and_cache(self, rows: Rows, qkv: Buffer, rope_table: Buffer, cache: Cache) -> None:
         layout = [rope_table, rows.positions, rows.slots]
@@ -225,7 +271,7 @@ class CpuBackend:
     def attention(self, rows: Rows, qkv: Buffer, cache: Cache, out: Buffer) -> None:
         layout = [rows.positions, rows.slots, rows.parents, rows.table_of_row, rows.block_tables]
         buffers = [out, rows.count, cache.memory, cache.scales, qkv, rows.key_ranges, *layout]
-        self._run("fdmtp_attention", buffers, cache.attributes)
+        self._run("fdmtp_attention", buffers, cache.attributes, cache.shape.score_scale)
 
     def move_kv(self, count: Buffer, cache: Cache, sources: Buffer, destinations: Buffer) -> None:
         self._run("fdmtp_move_kv", [cache.memory, count, sources, destinations], cache.attributes)

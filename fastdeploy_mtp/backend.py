@@ -5,7 +5,7 @@ that a pass can be recorded once and replayed for any batch. An output's later r
 Activations are float32.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any, NamedTuple, Protocol
@@ -23,6 +23,7 @@ KV_BOUNDS = {INT8: 127, FP8: 448}
 
 # A back end owns these layouts; everyone else only hands them back to it.
 Matrix = Any
+MatrixStack = Any
 KVCache = Any
 
 
@@ -46,10 +47,47 @@ class Norm:
 
 
 @dataclass(frozen=True)
+class Latent:
+    """A slot holds one vector: every head's key, whose last `rank` channels are their value."""
+
+    rank: int
+    score_scale: float
+
+
+@dataclass(frozen=True)
 class CacheShape:
     kv_heads: int
     head_dim: int
     block_size: int
+    latent: Latent | None = None
+
+    @property
+    def slot(self) -> tuple[int, int, int]:
+        """[K and V, kv heads, head_dim]. A latent cache has only K."""
+        return 1 if self.latent else 2, self.kv_heads, self.head_dim
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent.rank if self.latent else self.head_dim
+
+    @property
+    def score_scale(self) -> float:
+        return self.latent.score_scale if self.latent else self.head_dim**-0.5
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Experts are ranked by score plus bias, and weighed by score. Ties go to the first.
+
+    Only those in the best `chosen_groups` of equal groups compete. A group's rank is the sum of its
+    two best.
+    """
+
+    sigmoid: bool = False  # Otherwise the scores are a softmax.
+    normalize: bool = True  # The chosen weights then add up to `scale`.
+    scale: float = 1.0
+    groups: int = 1
+    chosen_groups: int = 1
 
 
 @dataclass(frozen=True)
@@ -57,7 +95,7 @@ class KvScales:
     """One layer's cache stores x as the code nearest to x / step + zero point, within its bound."""
 
     quant_type: str
-    steps: np.ndarray  # float32 [K and V, kv heads, head_dim]
+    steps: np.ndarray  # float32, in the shape of a slot
     zero_points: np.ndarray  # likewise, and not only whole numbers
 
 
@@ -129,7 +167,9 @@ class Backend(Protocol):
     """Whether a recorded pass is slow the first time that it meets each power of two of rows."""
     weight_bytes: int
     buffer_bytes: int
-    """What matrix() and buffer() have allocated so far."""
+    """What the matrices and buffer() have allocated so far."""
+    float_bytes: int
+    """What an unquantised weight takes."""
 
     def available_memory(self) -> int: ...
 
@@ -141,6 +181,11 @@ class Backend(Protocol):
     ) -> Matrix:
         """Packs [outputs, inputs] weights. Gated ones hold gate rows, then up rows."""
 
+    def matrix_stack(
+        self, weights: Iterable[np.ndarray], size: int, *, int8: bool, gated: bool = False
+    ) -> MatrixStack:
+        """Packs `size` matrices of one shape, holding one unpacked at a time."""
+
     def kv_block_bytes(self, shape: CacheShape, quant_type: str | None = None) -> int:
         """Raises InputError for a type that the device lacks."""
 
@@ -150,7 +195,7 @@ class Backend(Protocol):
         """One layer's cache, 8-bit if it has scales. Unwritten slots may hold anything."""
 
     def read_kv(self, cache: KVCache, slots: np.ndarray) -> np.ndarray:
-        """What attention sees in the slots: float32 [slots, K and V, kv heads, head_dim]."""
+        """What attention sees in the slots: float32 [slots, *shape.slot]."""
 
     def clipping(self) -> Clipping:
         """Counts what has been written to 8-bit caches."""
@@ -174,17 +219,45 @@ class Backend(Protocol):
     ) -> None:
         """norm(x) times the matrix, plus its bias. A gated matrix gives silu(gate) * up."""
 
+    def grouped_linear(
+        self, count: Buffer, x: Buffer, stack: MatrixStack, chosen: Buffer, out: Buffer
+    ) -> None:
+        """Part j of out[i] is matrix chosen[i, j] times x[i], or times its part j if x is wider.
+
+        A row chooses no matrix twice. Matrices that no row chose are not read.
+        """
+
+    def route(
+        self,
+        count: Buffer,
+        logits: Buffer,
+        bias: Buffer,
+        routing: Routing,
+        chosen: Buffer,
+        weights: Buffer,
+    ) -> None:
+        """Fills each row of `chosen` with experts, best first."""
+
+    def add_weighted(self, count: Buffer, parts: Buffer, weights: Buffer, out: Buffer) -> None:
+        """Adds part j of parts[i] times weights[i, j] to out[i], in order of j."""
+
+    def norm_heads(self, count: Buffer, x: Buffer, norm: Norm, first_column: int = 0) -> None:
+        """In place. The gain is [heads, head_dim], and covers the columns from the first on."""
+
     def rms_norm(self, count: Buffer, x: Buffer, norm: Norm, out: Buffer) -> None: ...
 
     def gather_rows(self, count: Buffer, x: Buffer, indices: Buffer, out: Buffer) -> None: ...
 
+    def rotate(self, rows: Rows, x: Buffer, rope_table: Buffer, head_dim: int) -> None:
+        """In place, as much of each head as the table is wide. It holds cosines, then sines."""
+
     def rope_and_cache(self, rows: Rows, qkv: Buffer, rope_table: Buffer, cache: KVCache) -> None:
-        """Rotates Q in place, and stores rotated K and V. The table holds cosines, then sines."""
+        """Rotates Q in place, and stores rotated K and V. For a latent cache, qkv is only K."""
 
     def attention(self, rows: Rows, qkv: Buffer, cache: KVCache, out: Buffer) -> None:
         """Keys come through the block table, except that a draft and its ancestors use their slots.
 
-        Those slots lie in the same table's blocks.
+        Those slots lie in the same table's blocks. For a latent cache, qkv is only Q.
         """
 
     def move_kv(self, count: Buffer, cache: KVCache, sources: Buffer, destinations: Buffer) -> None:

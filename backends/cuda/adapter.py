@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -13,6 +13,7 @@ from fastdeploy_mtp.backend import (
     KvScales,
     MaskInputs,
     Norm,
+    Routing,
     Rows,
     Samples,
     SampleSpec,
@@ -23,7 +24,7 @@ from fastdeploy_mtp.quantization.weights import quantize_int8
 
 from ..sampler_inputs import SamplerInputs
 from .device import Device, Framework
-from .kernels import attention, product, rowwise, sampler
+from .kernels import attention, experts, product, rowwise, sampler
 from .kernels.attention import Cache, Plan
 from .link import DeviceBuffer, Link
 from .passes import Launch, RecordedPass
@@ -35,11 +36,13 @@ _RESERVED_BYTES = 1 << 30  # for graphs, compiled kernels and work space, which 
 _PROGRAMS_PER_PROCESSOR = 4
 # Attention has room to give every split of this many full contexts a program of its own.
 _SPREAD_CONTEXTS, _LEAST_PARTIALS = 32, 4096
+_MOST_PARTIAL_BYTES = 512 << 20
 
 
 class CudaBackend:
     exact = True
     checks_first_runs = True
+    float_bytes = 2
 
     def __init__(self, framework: Framework, device: Device) -> None:
         self.description = f"cuda ({device.name})"
@@ -67,25 +70,32 @@ class CudaBackend:
     def matrix(
         self, weight: np.ndarray, *, int8: bool, gated: bool = False, bias: np.ndarray | None = None
     ) -> product.Weights:
-        ones = np.ones(len(weight), np.float32)
-        values, scales = (
-            quantize_int8(weight) if int8 else (weight.astype(ml_dtypes.bfloat16), ones)
-        )
-        biases = 0 * ones if bias is None else bias.astype(np.float32)
-        tiles, factors = map(self._constant, product.pack(values, scales, biases, gated))
+        tiles, factors = map(self._constant, _pack(weight, int8, gated, bias))
         self.weight_bytes += tiles.size + factors.size
-        return product.Weights(tiles, factors, len(weight) // (1 + gated), gated)
+        return product.Weights(tiles, factors, len(weight) // (1 + gated), weight.shape[1], gated)
+
+    def matrix_stack(
+        self, weights: Iterable[np.ndarray], size: int, *, int8: bool, gated: bool = False
+    ) -> product.Weights:
+        for index, weight in enumerate(weights):
+            packed = _pack(weight, int8, gated, None)
+            if index == 0:
+                tiles, factors = (DeviceBuffer(self._link, (size, *a.shape), a.dtype) for a in packed)
+            tiles.write_row(index, packed[0])
+            factors.write_row(index, packed[1])
+        self.weight_bytes += tiles.size + factors.size
+        return product.Weights(tiles, factors, len(weight) // (1 + gated), weight.shape[1], gated)
 
     def kv_block_bytes(self, shape: CacheShape, quant_type: str | None = None) -> int:
-        return shape.block_size * 2 * shape.kv_heads * shape.head_dim * (1 if quant_type else 2)
+        return shape.block_size * math.prod(shape.slot) * (1 if quant_type else 2)
 
     def kv_cache(self, shape: CacheShape, num_blocks: int, scales: KvScales | None = None) -> Cache:
-        size = num_blocks * shape.block_size, 2, shape.kv_heads, shape.head_dim
+        size = num_blocks * shape.block_size, *shape.slot
         slots = DeviceBuffer(self._link, size, "uint8" if scales else "float16")
         if not scales:
-            return Cache(slots, None, False, shape.block_size)
+            return Cache(slots, None, False, shape)
         table = self._constant(np.stack([scales.steps, scales.zero_points]))
-        return Cache(slots, table, scales.quant_type == FP8, shape.block_size)
+        return Cache(slots, table, scales.quant_type == FP8, shape)
 
     def read_kv(self, cache: Any, slots: np.ndarray) -> np.ndarray:
         stored = self._link.download(cache.slots.address, (slots.max() + 1) * cache.slots.row_bytes)
@@ -167,6 +177,32 @@ class CudaBackend:
         arguments = count, rounded, matrix, out, workspace, arrivals, accumulate
         self._kernel(product.multiply, *arguments, changes=[out])
 
+    def grouped_linear(
+        self, count: Buffer, x: Buffer, stack: product.Weights, chosen: Buffer, out: Buffer
+    ) -> None:
+        members = self._scratch("members", (stack.tiles.shape[0], x.shape[0]), "int32")
+        sizes = self._scratch("num_members", stack.tiles.shape[:1], "int32")
+        self._kernel(experts.multiply, count, x, stack, chosen, members, sizes, out, changes=[out])
+
+    def route(
+        self,
+        count: Buffer,
+        logits: Buffer,
+        bias: Buffer,
+        routing: Routing,
+        chosen: Buffer,
+        weights: Buffer,
+    ) -> None:
+        results = [chosen, weights]
+        self._kernel(experts.route, count, logits, bias, routing, *results, changes=results)
+
+    def add_weighted(self, count: Buffer, parts: Buffer, weights: Buffer, out: Buffer) -> None:
+        self._kernel(experts.add_weighted, count, parts, weights, out, changes=[out])
+
+    def norm_heads(self, count: Buffer, x: Buffer, norm: Norm, first_column: int = 0) -> None:
+        arguments = count, x, norm.gain, norm.epsilon, first_column
+        self._kernel(rowwise.norm_heads, *arguments, changes=[x])
+
     def rms_norm(self, count: Buffer, x: Buffer, norm: Norm, out: Buffer) -> None:
         self._kernel(rowwise.copy_rows, count, x, out, norm.gain, norm.epsilon, changes=[out])
 
@@ -187,9 +223,12 @@ class CudaBackend:
         second = hidden_norm.gain, hidden_norm.epsilon, hidden_rows, embeddings.shape[1]
         self._kernel(rowwise.copy_rows, count, hidden, out, *second, changes=[out])
 
+    def rotate(self, rows: Rows, x: Buffer, rope_table: Buffer, head_dim: int) -> None:
+        self._kernel(rowwise.rope, rows.count, x, rope_table, rows.positions, head_dim, changes=[x])
+
     def rope_and_cache(self, rows: Rows, qkv: Buffer, rope_table: Buffer, cache: Any) -> None:
-        arguments = rows.count, qkv, rope_table, rows.positions, rows.slots, cache.slots
-        self._kernel(rowwise.rope, *arguments, changes=[qkv])
+        arguments = rows.count, qkv, rope_table, rows.positions, cache.shape.head_dim
+        self._kernel(rowwise.rope, *arguments, rows.slots, cache.slots, changes=[qkv])
         if cache.scales:
             width, tally = math.prod(cache.slots.shape[1:]), self._tally
             buffers = [cache.slots, tally, rows.count, rows.slots, qkv, cache.scales]
@@ -197,35 +236,34 @@ class CudaBackend:
             self._op("write_c8", rows.count, lambda n: n * width, fields, [tally], qkv.shape[0])
 
     def attention(self, rows: Rows, qkv: Buffer, cache: Cache, out: Buffer) -> None:
-        plan = self._plan_attention(rows, cache, heads=out.shape[1] // cache.slots.shape[3])
+        plan = self._plan_attention(rows, cache.shape, heads=out.shape[1] // cache.shape.value_dim)
         layout = rows.key_ranges, rows.positions, rows.table_of_row, rows.block_tables
         programs = _PROGRAMS_PER_PROCESSOR * self._device.processors
         arguments = rows.count, plan, qkv, layout, cache, out, programs
         self._kernel(attention.attend, *arguments, changes=[out])
 
-    def _plan_attention(self, rows: Any, cache: Cache, heads: int) -> Plan:
+    def _plan_attention(self, rows: Any, shape: CacheShape, heads: int) -> Plan:
         most_rows, table_width = rows.positions.shape[0], rows.block_tables.shape[1]
-        splits = -(-table_width * cache.block_size // attention.SPLIT_KEYS)
-        capacity = max(
-            most_rows, min(most_rows * splits, max(_SPREAD_CONTEXTS * splits, _LEAST_PARTIALS))
-        )
+        splits = -(-table_width * shape.block_size // attention.SPLIT_KEYS)
+        wanted = min(most_rows * splits, max(_SPREAD_CONTEXTS * splits, _LEAST_PARTIALS))
+        capacity = max(most_rows, min(wanted, _MOST_PARTIAL_BYTES // (4 * heads * shape.value_dim)))
         plan: Any = Plan(
             self._scratch("num_tasks", (1,), "int32"),
             self._scratch("tasks", (capacity, attention.TASK_FIELDS), "int32"),
             self._scratch("partials_of_row", (most_rows, 2), "int32"),
             self._scratch("first_displaced", (most_rows,), "int32"),
             self._scratch("paths", (most_rows, MAX_SPECULATIVE_TOKENS), "int32"),
-            self._scratch("sums", (capacity, heads, cache.slots.shape[3]), "float32"),
+            self._scratch("sums", (capacity, heads, shape.value_dim), "float32"),
             self._scratch("softmaxes", (capacity, heads, 2), "float32"),
         )
-        group_rows = attention.rows_per_task(heads, cache)
+        group_rows = attention.rows_per_task(heads, shape)
         if self._planned == (rows, plan, group_rows):
             return plan  # All layers of a pass share it.
         if self._recording is not None:
             self._planned = rows, plan, group_rows
         tree = [rows.count, rows.parents, rows.positions, rows.slots]
         tables = [rows.table_of_row, rows.block_tables]
-        sizes = [MAX_SPECULATIVE_TOKENS, table_width, cache.block_size]
+        sizes = [MAX_SPECULATIVE_TOKENS, table_width, shape.block_size]
         fields = [plan.first_displaced, plan.paths, *tree, *tables, *sizes]
         self._op("trace_ancestors", rows.count, lambda n: n, fields, [], most_rows)
         inputs = [rows.count, rows.key_ranges, rows.table_of_row, plan.first_displaced]
@@ -282,6 +320,14 @@ class CudaBackend:
         inputs = [count, sampled_rows, samples.token_ids, rows.token_ids, rows.parents]
         fields = [next_tokens, *inputs, samples.token_ids.shape[1]]
         self._op("verify_drafts", count, lambda n: n, fields, [next_tokens], sampled_rows.shape[0])
+
+
+def _pack(
+    weight: np.ndarray, int8: bool, gated: bool, bias: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    ones = np.ones(len(weight), np.float32)
+    values, scales = quantize_int8(weight) if int8 else (weight.astype(ml_dtypes.bfloat16), ones)
+    return product.pack(values, scales, 0 * ones if bias is None else bias.astype(np.float32), gated)
 
 
 def _buffers_in(values: Sequence[Any]) -> Iterator[DeviceBuffer]:

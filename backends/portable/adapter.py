@@ -1,7 +1,7 @@
 """The portable back end's ops."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from fastdeploy_mtp.backend import (
     KvScales,
     MaskInputs,
     Norm,
+    Routing,
     Rows,
     Samples,
     SampleSpec,
@@ -29,6 +30,7 @@ from fastdeploy_mtp.quantization.weights import quantize_int8
 from . import attention, bookkeeping
 from .buffers import HostBuffer, TensorBuffer
 from .cache import Cache
+from .routing import route
 from .sampler import noisy_scores
 
 # The protocol hands back only buffers that this back end made.
@@ -52,6 +54,15 @@ def _normalize(x: paddle.Tensor, norm: Norm) -> paddle.Tensor:
     return x * paddle.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon) * gain.tensor
 
 
+def _rotate(heads: paddle.Tensor, table: Buffer, positions: Buffer) -> paddle.Tensor:
+    """Takes [rows, heads, head_dim]."""
+    cos, sin = table.tensor.gather(positions.leading(len(heads))).unsqueeze(1).split(2, -1)
+    width = table.shape[1]
+    first, second = heads[..., :width].split(2, -1)
+    still = [heads[..., width:]] if width < heads.shape[2] else []
+    return paddle.concat([first * cos - second * sin, second * cos + first * sin, *still], -1)
+
+
 def _gather(x: Buffer, indices: Buffer, size: int) -> paddle.Tensor:
     return x.leading(int(indices.read(size).max()) + 1).gather(indices.leading(size))
 
@@ -67,6 +78,7 @@ class PortableBackend:
     def __init__(self, config: EngineConfig) -> None:
         self.description = f"{config.backend} ({self.open_device(config)})"
         self.weight_bytes = self.buffer_bytes = 0
+        self.float_bytes = np.dtype(self.product_dtype).itemsize
         self._plan: tuple[object, attention.Plan] | None = None
         self.reset_clipping()
 
@@ -92,6 +104,7 @@ class PortableBackend:
     def matrix(
         self, weight: np.ndarray, *, int8: bool, gated: bool = False, bias: np.ndarray | None = None
     ) -> Weights:
+        weight = np.ascontiguousarray(weight)
         biases = None if bias is None else paddle.to_tensor(bias.astype(np.float32))
         if int8:
             values, scales = map(paddle.to_tensor, quantize_int8(weight))
@@ -101,9 +114,14 @@ class PortableBackend:
         self.weight_bytes += weight.size * values.element_size()
         return Weights(values, scales, biases, gated)
 
+    def matrix_stack(
+        self, weights: Iterable[np.ndarray], size: int, *, int8: bool, gated: bool = False
+    ) -> list[Weights]:
+        return [self.matrix(weight, int8=int8, gated=gated) for weight in weights]
+
     def kv_block_bytes(self, shape: CacheShape, quant_type: str | None = None) -> int:
         value_bytes = 1 if quant_type else np.dtype(self.cache_dtype).itemsize
-        return shape.block_size * 2 * shape.kv_heads * shape.head_dim * value_bytes
+        return shape.block_size * math.prod(shape.slot) * value_bytes
 
     def kv_cache(self, shape: CacheShape, num_blocks: int, scales: KvScales | None = None) -> Cache:
         return Cache(shape, num_blocks, scales, self.cache_dtype)
@@ -140,6 +158,10 @@ class PortableBackend:
         if not (size := _size(count)):
             return
         rows = _normalize(x.leading(size), norm) if norm else x.leading(size)
+        result = self._apply(matrix, rows)
+        out.tensor = result + out.leading(size) if accumulate else result
+
+    def _apply(self, matrix: Weights, rows: paddle.Tensor) -> paddle.Tensor:
         dtype = self.product_dtype
         result = self.multiply(rows.astype(dtype), matrix.values.astype(dtype)).astype("float32")
         if matrix.scales is not None:
@@ -149,7 +171,48 @@ class PortableBackend:
         if matrix.gated:
             gate, up = result.split(2, -1)
             result = functional.silu(gate) * up
-        out.tensor = result + out.leading(size) if accumulate else result
+        return result
+
+    def grouped_linear(
+        self, count: Buffer, x: Buffer, stack: list[Weights], chosen: Buffer, out: Buffer
+    ) -> None:
+        if not (size := _size(count)):
+            return
+        choices, inputs = chosen.read(size).ravel(), stack[0].values.shape[1]
+        order, rows = np.argsort(choices, kind="stable"), x.leading(size).reshape([-1, inputs])
+        rows = rows.gather(paddle.to_tensor(order // (len(choices) // len(rows))))
+        used, sizes = np.unique(choices, return_counts=True)
+        parts = zip(used, rows.split(sizes.tolist()), strict=True)
+        results = paddle.concat([self._apply(stack[index], part) for index, part in parts])
+        out.tensor = results.gather(paddle.to_tensor(np.argsort(order))).reshape([size, -1])
+
+    def route(
+        self,
+        count: Buffer,
+        logits: Buffer,
+        bias: Buffer,
+        routing: Routing,
+        chosen: Buffer,
+        weights: Buffer,
+    ) -> None:
+        if size := _size(count):
+            experts, shares = route(logits.read(size), bias.tensor.numpy(), routing, weights.shape[1])
+            chosen.write(experts)
+            weights.write(shares)
+
+    def add_weighted(self, count: Buffer, parts: Buffer, weights: Buffer, out: Buffer) -> None:
+        if size := _size(count):
+            by_part = parts.leading(size).reshape([size, weights.shape[1], -1])
+            out.tensor = out.leading(size) + (by_part * weights.leading(size).unsqueeze(2)).sum(1)
+
+    def norm_heads(self, count: Buffer, x: Buffer, norm: Norm, first_column: int = 0) -> None:
+        if not (size := _size(count)):
+            return
+        gain: Buffer = norm.gain
+        rows, end = x.leading(size), first_column + math.prod(gain.shape)
+        heads = _normalize(rows[:, first_column:end].reshape([size, *gain.shape]), norm)
+        parts = [rows[:, :first_column], heads.reshape([size, -1]), rows[:, end:]]
+        x.tensor = paddle.concat([part for part in parts if part.shape[1]], 1)
 
     def rms_norm(self, count: Buffer, x: Buffer, norm: Norm, out: Buffer) -> None:
         if size := _size(count):
@@ -159,17 +222,23 @@ class PortableBackend:
         if size := _size(count):
             out.tensor = _gather(x, indices, size)
 
+    def rotate(self, rows: Rows, x: Buffer, rope_table: Buffer, head_dim: int) -> None:
+        if size := _size(rows.count):
+            heads = x.leading(size).reshape([size, -1, head_dim])
+            x.tensor = _rotate(heads, rope_table, rows.positions).reshape([size, -1])
+
     def rope_and_cache(self, rows: Any, qkv: Buffer, rope_table: Buffer, cache: Cache) -> None:
         if not (size := _size(rows.count)):
             return
-        kv_heads = cache.shape.kv_heads
-        heads = qkv.leading(size).reshape([size, -1, cache.shape.head_dim])
-        cos, sin = rope_table.tensor.gather(rows.positions.leading(size)).unsqueeze(1).split(2, -1)
-        first, second = heads[:, :-kv_heads].split(2, -1)
-        rotated = paddle.concat([first * cos - second * sin, second * cos + first * sin], -1)
-        heads = paddle.concat([rotated, heads[:, -kv_heads:]], 1)
+        parts, kv_heads, dim = cache.shape.slot
+        heads = qkv.leading(size).reshape([size, -1, dim])
+        if cache.shape.latent:
+            heads = _rotate(heads, rope_table, rows.positions)
+        else:
+            rotated = _rotate(heads[:, :-kv_heads], rope_table, rows.positions)
+            heads = paddle.concat([rotated, heads[:, -kv_heads:]], 1)
         qkv.tensor = heads.reshape([size, -1])
-        keys_and_values = heads[:, -2 * kv_heads :].reshape([size, 2, kv_heads, -1])
+        keys_and_values = heads[:, -parts * kv_heads :].reshape([size, parts, kv_heads, dim])
         if (clipped := cache.write(rows.slots.read(size), keys_and_values)) is not None:
             self._written += math.prod(keys_and_values.shape)
             self._clipped += clipped
@@ -183,7 +252,8 @@ class PortableBackend:
         if not self._plan or self._plan[0] != key:
             layout = attention.Layout(*(each.array for each in buffers))
             self._plan = key, attention.Plan(layout, size, shape.block_size)
-        queries = qkv.leading(size).reshape([size, -1, shape.head_dim])[:, : -2 * shape.kv_heads]
+        queries = qkv.leading(size).reshape([size, -1, shape.head_dim])
+        queries = queries[:, : out.shape[1] // shape.value_dim]
         out.tensor = attention.attend(queries, cache, self._plan[1])
 
     def move_kv(self, count: Buffer, cache: Cache, sources: Buffer, destinations: Buffer) -> None:

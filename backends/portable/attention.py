@@ -90,22 +90,22 @@ class Plan:
 def attend(queries: paddle.Tensor, cache: Cache, plan: Plan) -> paddle.Tensor:
     """Takes [rows, heads, head_dim]. The scales are applied to queries and results, not to keys."""
     size, kv_heads, dim = queries.shape[0], cache.shape.kv_heads, cache.shape.head_dim
-    queries = queries.reshape([size, kv_heads, -1, dim]) * dim**-0.5
-    group, parts = queries.shape[2], []
+    queries = queries.reshape([size, kv_heads, -1, dim]) * cache.shape.score_scale
+    group, value_dim, parts = queries.shape[2], cache.shape.value_dim, []
     if cache.quant_type:
         queries *= cache.steps[0].unsqueeze(1)  # K's zero points cancel in the softmax.
     for batch in plan.batches:
         pieces, rows, _, keys = batch.mask.shape
-        stored = cache.read_blocks(batch.blocks).reshape([2, kv_heads, pieces, keys, dim])
+        stored = cache.read_blocks(batch.blocks).reshape([-1, kv_heads, pieces, keys, dim])
         grouped = queries.gather(batch.rows).transpose([1, 0, 2, 3])
         grouped = grouped.reshape([kv_heads, pieces, rows * group, dim])
         scores = paddle.matmul(grouped, stored[0], transpose_y=True)
         weights = functional.softmax(
             scores.reshape([kv_heads, pieces, rows, group, keys]) + batch.mask
         )
-        mixed = paddle.matmul(weights.reshape(scores.shape), stored[1])
+        mixed = paddle.matmul(weights.reshape(scores.shape), stored[-1])
         parts.append(mixed.reshape([kv_heads, -1, group, dim]))
     mixed = paddle.concat(parts, 1).transpose([1, 0, 2, 3]).gather(plan.order)
     if cache.quant_type:
-        mixed = (mixed - cache.zero_points[1].unsqueeze(1)) * cache.steps[1].unsqueeze(1)
-    return (mixed.reshape([size, -1, dim]) * plan.sees_any).reshape([size, -1])
+        mixed = (mixed - cache.zero_points[-1].unsqueeze(1)) * cache.steps[-1].unsqueeze(1)
+    return (mixed.reshape([size, -1, dim])[..., -value_dim:] * plan.sees_any).reshape([size, -1])

@@ -24,9 +24,9 @@ class Cache:
             self.steps = paddle.to_tensor(scales.steps)
             self.zero_points = paddle.to_tensor(scales.zero_points)
         num_slots = num_blocks * shape.block_size
-        self._first_rows = np.arange(2 * shape.kv_heads) * num_slots
+        self._first_rows = np.arange(shape.slot[0] * shape.kv_heads) * num_slots
         # FP8 codes are held as int8, which Paddle can index.
-        size = [2 * shape.kv_heads * num_slots, shape.head_dim]
+        size = [len(self._first_rows) * num_slots, shape.head_dim]
         self._stored = paddle.zeros(size, "int8" if scales else float_dtype)
 
     def write(self, slots: np.ndarray, values: paddle.Tensor) -> paddle.Tensor | None:
@@ -49,13 +49,14 @@ class Cache:
 
     def read(self, slots: np.ndarray) -> paddle.Tensor:
         codes = self._widen(self._stored.gather(self._rows(slots)))
-        codes = codes.reshape([len(slots), 2, self.shape.kv_heads, -1])
+        codes = codes.reshape([len(slots), *self.shape.slot])
         return (codes - self.zero_points) * self.steps if self.quant_type else codes
 
     def read_blocks(self, blocks: paddle.Tensor) -> paddle.Tensor:
         """float32 [K and V, kv heads, blocks, block_size * head_dim], of codes if it is 8-bit."""
-        heads, block = self.shape.kv_heads, self.shape.block_size * self.shape.head_dim
-        return self._widen(self._stored.reshape([2, heads, -1, block]).gather(blocks, axis=2))
+        parts, heads, dim = self.shape.slot
+        by_block = self._stored.reshape([parts, heads, -1, self.shape.block_size * dim])
+        return self._widen(by_block.gather(blocks, axis=2))
 
     def move(self, sources: np.ndarray, destinations: np.ndarray) -> None:
         self._stored[self._rows(destinations)] = self._stored.gather(self._rows(sources))

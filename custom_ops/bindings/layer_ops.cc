@@ -38,6 +38,45 @@ void Linear(Tensor& out, const Tensor& count, const Tensor& x, const Tensor& wei
   });
 }
 
+void GroupedLinear(Tensor& out, const Tensor& count, const Tensor& x, const Tensor& weights,
+                   const Tensor& chosen, int isa, const Ints& shape, int stack_size) {
+  const Product product = {matrix_shape(shape), weights.data<uint8_t>(), nullptr, out.data<float>()};
+  const Choices choices = {chosen.data<int32_t>(), int(chosen.shape()[1]), stack_size,
+                           x.shape()[1] == product.shape.inputs};
+  launch(isa, [count = count.data<int32_t>(), x = x.data<float>(), choices, product](Cpu cpu) {
+    grouped_linear(cpu, *count, x, choices, product);
+  });
+}
+
+// The rule holds the groups, the chosen groups, and the two switches.
+void Route(Tensor& chosen, const Tensor& weights, const Tensor& count, const Tensor& logits,
+           const Tensor& bias, int isa, const Ints& rule, float scale) {
+  const Routing routing = {int(bias.numel()), int(chosen.shape()[1]), rule[0], rule[1], rule[2] != 0,
+                           rule[3] != 0, scale, bias.data<float>()};
+  launch(isa, [routing, count = count.data<int32_t>(), logits = logits.data<float>(),
+               chosen = chosen.data<int32_t>(), weights = writable<float>(weights)](Cpu cpu) {
+    route(cpu, *count, logits, routing, chosen, weights);
+  });
+}
+
+void AddWeighted(Tensor& out, const Tensor& count, const Tensor& parts, const Tensor& weights,
+                 int isa) {
+  launch(isa, [width = int(out.shape()[1]), per_row = int(weights.shape()[1]),
+               out = out.data<float>(), count = count.data<int32_t>(), parts = parts.data<float>(),
+               weights = weights.data<float>()](Cpu cpu) {
+    add_weighted(cpu, *count, width, per_row, parts, weights, out);
+  });
+}
+
+void NormHeads(Tensor& x, const Tensor& count, const Tensor& gain, int isa, float epsilon,
+               int first_column) {
+  launch(isa, [stride = int(x.shape()[1]), heads = int(gain.shape()[0]), dim = int(gain.shape()[1]),
+               x = x.data<float>() + first_column, count = count.data<int32_t>(),
+               norm = Norm{gain.data<float>(), epsilon}](Cpu cpu) {
+    norm_heads(cpu, *count, stride, heads, dim, x, norm);
+  });
+}
+
 void RmsNorm(Tensor& out, const Tensor& count, const Tensor& x, const Tensor& gain, int isa,
              float epsilon) {
   launch(isa, [out = out.data<float>(), count = count.data<int32_t>(), x = x.data<float>(),
@@ -81,6 +120,22 @@ FDMTP_IN_PLACE_OP(fdmtp_embed, "count", "weights", "ids")
 FDMTP_IN_PLACE_OP(fdmtp_linear, "count", "x", "weights", paddle::Optional("gain"))
     .Attrs({"isa: int", "shape: std::vector<int>", "epsilon: float", "accumulate: bool"})
     .SetKernelFn(PD_KERNEL(fdmtp::Linear));
+
+FDMTP_IN_PLACE_OP(fdmtp_grouped_linear, "count", "x", "weights", "chosen")
+    .Attrs({"isa: int", "shape: std::vector<int>", "stack_size: int"})
+    .SetKernelFn(PD_KERNEL(fdmtp::GroupedLinear));
+
+FDMTP_IN_PLACE_OP(fdmtp_route, "weights", "count", "logits", "bias")
+    .Attrs({"isa: int", "rule: std::vector<int>", "scale: float"})
+    .SetKernelFn(PD_KERNEL(fdmtp::Route));
+
+FDMTP_IN_PLACE_OP(fdmtp_add_weighted, "count", "parts", "weights")
+    .Attrs({"isa: int"})
+    .SetKernelFn(PD_KERNEL(fdmtp::AddWeighted));
+
+FDMTP_IN_PLACE_OP(fdmtp_norm_heads, "count", "gain")
+    .Attrs({"isa: int", "epsilon: float", "first_column: int"})
+    .SetKernelFn(PD_KERNEL(fdmtp::NormHeads));
 
 FDMTP_IN_PLACE_OP(fdmtp_rms_norm, "count", "x", "gain")
     .Attrs({"isa: int", "epsilon: float"})

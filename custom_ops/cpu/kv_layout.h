@@ -14,9 +14,9 @@ constexpr int kQuad = 4;
 static inline int element_bytes(KvType type) { return type == kFloat16 ? 2 : 1; }
 
 static inline KvCache kv_cache(void* data, KvType type, int kv_heads, int head_dim, int block_size,
-                               const float* scales) {
+ int latent_rank, const float* scales) {
   const int key_padding = type == kInt8 ? kQuad : 1;
-  const int key_bytes = (head_dim + key_padding - 1) / key_padding * key_padding;
+  const int key_bytes = latent_rank ? 0 : (head_dim + key_padding - 1) / key_padding * key_padding;
   const int value_stride = (head_dim + kValuePadding - 1) / kValuePadding * kValuePadding;
   return {static_cast<uint8_t*>(data),
           type,
@@ -26,7 +26,7 @@ static inline KvCache kv_cache(void* data, KvType type, int kv_heads, int head_d
           key_bytes * element_bytes(type),
           value_stride * element_bytes(type),
           value_stride,
-          scales};
+          scales, latent_rank};
 }
 
 static inline size_t head_bytes(const KvCache& cache) {
@@ -50,6 +50,15 @@ static inline uint8_t* value_at(const KvCache& cache, int slot, int kv_head) {
   const int offset = slot % cache.block_size, place = cache.type == kInt8 ? offset % kQuad : 0;
   return block_head(cache, slot / cache.block_size, kv_head) + cache.block_size * cache.key_bytes +
          (offset - place) * cache.value_bytes + place_in_quad(place);
+}
+
+static inline uint8_t* latent_at(const KvCache& cache, int slot) {
+  return cache.data + size_t(slot) * cache.value_bytes;
+}
+
+// The values that a slot holds.
+static inline int slot_width(const KvCache& cache) {
+  return (cache.latent_rank ? 1 : 2) * cache.kv_heads * cache.head_dim;
 }
 
 // The bytes from key_at() or value_at() to an element.

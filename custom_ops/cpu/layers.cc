@@ -17,7 +17,7 @@ constexpr int kRowsPerQueryGroup = 16;
 constexpr size_t kRowBlockBytes = 192 << 10;
 constexpr int kMinRowBlock = 24;
 
-thread_local Scratch chunk_scratch, call_scratch;
+thread_local Scratch chunk_scratch, call_scratch, index_scratch;
 
 int chunks_of(int count, int size) { return (count + size - 1) / size; }
 
@@ -26,6 +26,32 @@ void for_each_row(Cpu cpu, int rows, const Body& body) {
   cpu.pool.for_each(chunks_of(rows, kRowsPerChunk), [&](int chunk) {
     const size_t end = std::min(rows, (chunk + 1) * kRowsPerChunk);
     for (size_t row = chunk * kRowsPerChunk; row < end; ++row) body(row);
+  });
+}
+
+void prepare_row(Cpu cpu, MatrixShape shape, const float* x, Norm norm, uint8_t* prepared) {
+  float* padded = chunk_scratch.get<float>(shape.inputs + kInputPadding);
+  if (norm.gain) {
+    cpu.kernels.rms_norm(x, norm.gain, norm.epsilon, shape.inputs, padded);
+  } else {
+    std::memcpy(padded, x, shape.inputs * sizeof(float));
+  }
+  cpu.kernels.prepare_row(shape, padded, prepared);
+}
+
+int row_block(const MatrixLayout& layout, int rows) {
+  const int fitting = std::max<int>(kMinRowBlock, kRowBlockBytes / layout.prepared_row_bytes);
+  const int even_share = chunks_of(rows, chunks_of(rows, fitting));
+  return chunks_of(even_share, layout.tile_rows) * layout.tile_rows;
+}
+
+void latent_attention(Cpu cpu, int rows, const Attention& args, BlockTables tables) {
+  const int heads = cpu.kernels.latent_heads, per_row = chunks_of(args.heads, heads);
+  cpu.pool.for_each(rows * per_row, [&](int chunk) {
+    const int row = chunk / per_row;
+    const int32_t* table = tables.blocks + size_t(tables.table_of_row[row]) * tables.width;
+    float* scratch = chunk_scratch.get<float>((2 * heads + kLatentTile) * args.cache.head_dim);
+    cpu.kernels.attend_latent(args, row, table, chunk % per_row * heads, scratch);
   });
 }
 
@@ -51,23 +77,88 @@ void linear(Cpu cpu, int rows, const float* x, Norm norm, Product product) {
   const MatrixLayout layout = cpu.kernels.matrix_layout(product.shape);
   uint8_t* prepared = call_scratch.get<uint8_t>(rows * layout.prepared_row_bytes);
   for_each_row(cpu, rows, [&](size_t row) {
-    float* padded = chunk_scratch.get<float>(inputs + kInputPadding);
-    if (norm.gain) {
-      cpu.kernels.rms_norm(x + row * inputs, norm.gain, norm.epsilon, inputs, padded);
-    } else {
-      std::memcpy(padded, x + row * inputs, inputs * sizeof(float));
-    }
-    cpu.kernels.prepare_row(product.shape, padded, prepared + row * layout.prepared_row_bytes);
+    prepare_row(cpu, product.shape, x + row * inputs, norm, prepared + row * layout.prepared_row_bytes);
   });
   product.prepared_rows = prepared;
 
-  const int fitting = std::max<int>(kMinRowBlock, kRowBlockBytes / layout.prepared_row_bytes);
-  const int even_share = chunks_of(rows, chunks_of(rows, fitting));
-  const int block = chunks_of(even_share, layout.tile_rows) * layout.tile_rows;
+  const int block = row_block(layout, rows);
   cpu.pool.for_each(chunks_of(rows, block) * layout.panels, [&](int chunk) {
     const int first_row = chunk / layout.panels * block;
     cpu.kernels.multiply_panel(product, chunk % layout.panels, first_row,
                                std::min(block, rows - first_row));
+  });
+}
+
+void grouped_linear(Cpu cpu, int rows, const float* x, Choices choices, Product product) {
+  struct Block {
+    int32_t matrix, first, size;
+  };
+  const int pairs = rows * choices.per_row;
+  int32_t* order = index_scratch.get<int32_t>(4 * pairs + choices.stack_size + 1);
+  Block* blocks = reinterpret_cast<Block*>(order + pairs);
+  int32_t* starts = order + 4 * pairs;
+  std::fill_n(starts, choices.stack_size + 1, 0);
+  for (int pair = 0; pair < pairs; ++pair) ++starts[choices.matrices[pair]];
+  std::partial_sum(starts, starts + choices.stack_size + 1, starts);
+  for (int pair = pairs - 1; pair >= 0; --pair) order[--starts[choices.matrices[pair]]] = pair;
+
+  const MatrixLayout layout = cpu.kernels.matrix_layout(product.shape);
+  uint8_t* prepared = call_scratch.get<uint8_t>(pairs * layout.prepared_row_bytes);
+  for_each_row(cpu, pairs, [&](size_t place) {
+    const size_t input = order[place] / (choices.shared_input ? choices.per_row : 1);
+    prepare_row(cpu, product.shape, x + input * product.shape.inputs, {},
+                prepared + place * layout.prepared_row_bytes);
+  });
+  product.prepared_rows = prepared;
+  product.out_rows = order;
+
+  int count = 0;
+  for (int matrix = 0; matrix < choices.stack_size; ++matrix) {
+    for (int first = starts[matrix], end = starts[matrix + 1]; first < end;) {
+      blocks[count] = {matrix, first, std::min(row_block(layout, end - first), end - first)};
+      first += blocks[count++].size;
+    }
+  }
+  cpu.pool.for_each(count * layout.panels, [&](int chunk) {
+    const Block block = blocks[chunk / layout.panels];
+    Product own = product;
+    own.weights += size_t(block.matrix) * layout.panels * layout.panel_bytes;
+    cpu.kernels.multiply_panel(own, chunk % layout.panels, block.first, block.size);
+  });
+}
+
+void route(Cpu cpu, int rows, const float* logits, const Routing& routing, int32_t* chosen,
+           float* weights) {
+  for_each_row(cpu, rows, [&](size_t row) {
+    route_row(routing, logits + row * routing.experts, chunk_scratch.get<float>(3 * routing.experts),
+              index_scratch.get<int32_t>(routing.experts), chosen + row * routing.chosen,
+              weights + row * routing.chosen);
+  });
+}
+
+void add_weighted(Cpu cpu, int rows, int width, int per_row, const float* parts,
+                  const float* weights, float* out) {
+  for_each_row(cpu, rows, [&](size_t row) {
+    for (size_t pair = row * per_row; pair < (row + 1) * per_row; ++pair) {
+      const float weight = weights[pair];
+      for (int i = 0; i < width; ++i) out[row * width + i] += parts[pair * width + i] * weight;
+    }
+  });
+}
+
+void norm_heads(Cpu cpu, int rows, int stride, int heads, int head_dim, float* x, Norm norm) {
+  for_each_row(cpu, rows, [&](size_t row) {
+    for (int first = 0; first < heads * head_dim; first += head_dim) {
+      float* head = x + row * stride + first;
+      cpu.kernels.rms_norm(head, norm.gain + first, norm.epsilon, head_dim, head);
+    }
+  });
+}
+
+void rotate(Cpu cpu, int rows, float* x, int heads, int head_dim, RopeTable rope) {
+  for_each_row(cpu, rows, [&](size_t row) {
+    cpu.kernels.rope(x + row * heads * head_dim, heads, head_dim, rope.width,
+                     rope.cos_sin + size_t(rope.positions[row]) * rope.width);
   });
 }
 
@@ -88,26 +179,28 @@ void mtp_norm_concat(Cpu cpu, int rows, int width, const float* embeddings, Norm
   });
 }
 
-int64_t rope_and_cache(Cpu cpu, int rows, float* qkv, int heads, const float* rope_table,
-                       KvCache cache, const int32_t* positions, const int32_t* slots) {
-  const size_t dim = cache.head_dim, width = (heads + 2 * cache.kv_heads) * dim;
+int64_t rope_and_cache(Cpu cpu, int rows, float* qkv, int heads, RopeTable rope, KvCache cache, const int32_t* slots) {
+  const size_t dim = cache.head_dim, width = heads * dim + slot_width(cache);
+  const auto write = cache.latent_rank ? cpu.kernels.write_latent : cpu.kernels.write_kv;
   std::atomic<int64_t> clipped{0};
   for_each_row(cpu, rows, [&](size_t row) {
     float* x = qkv + row * width;
-    cpu.kernels.rope(x, heads + cache.kv_heads, dim, rope_table + positions[row] * dim);
-    if (const int count = cpu.kernels.write_kv(cache, slots[row], x + heads * dim))
+    cpu.kernels.rope(x, heads + cache.kv_heads, dim, rope.width, rope.cos_sin + size_t(rope.positions[row]) * rope.width);
+    if (const int count = write(cache, slots[row], x + heads * dim))
       clipped += count;
   });
   return clipped;
 }
 
 void read_kv(Cpu cpu, int rows, KvCache cache, const int32_t* slots, float* out) {
+  const auto read = cache.latent_rank ? cpu.kernels.read_latent : cpu.kernels.read_kv;
   for_each_row(cpu, rows, [&](size_t row) {
-    cpu.kernels.read_kv(cache, slots[row], out + row * 2 * cache.kv_heads * cache.head_dim);
+    read(cache, slots[row], out + row * slot_width(cache));
   });
 }
 
 void attention(Cpu cpu, int rows, const Attention& args, BlockTables tables) {
+  if (args.cache.latent_rank) return latent_attention(cpu, rows, args, tables);
   QueryGroup* groups = call_scratch.get<QueryGroup>(rows);
   int count = 0;
   for (int row = 0; row < rows; ++row) {
@@ -136,6 +229,10 @@ void attention(Cpu cpu, int rows, const Attention& args, BlockTables tables) {
 
 void move_kv(int moves, KvCache cache, const int32_t* sources, const int32_t* destinations) {
   for (int move = 0; move < moves; ++move) {
+    if (cache.latent_rank) {
+      std::memmove(latent_at(cache, destinations[move]), latent_at(cache, sources[move]), cache.value_bytes);
+      continue;
+    }
     for (int head = 0; head < cache.kv_heads; ++head) {
       for (const bool is_value : {false, true}) {
         const auto at = is_value ? value_at : key_at;

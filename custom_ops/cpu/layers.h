@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/kernels.h"
+#include "routing.h"
 #include "thread_pool.h"
 
 namespace fdmtp {
@@ -22,15 +23,35 @@ struct BlockTables {
   const int32_t* table_of_row;
 };
 
+// Each row meets `per_row` of a stack's matrices.
+struct Choices {
+  const int32_t* matrices;
+  int per_row;
+  int stack_size;
+  bool shared_input;  // Otherwise a row holds an input for each choice.
+};
+
+struct RopeTable {
+  const float* cos_sin;
+  int width;
+  const int32_t* positions;
+};
+
 void pack_matrix(Cpu, MatrixShape, WeightSource, uint8_t* weights);
 void embed(Cpu, int rows, MatrixShape, const uint8_t* weights, const int32_t* ids, float* out);
 void linear(Cpu, int rows, const float* x, Norm, Product);
+void grouped_linear(Cpu, int rows, const float* x, Choices, Product);
+void route(Cpu, int rows, const float* logits, const Routing&, int32_t* chosen, float* weights);
+void add_weighted(Cpu, int rows, int width, int per_row, const float* parts, const float* weights,
+                  float* out);
+// In place, on `heads` runs at the start of rows that are `stride` apart. Each has its own gains.
+void norm_heads(Cpu, int rows, int stride, int heads, int head_dim, float* x, Norm);
+void rotate(Cpu, int rows, float* x, int heads, int head_dim, RopeTable);
 void rms_norm(Cpu, int rows, int width, const float* x, Norm, float* out);
 void mtp_norm_concat(Cpu, int rows, int width, const float* embeddings, Norm embedding_norm,
                      const float* hidden, const int32_t* hidden_rows, Norm hidden_norm, float* out);
 // Returns how many values were clipped.
-int64_t rope_and_cache(Cpu, int rows, float* qkv, int heads, const float* rope_table, KvCache,
-                       const int32_t* positions, const int32_t* slots);
+int64_t rope_and_cache(Cpu, int rows, float* qkv, int heads, RopeTable, KvCache, const int32_t* slots);
 void read_kv(Cpu, int rows, KvCache, const int32_t* slots, float* out);
 void attention(Cpu, int rows, const Attention&, BlockTables);
 // Moves in order, which is safe when compacting a path towards its root.

@@ -5,14 +5,16 @@ from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from fastdeploy_mtp.backend import Backend
-from fastdeploy_mtp.conformance import attention, bookkeeping, kv_cache, layers, sampling
+from fastdeploy_mtp.conformance import attention, bookkeeping, experts, kv_cache, latent, layers, sampling
 from fastdeploy_mtp.conformance.support import Check
 from fastdeploy_mtp.errors import InputError
 
 CHECKS = [
     *layers.CHECKS,
+    *experts.CHECKS,
     *kv_cache.CHECKS,
     *attention.CHECKS,
+    *latent.CHECKS,
     *sampling.CHECKS,
     *bookkeeping.CHECKS,
 ]

@@ -1,12 +1,13 @@
 """RoPE and attention over a scattered block table, for every type of cache."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 
 import numpy as np
 
-from fastdeploy_mtp.backend import NO_PARENT, Backend, CacheShape, KvScales
+from fastdeploy_mtp.backend import NO_PARENT, Backend, Buffer, CacheShape, KvScales, Latent
 from fastdeploy_mtp.config import FP8, INT8
 from fastdeploy_mtp.conformance.kv_cache import random_scales, stored, uniform_scales
 from fastdeploy_mtp.conformance.support import (
@@ -24,6 +25,13 @@ Ranges = Sequence[tuple[int, int]]
 _TOLERANCE = 4e-3
 
 
+def rotated(x: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """Takes [positions, heads, head_dim]."""
+    cos, sin = np.split(table[: len(x), None], 2, -1)
+    first, second, still = np.split(x, [cos.shape[-1], table.shape[1]], -1)
+    return np.concatenate([first * cos - second * sin, second * cos + first * sin, still], -1)
+
+
 class Layer:
     """NaN is written to the slots first, as a stale one may hold anything."""
 
@@ -34,21 +42,25 @@ class Layer:
         shape: tuple[int, int, int] = (6, 2, 24),
         scales: KvScales | None = None,
         context: int = LIMITS.context,
+        latent: Latent | None = None,
+        rotated: int | None = None,
     ) -> None:
         self.backend = backend
         self.heads, self.kv_heads, self.dim = shape
         self.rng = np.random.default_rng(0)
         self.blocks = self.rng.permutation(context // 16).tolist()
-        self.scales = scales or (random_scales(self.rng, kv_type, *shape[1:]) if kv_type else None)
-        self.cache = backend.kv_cache(CacheShape(*shape[1:], 16), len(self.blocks), self.scales)
-        self.rope = Rope().table(context, self.dim)
+        self.shape = CacheShape(*shape[1:], 16, latent)
+        if kv_type and not scales:
+            scales = random_scales(self.rng, kv_type, *shape[1:], self.shape.slot[0])
+        self.scales, self.cache = scales, backend.kv_cache(self.shape, len(self.blocks), scales)
+        self.rope = Rope().table(context, rotated or self.dim)
         self.rows = make_rows(backend, dataclasses.replace(LIMITS, context=context))
         for table in range(LIMITS.sequences):
             self.rows.block_tables.write_row(table, self.blocks)
         self.fill(np.full_like(self.random(LIMITS.rows), np.nan))
 
     def random(self, count: int) -> np.ndarray:
-        width = (self.heads + 2 * self.kv_heads) * self.dim
+        width = self.heads * self.dim + math.prod(self.shape.slot)
         return self.rng.normal(size=(count, width)).astype(np.float32)
 
     def slots(self, places: Iterable[int]) -> list[int]:
@@ -82,33 +94,40 @@ class Layer:
         rows.parents.write(parents or [NO_PARENT] * len(qkv))
         rows.table_of_row.write(tables or [1] * len(qkv))
         rows.key_ranges.write(np.ravel(ranges or [(0, position + 1) for position in positions]))
-        buffer = floats(backend, qkv)
-        out = backend.buffer((len(qkv), self.heads * self.dim), "float32")
-        backend.rope_and_cache(rows, buffer, floats(backend, self.rope), self.cache)
+        queries = self.store(qkv)
+        out = backend.buffer((len(qkv), self.heads * self.shape.value_dim), "float32")
         if attends:
-            backend.attention(rows, buffer, self.cache, out)
+            backend.attention(rows, queries, self.cache, out)
         return out.read(len(qkv))
+
+    def store(self, qkv: np.ndarray) -> Buffer:
+        """Returns what attention takes."""
+        buffer, table = floats(self.backend, qkv), floats(self.backend, self.rope)
+        self.backend.rope_and_cache(self.rows, buffer, table, self.cache)
+        return buffer
 
     def expected(self, qkv: np.ndarray, ranges: Ranges | None = None) -> np.ndarray:
         """The last rows, one for each range."""
         count, group = len(qkv), self.heads // self.kv_heads
         x = qkv.reshape(count, -1, self.dim)  # float32, or a value could round to another code
-        cos, sin = np.split(self.rope[:count, None], 2, -1)
-        first, second = np.split(x, 2, -1)
-        rotated = np.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
-        kv = np.stack([rotated[:, self.heads : -self.kv_heads], x[:, -self.kv_heads :]], 1)
-        kv = stored(kv, self.scales)[0] if self.scales else kv
-        keys, values = kv.repeat(group, 2).swapaxes(0, 1)
+        turned = self.heads + self.kv_heads
+        x = np.hstack([rotated(x[:, :turned], self.rope), x[:, turned:]])
+        kv = x[:, self.heads :].reshape(count, *self.shape.slot)
+        kv = (stored(kv, self.scales)[0] if self.scales else kv).repeat(group, 2)
+        keys, values = kv[:, 0], kv[:, -1, :, -self.shape.value_dim :]
         ranges = ranges or [(0, row + 1) for row in range(count)]
-        queries = rotated[-len(ranges) :, : self.heads]
-        out = np.zeros(queries.shape)
+        queries = x[-len(ranges) :, : self.heads]
+        out = np.zeros((len(ranges), *values.shape[1:]))
         for row, (start, end) in enumerate(ranges):
             if start < end:
                 scores = np.einsum("hd,khd->hk", queries[row], keys[start:end])
-                weights = np.exp(scores / np.sqrt(self.dim))
+                weights = np.exp(scores * self.shape.score_scale)
                 out[row] = np.einsum("hk,khd->hd", weights, values[start:end])
                 out[row] /= weights.sum(1, keepdims=True)
         return out.reshape(len(ranges), -1)
+
+
+MakeLayer = Callable[[Backend, str | None], Layer]
 
 
 def causal(backend: Backend, kv_type: str | None, rows: int = 22) -> None:
@@ -117,8 +136,13 @@ def causal(backend: Backend, kv_type: str | None, rows: int = 22) -> None:
         layer.check_last(layer.random(275), rows)
 
 
-def any_key_range(backend: Backend, kv_type: str | None) -> None:
-    layer = Layer(backend, kv_type)
+def partial_rope(backend: Backend) -> None:
+    layer = Layer(backend, None, rotated=10)
+    layer.check_last(layer.random(40), 5)
+
+
+def any_key_range(backend: Backend, kv_type: str | None, make: MakeLayer = Layer) -> None:
+    layer = make(backend, kv_type)
     qkv = layer.random(290)
     ends = layer.rng.integers(0, 291, 290)
     ranges = [(min(end, row // 20 * 19), end) for row, end in enumerate(ends)]
@@ -135,21 +159,21 @@ def extremes(backend: Backend, rows: int = 6) -> None:
         layer.check_last(qkv.reshape(260, -1), rows)
 
 
-def any_chunks(backend: Backend, kv_type: str | None) -> None:
-    layer = Layer(backend, kv_type)
+def any_chunks(backend: Backend, kv_type: str | None, make: MakeLayer = Layer) -> None:
+    layer = make(backend, kv_type)
     qkv = layer.random(275)
     cuts = [0, 1, 2, 17, 120, 127, 128, 130, 133, 255, 258, 274, 275]
     parts = [layer.run(qkv[a:b], range(a, b)) for a, b in pairwise(cuts)]
     expect_equal(np.vstack(parts), layer.run(qkv, range(275)))
 
 
-def trees(backend: Backend, kv_type: str | None, against_chains: bool) -> None:
+def trees(backend: Backend, kv_type: str | None, against_chains: bool, make: MakeLayer = Layer) -> None:
     """A node attends to its ancestors, and an accepted path moves into place."""
     parents = [NO_PARENT, 0, 0, 1, 2, 2, 5, 3, 6]
     paths = [[0]]
     for node, parent in enumerate(parents[1:], 1):
         paths.append([*paths[parent], node])
-    layer = Layer(backend, kv_type)
+    layer = make(backend, kv_type)
     prompt, nodes = layer.random(254), layer.random(10)
     layer.fill(prompt)
     for context in (254, 125, 13, 5):
@@ -201,6 +225,7 @@ def _checks_for(kv_type: str | None) -> list[Check]:
 
 CHECKS = [
     *(check for kv_type in (None, INT8, FP8) for check in _checks_for(kv_type)),
+    Check("fp16 attention: RoPE on part of a head", partial_rope),
     Check("fp16 attention: long context", long_context),
     Check(f"{INT8} attention: at the extremes", extremes, kv_type=INT8),
 ]

@@ -13,9 +13,9 @@ from fastdeploy_mtp.models.rows import make_rows
 SOME_SHAPE = CacheShape(2, 24, LIMITS.block_size)
 
 
-def random_scales(rng: np.random.Generator, kv_type: str, kv_heads: int, dim: int) -> KvScales:
+def random_scales(rng: np.random.Generator, kv_type: str, kv_heads: int, dim: int, parts: int = 2) -> KvScales:
     """Narrow enough that some normal values are clipped."""
-    size = (2, kv_heads, dim)
+    size = (parts, kv_heads, dim)
     steps = rng.uniform(2, 5, size) / KV_BOUNDS[kv_type]
     zero_points = rng.uniform(-30, 30, size) * (kv_type == INT8)
     return KvScales(kv_type, steps.astype(np.float32), zero_points.astype(np.float32))

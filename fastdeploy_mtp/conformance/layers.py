@@ -114,6 +114,16 @@ def norms_and_gather(backend: Backend) -> None:
     expect_close(joined.read(19), expected[:19], rtol=1e-5)
 
 
+def head_norms(backend: Backend) -> None:
+    rng = np.random.default_rng(0)
+    for first, heads, dim, width in [(0, 5, 12, 84), (6, 1, 37, 43), (0, 40, 128, 5200)]:
+        x, gain = rng.normal(size=(4, width)), rng.normal(size=(heads, dim))
+        buffer, part = floats(backend, x), slice(first, first + gain.size)
+        backend.norm_heads(ints(backend, [3]), buffer, Norm(floats(backend, gain), 1e-5), first)
+        x[:, part] = normed(x[:, part].reshape(4, heads, dim), gain).reshape(4, -1)
+        expect_close(buffer.read(3), x[:3], rtol=1e-5)
+
+
 def replay(backend: Backend) -> None:
     """Every count is run twice, as a back end may treat a first run apart."""
     rng = np.random.default_rng(0)
@@ -154,5 +164,6 @@ CHECKS = [
     ),
     Check("embeddings", embeddings),
     Check("norms and gathering", norms_and_gather),
+    Check("norms of heads", head_norms),
     Check("a recorded pass on new rows", replay),
 ]

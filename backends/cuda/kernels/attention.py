@@ -5,11 +5,13 @@ results are folded in order, by whichever program holds them. A key that a row c
 exactly nothing, so a row's company does not matter. custom_ops/cuda/attention_ops.h makes the plan.
 """
 
-from math import e, log2
+from math import e, gcd, log2, prod
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
+
+from fastdeploy_mtp.backend import CacheShape
 
 from . import EXACT, Array
 
@@ -21,10 +23,10 @@ _FOLDED_VALUES = 2048
 
 
 class Cache(NamedTuple):
-    slots: Array  # [slots, K and V, kv heads, head_dim], fp16 or uint8
-    scales: Array | None  # float32 [steps and zero points, K and V, kv heads, head_dim]
+    slots: Array  # [slots, *shape.slot], fp16 or uint8
+    scales: Array | None  # float32 [steps and zero points, *shape.slot]
     is_fp8: bool
-    block_size: int
+    shape: CacheShape
 
 
 class Plan(NamedTuple):
@@ -33,7 +35,7 @@ class Plan(NamedTuple):
     partials_of_row: Array
     first_displaced: Array
     paths: Array
-    # The partial results: [capacity, heads, head_dim], and a peak and a total for each.
+    # The partial results: [capacity, heads, value_dim], and a peak and a total for each.
     sums: Array
     softmaxes: Array
 
@@ -44,9 +46,14 @@ def _tile(group: int, dim: int) -> tuple[int, int]:
     return max(queries, triton.next_power_of_2(group)), keys
 
 
-def rows_per_task(heads: int, cache: Cache) -> int:
-    kv_heads, dim = cache.slots.shape[2:]
-    return _tile(heads // kv_heads, dim)[0] // (heads // kv_heads)
+def _group(heads: int, shape: CacheShape) -> int:
+    """The heads that one program takes. All share a latent, but too many would not fit."""
+    return gcd(heads, 16) if shape.latent else heads // shape.kv_heads
+
+
+def rows_per_task(heads: int, shape: CacheShape) -> int:
+    group = _group(heads, shape)
+    return _tile(group, shape.value_dim)[0] // group
 
 
 @triton.jit
@@ -96,19 +103,23 @@ def _attend(
     table_width: tl.tensor,
     path_width: tl.constexpr,
     block_size: tl.constexpr,
+    qkv_width: tl.constexpr,
     heads: tl.constexpr,
-    kv_heads: tl.constexpr,
+    group: tl.constexpr,
     dim: tl.constexpr,
+    extra: tl.constexpr,
+    slot_width: tl.constexpr,
     is_fp8: tl.constexpr,
     tile_queries: tl.constexpr,
     tile_keys: tl.constexpr,
     tile_dim: tl.constexpr,
+    tile_extra: tl.constexpr,
 ) -> None:
-    group: tl.constexpr = heads // kv_heads
-    kv_head, channels = tl.program_id(0), tl.arange(0, tile_dim)[None, :]
+    """A latent key has `extra` channels, and then the `dim` that are also its value."""
+    channels, extras = tl.arange(0, tile_dim)[None, :], tl.arange(0, tile_extra)[None, :]
     lanes = tl.arange(0, tile_queries)
-    head = kv_head * group + lanes % group
-    cache += kv_head * dim + channels
+    head = tl.program_id(0) * group + lanes % group
+    key_channels = (extra if extra else tl.program_id(0) * dim) + channels
     for index in range(tl.program_id(1), tl.load(num_tasks), tl.num_programs(1)):
         task = tasks + index * _TASK_FIELDS
         first_row, first_split = tl.load(task), tl.load(task + 2)
@@ -125,13 +136,19 @@ def _attend(
         ) * heads + head
         result_sums = all_sums + result[:, None].to(tl.int64) * dim + channels
 
-        queries = (rows * (heads + 2 * kv_heads) + head)[:, None] * dim + channels
-        queries = tl.load(qkv + queries, inside, 0.0)
+        query_starts = qkv + (rows.to(tl.int64) * qkv_width + head * (extra + dim))[:, None]
+        queries = tl.load(query_starts + extra + channels, inside, 0.0)
         if scales is not None:
             # K's zero points shift all of a query's scores alike, which a softmax ignores.
-            queries *= tl.load(scales + kv_head * dim + channels, channels < dim, 0.0)
+            queries *= tl.load(scales + key_channels, channels < dim, 0.0)
         # Scaled to fit fp16, however large or small they are.
         size = tl.maximum(tl.max(tl.abs(queries), 1), 1e-30)
+        if extra:
+            others = tl.load(query_starts + extras, is_real[:, None] & (extras < extra), 0.0)
+            if scales is not None:
+                others *= tl.load(scales + extras, extras < extra, 0.0)
+            size = tl.maximum(size, tl.max(tl.abs(others), 1))
+            others = (others / size[:, None]).to(tl.float16)
         queries = (queries / size[:, None]).to(tl.float16)
         size *= score_scale
 
@@ -146,11 +163,15 @@ def _attend(
                 on_path = (keys >= displaced) & (keys <= position)
                 slots = tl.load(paths + first_row * path_width + position - keys, on_path, 0)
                 slots = tl.where(on_path, slots, blocks * block_size + keys % block_size)
-                stored = cache + slots[:, None].to(tl.int64) * (2 * kv_heads * dim)
+                stored = cache + slots[:, None].to(tl.int64) * slot_width
                 exists = (keys < end_key)[:, None] & (channels < dim)
 
-                key_tile = _as_half(tl.load(stored, exists, 0), is_fp8)
-                scores = tl.dot(queries, tl.trans(key_tile)) * size[:, None]
+                key_tile = _as_half(tl.load(stored + key_channels, exists, 0), is_fp8)
+                scores = tl.dot(queries, tl.trans(key_tile))
+                if extra:
+                    rest = tl.load(stored + extras, (keys < end_key)[:, None] & (extras < extra), 0)
+                    scores = tl.dot(others, tl.trans(_as_half(rest, is_fp8)), scores)
+                scores *= size[:, None]
                 visible = (keys[None, :] >= starts[:, None]) & (keys[None, :] < ends[:, None])
                 scores = tl.where(visible, scores, float("-inf"))
                 next_peak = tl.maximum(peak, tl.max(scores, 1))
@@ -158,7 +179,11 @@ def _attend(
                 weights = tl.exp2(scores - next_peak[:, None]).to(tl.float16)
                 # The total is of the rounded weights, or V's zero points would not cancel.
                 total = total * kept + tl.sum(weights.to(tl.float32), 1)
-                value_tile = _as_half(tl.load(stored + kv_heads * dim, exists, 0), is_fp8)
+                if extra:
+                    value_tile = key_tile
+                else:
+                    values = stored + slot_width // 2 + key_channels
+                    value_tile = _as_half(tl.load(values, exists, 0), is_fp8)
                 sums = tl.dot(weights, value_tile, sums * kept[:, None])
                 peak = next_peak
 
@@ -189,8 +214,10 @@ def _finish(
     out: tl.tensor,
     code_unit: tl.tensor,
     heads: tl.constexpr,
-    kv_heads: tl.constexpr,
+    group: tl.constexpr,
     dim: tl.constexpr,
+    extra: tl.constexpr,
+    slot_width: tl.constexpr,
     tile_heads: tl.constexpr,
     tile_dim: tl.constexpr,
 ) -> None:
@@ -219,8 +246,9 @@ def _finish(
     sees_none = (total == 0)[:, None]
     mixed = sums / tl.where(sees_none, 1.0, total[:, None])
     if scales is not None:
-        steps = scales + (kv_heads + head // (heads // kv_heads))[:, None] * dim + channels
-        zero_points = tl.load(steps + 2 * kv_heads * dim, inside)
+        kv_head = head // (heads if extra else group)
+        steps = scales + (extra if extra else slot_width // 2) + kv_head[:, None] * dim + channels
+        zero_points = tl.load(steps + slot_width, inside)
         mixed = (mixed * code_unit - zero_points) * tl.load(steps, inside)
     out += lanes[:, None] * dim + channels
     tl.store(out, tl.where(sees_none, 0.0, mixed), inside)
@@ -237,29 +265,31 @@ def attend(
     programs: int,
 ) -> None:
     """`layout` holds the key ranges, the positions, each row's table, and the block tables."""
-    kv_heads, dim = cache.slots.shape[2:]
-    heads, tile_dim = out.shape[1] // dim, max(16, triton.next_power_of_2(dim))
+    shape, dim = cache.shape, cache.shape.value_dim
+    heads, extra = out.shape[1] // dim, shape.head_dim - dim
+    group = _group(heads, shape)
+    sizes = heads, group, dim, extra, prod(shape.slot)
+    tile_dim, tile_extra = (max(16, triton.next_power_of_2(each)) for each in (dim, extra))
     code_unit = 256.0 if cache.is_fp8 else 1.0
-    _attend[(kv_heads, triton.cdiv(programs, kv_heads))](
+    _attend[(heads // group, triton.cdiv(programs, heads // group))](
         *plan,
         qkv,
         *layout,
         cache.slots,
         cache.scales,
-        code_unit * log2(e) / dim**0.5,
+        code_unit * log2(e) * shape.score_scale,
         layout[-1].shape[1],
         plan.paths.shape[1],
-        cache.block_size,
-        heads,
-        kv_heads,
-        dim,
+        shape.block_size,
+        qkv.shape[1],
+        *sizes,
         cache.is_fp8,
-        *_tile(heads // kv_heads, dim),
+        *_tile(group, dim),
         tile_dim,
+        tile_extra,
         num_stages=3,
         **EXACT,
     )
     buffers = count, plan.partials_of_row, plan.sums, plan.softmaxes, cache.scales, out
     tile_heads = triton.cdiv(_FOLDED_VALUES, tile_dim)
-    sizes = heads, kv_heads, dim, tile_heads, tile_dim
-    _finish[(triton.cdiv(rows * heads, tile_heads),)](*buffers, code_unit, *sizes, **EXACT)
+    _finish[(triton.cdiv(rows * heads, tile_heads),)](*buffers, code_unit, *sizes, tile_heads, tile_dim, **EXACT)

@@ -20,9 +20,12 @@ WORKSPACE_SHAPE, ARRIVALS_SHAPE = (2 * _ENOUGH_PROGRAMS, TILE, TILE), (_ENOUGH_P
 
 
 class Weights(NamedTuple):
+    """In a stack, the tiles and factors have one more axis in front."""
+
     tiles: Array  # [output tiles, input tiles, TILE, TILE], bf16 or int8
     factors: Array  # float32: each output's scale, then each output's bias
     outputs: int
+    inputs: int
     gated: bool
 
 
@@ -53,6 +56,20 @@ def _part(
         left = tl.load(weights + tile * (_TILE * _TILE)).to(tl.bfloat16)
         total = tl.dot(left, tl.load(x + tile * _TILE), total)
     return total
+
+
+@triton.jit
+def activate(total: tl.tensor, factors: tl.tensor, gated: tl.constexpr) -> tl.tensor:
+    """Turns a panel's [outputs, rows] sums into [rows, outputs] results and their columns."""
+    size: tl.constexpr = total.shape[0]
+    outputs = tl.program_id(1) * size + tl.arange(0, size)
+    result = tl.trans(total) * tl.load(factors + outputs)[None, :]
+    result += tl.load(factors + tl.num_programs(1) * size + outputs)[None, :]
+    if gated:
+        gate, up = tl.split(tl.reshape(result, (total.shape[1], size // 2, 2)))
+        result = gate / (1 + tl.exp(-gate)) * up
+        outputs = tl.program_id(1) * (size // 2) + tl.arange(0, size // 2)
+    return result, outputs
 
 
 @triton.jit(do_not_specialize=["input_tiles", "parts", "accumulate"])
@@ -103,15 +120,9 @@ def _multiply(
             for part in range(parts):
                 total += tl.load(shared + part * size, cache_modifier=".cg")
 
-    biases = factors + tl.num_programs(1) * tile_outputs
-    result = tl.trans(total) * tl.load(factors + outputs)[None, :]
-    result += tl.load(biases + outputs)[None, :]
-    if gated:
-        gate, up = tl.split(tl.reshape(result, (tile_rows, tile_outputs // 2, 2)))
-        result = gate / (1 + tl.exp(-gate)) * up
-        outputs = panel * (tile_outputs // 2) + tl.arange(0, tile_outputs // 2)
-    out += rows[:, None].to(tl.int64) * out_width + outputs[None, :]
-    inside = (rows < num_rows)[:, None] & (outputs < out_width)[None, :]
+    result, columns = activate(total, factors, gated)
+    out += rows[:, None].to(tl.int64) * out_width + columns[None, :]
+    inside = (rows < num_rows)[:, None] & (columns < out_width)[None, :]
     if accumulate != 0:
         result += tl.load(out, inside)
     tl.store(out, result, inside)

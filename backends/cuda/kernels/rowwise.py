@@ -1,12 +1,14 @@
 """The light kernels: norms, gathering, RoPE and moving KV slots."""
 
+import math
+
 import triton
 import triton.language as tl
 
 from . import EXACT, Array
 
 _HALF_BOUND = tl.constexpr(65504.0)
-_ROTATED_PAIRS = 2048
+_HEAD_VALUES = 2048
 _MOVES, _MOVED_VALUES = 16, 256
 
 
@@ -64,51 +66,94 @@ def _saturated_half(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _rope(
     count: tl.tensor,
-    qkv: tl.tensor,
+    x: tl.tensor,
     table: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
     cache: tl.tensor,
     heads: tl.constexpr,
-    kv_heads: tl.constexpr,
+    turned_heads: tl.constexpr,
+    stored_heads: tl.constexpr,
     dim: tl.constexpr,
+    half: tl.constexpr,
     block_heads: tl.constexpr,
-    block_half: tl.constexpr,
+    block_dim: tl.constexpr,
 ) -> None:
-    all_heads: tl.constexpr = heads + 2 * kv_heads
-    end = tl.load(count) * all_heads
+    end = tl.load(count) * heads
     if tl.program_id(0) * block_heads >= end:
         return
     lanes = tl.program_id(0) * block_heads + tl.arange(0, block_heads)[:, None]
-    row, head, channel = lanes // all_heads, lanes % all_heads, tl.arange(0, block_half)[None, :]
-    inside = (lanes < end) & (channel < dim // 2)
-    qkv += lanes * dim + channel
-    table += tl.load(positions + row, lanes < end, 0) * dim + channel
-    cos, sin = tl.load(table, inside), tl.load(table + dim // 2, inside)
-    first, second = tl.load(qkv, inside), tl.load(qkv + dim // 2, inside)
-    turns = head < heads + kv_heads
-    low = tl.where(turns, first * cos - second * sin, first)
-    high = tl.where(turns, second * cos + first * sin, second)
-    tl.debug_barrier()  # Threads that hold the same value must all have read it.
-    tl.store(qkv, low, inside)
-    tl.store(qkv + dim // 2, high, inside)
+    row, head, channel = lanes // heads, lanes % heads, tl.arange(0, block_dim)[None, :]
+    inside = (lanes < end) & (channel < dim)
+    turns = inside & (head < turned_heads) & (channel < 2 * half)
+    x += lanes.to(tl.int64) * dim
+    table += tl.load(positions + row, lanes < end, 0) * 2 * half + channel % half
+    values = tl.load(x + channel, inside)
+    partners = tl.load(x + (channel + half) % (2 * half), turns)
+    partners = tl.where(channel < half, -partners, partners)
+    turned = values * tl.load(table, turns) + partners * tl.load(table + half, turns)
+    values = tl.where(turns, turned, values)
+    tl.debug_barrier()  # A partner must be read before it is replaced.
+    tl.store(x + channel, values, turns)
     if cache is not None:
         slot = tl.load(slots + row, lanes < end, 0).to(tl.int64)
-        cache += (slot * 2 * kv_heads + head - heads) * dim + channel
-        tl.store(cache, _saturated_half(low), inside & (head >= heads))
-        tl.store(cache + dim // 2, _saturated_half(high), inside & (head >= heads))
+        cache += ((slot + 1) * stored_heads + head - heads) * dim + channel
+        tl.store(cache, _saturated_half(values), inside & (head >= heads - stored_heads))
 
 
 def rope(
-    rows: int, count: Array, qkv: Array, table: Array, positions: Array, slots: Array, cache: Array
+    rows: int,
+    count: Array,
+    x: Array,
+    table: Array,
+    positions: Array,
+    dim: int,
+    slots: Array | None = None,
+    cache: Array | None = None,
 ) -> None:
-    """Rotates Q and K in place, and stores K and V if the cache is 16-bit."""
-    kv_heads, dim = cache.shape[2:]
-    all_heads, block_half = qkv.shape[1] // dim, triton.next_power_of_2(dim // 2)
-    block_heads = triton.cdiv(_ROTATED_PAIRS, block_half)
-    buffers = count, qkv, table, positions, slots, cache if cache.dtype == "float16" else None
-    sizes = all_heads - 2 * kv_heads, kv_heads, dim, block_heads, block_half
-    _rope[(triton.cdiv(rows * all_heads, block_heads),)](*buffers, *sizes, **EXACT)
+    """Rotates in place all heads but a cache's V, and stores the cache's if it is 16-bit."""
+    parts, kv_heads = cache.shape[1:3] if cache else (0, 0)
+    heads, block_dim = x.shape[1] // dim, triton.next_power_of_2(dim)
+    block_heads = triton.cdiv(_HEAD_VALUES, block_dim)
+    buffers = count, x, table, positions, slots, cache if cache and cache.dtype == "float16" else None
+    sizes = heads, heads - (parts - 1) * kv_heads, parts * kv_heads, dim, table.shape[1] // 2
+    _rope[(triton.cdiv(rows * heads, block_heads),)](*buffers, *sizes, block_heads, block_dim, **EXACT)
+
+
+@triton.jit
+def _norm_heads(
+    count: tl.tensor,
+    x: tl.tensor,
+    gain: tl.tensor,
+    epsilon: tl.tensor,
+    width: tl.constexpr,
+    first_column: tl.constexpr,
+    heads: tl.constexpr,
+    dim: tl.constexpr,
+    block_heads: tl.constexpr,
+    block_dim: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    if row >= tl.load(count):
+        return
+    head = tl.program_id(1) * block_heads + tl.arange(0, block_heads)[:, None]
+    channel = tl.arange(0, block_dim)[None, :]
+    inside = (head < heads) & (channel < dim)
+    x += row * width + first_column + head * dim + channel
+    values = tl.load(x, inside, 0.0)
+    values *= tl.rsqrt(tl.sum(values * values, 1) / dim + epsilon)[:, None]
+    tl.debug_barrier()  # Threads that hold the same value must all have read it.
+    tl.store(x, values * tl.load(gain + head * dim + channel, inside), inside)
+
+
+def norm_heads(
+    rows: int, count: Array, x: Array, gain: Array, epsilon: float, first_column: int
+) -> None:
+    heads, dim = gain.shape
+    block_dim = triton.next_power_of_2(dim)
+    block_heads = min(triton.next_power_of_2(heads), triton.cdiv(_HEAD_VALUES, block_dim))
+    sizes = x.shape[1], first_column, heads, dim, block_heads, block_dim
+    _norm_heads[(rows, triton.cdiv(heads, block_heads))](count, x, gain, epsilon, *sizes, **EXACT)
 
 
 @triton.jit
@@ -134,6 +179,6 @@ def _move_slots(
 
 
 def move_slots(count: Array, cache: Array, sources: Array, destinations: Array) -> None:
-    width = 2 * cache.shape[2] * cache.shape[3]
+    width = math.prod(cache.shape[1:])
     grid = (triton.cdiv(width, _MOVED_VALUES),)
     _move_slots[grid](count, cache, sources, destinations, width, _MOVES, _MOVED_VALUES, **EXACT)

@@ -17,6 +17,8 @@ constexpr int kKeyChunk = 16;
 constexpr int kValuePadding = 32;
 // Softmax is reduced over tiles of this many logical positions. Changing it changes the bits.
 constexpr int kKeyTile = 128;
+// The same for a latent cache, whose tile must stay near the processor once it is widened.
+constexpr int kLatentTile = 48;
 // No kernel holds more rows than this in registers.
 constexpr int kMaxTileRows = 12;
 
@@ -47,6 +49,7 @@ struct Product {
   const uint8_t* prepared_rows;
   float* out;
   bool accumulate;
+  const int32_t* out_rows;  // where each prepared row's result goes; null keeps their order
 };
 
 // One layer's cache. kv_layout.h says where things are in it.
@@ -60,6 +63,7 @@ struct KvCache {
   int value_bytes;
   int value_stride;     // elements in a padded V row
   const float* scales;  // [steps, zero points][K, V][kv head][element]; null for fp16
+  int latent_rank;      // 0 unless it is a latent cache, which has no separate V
 };
 
 struct Attention {
@@ -71,6 +75,7 @@ struct Attention {
   const int32_t* slots;
   const int32_t* parents;
   float* out;
+  float latent_scale;  // of the scores
 };
 
 // One KV head's queries in neighbouring rows that share a block table and the start of their range.
@@ -90,13 +95,20 @@ struct Kernels {
   void (*multiply_panel)(const Product&, int panel, int first_row, int rows);
 
   void (*rms_norm)(const float* x, const float* gain, float epsilon, int size, float* out);
-  void (*rope)(float* x, int heads, int head_dim, const float* cos_sin);
+  void (*rope)(float* x, int heads, int head_dim, int rotated, const float* cos_sin);
   // `kv` holds every head's K, then every head's V. Returns how many values were clipped.
   int (*write_kv)(const KvCache&, int slot, const float* kv);
   void (*read_kv)(const KvCache&, int slot, float* kv);
   // `scratch` holds (queries + kMaxTileRows) * (2 * value_stride + 4) floats. The first keys of
   // the group that will probably be `next` are prefetched.
   void (*attend)(const Attention&, QueryGroup, QueryGroup next, float* scratch);
+
+  int (*write_latent)(const KvCache&, int slot, const float* latent);
+  void (*read_latent)(const KvCache&, int slot, float* latent);
+  int latent_heads;  // that one call of attend_latent takes
+  // `scratch` holds (2 * latent_heads + kLatentTile) * head_dim floats.
+  void (*attend_latent)(const Attention&, int row, const int32_t* block_table, int first_head,
+                        float* scratch);
 
   int (*argmax)(const float* values, int size);
   // Writes exp((value - peak) * scale) and returns the sum.

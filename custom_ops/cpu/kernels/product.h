@@ -167,7 +167,8 @@ inline void multiply_panel(const Product& product, int panel, int first_row, int
       const F32 left = fma(totals[r][0], load<F32>(header->scales), load<F32>(header->biases));
       const F32 right =
           fma(totals[r][1], load<F32>(header->scales + kLanes), load<F32>(header->biases + kLanes));
-      float* out = product.out + size_t(row + r) * shape.outputs + first_output;
+      const size_t out_row = product.out_rows ? product.out_rows[row + r] : row + r;
+      float* out = product.out + out_row * shape.outputs + first_output;
       if (shape.gated) {
         emit(left / (1.0f + exp(-left)) * right, out, outputs, product.accumulate);
       } else {

@@ -15,9 +15,9 @@ inline void rms_norm(const float* x, const float* gain, float epsilon, int size,
   for (int i = 0; i < size; ++i) out[i] = x[i] * scale * gain[i];
 }
 
-// Rotates in place. `cos_sin` holds the cosines, then the sines.
-inline void rope(float* x, int heads, int head_dim, const float* cos_sin) {
-  const int half = head_dim / 2;
+// Rotates the start of each head in place. `cos_sin` holds the cosines, then the sines.
+inline void rope(float* x, int heads, int head_dim, int rotated, const float* cos_sin) {
+  const int half = rotated / 2;
   for (int head = 0; head < heads; ++head, x += head_dim) {
     for (int i = 0; i < half; i += kLanes) {
       const int count = half - i;
