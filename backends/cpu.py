@@ -155,10 +155,12 @@ class CpuBackend:
         memory, self._arena = self._arena[:size], self._arena[size + -size % 64 :]
         return Packed(SharedBuffer(memory.reshape(stack_size, -1)), shape)
 
-    def _pack(self, packed: Packed, index: int, weight: np.ndarray, bias: np.ndarray | None) -> None:
+    def _pack(
+        self, packed: Packed, index: int, weight: np.ndarray, bias: np.ndarray | None
+    ) -> None:
         is_bf16 = weight.dtype.name == "bfloat16"
         values = weight.view(np.int16) if is_bf16 else weight.astype(np.float32, copy=False)
-        source = SharedBuffer(np.require(values, requirements="CAE"))
+        source = SharedBuffer(np.require(values, requirements=["C", "A"]))
         biases = None if bias is None else paddle.to_tensor(bias.astype(np.float32), place="cpu")
         target = SharedBuffer(packed.memory.array[index])
         run_op("fdmtp_pack_matrix", target.tensor, source.tensor, biases, self._isa, packed.shape)

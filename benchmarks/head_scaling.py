@@ -23,12 +23,12 @@ def main() -> None:
     prepare_process(args.num_threads)
     from fastdeploy_mtp.config import EngineConfig
     from fastdeploy_mtp.models.files import read_json
-    from fastdeploy_mtp.models.llama import read_embeddings
+    from fastdeploy_mtp.models.vocabulary import read_embeddings
     from fastdeploy_mtp.training.corpus import Corpus, count_tokens
     from fastdeploy_mtp.training.trainer import Trainer
-    from fastdeploy_mtp.worker.model_files import open_model
+    from fastdeploy_mtp.worker.model_files import ModelFiles
 
-    files, corpus = open_model(EngineConfig(args.model)), Corpus(args.state)
+    files, corpus = ModelFiles(EngineConfig(args.model)), Corpus(args.state)
     embeddings = read_embeddings(files.checkpoint, files.config)
     tapped_layers = read_json(args.state / "progress.json").get("tapped_layers", ())
     training = corpus.select(held_out=False)

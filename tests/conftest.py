@@ -1,11 +1,11 @@
 import os
 
 import pytest
-from fastdeploy_mtp_backends.cpu import ISAS, available_isas
 
 from fastdeploy_mtp import LLM
 from fastdeploy_mtp.backend import create_backend
 from fastdeploy_mtp.config import KV_QUANT_TYPES, EngineConfig
+from fastdeploy_mtp_backends.cpu import ISAS, available_isas
 from tests import support, tiny
 
 # Triton reads this when it is imported. The cuda back end then needs no GPU.

@@ -13,14 +13,14 @@ import types
 
 import numpy as np
 import triton
-from fastdeploy_mtp_backends.cuda.adapter import CudaBackend
-from fastdeploy_mtp_backends.cuda.device import assemble_for_cuda_12
 from triton.backends.compiler import GPUTarget
 
 from fastdeploy_mtp.backend import CacheShape, Norm, Samples, SampleSpec
 from fastdeploy_mtp.config import FP8, INT8
 from fastdeploy_mtp.conformance.kv_cache import random_scales
 from fastdeploy_mtp.models.rows import Limits, make_rows
+from fastdeploy_mtp_backends.cuda.adapter import CudaBackend
+from fastdeploy_mtp_backends.cuda.device import assemble_for_cuda_12
 
 HIDDEN, HEADS, KV_HEADS, DIM = 4096, 32, 8, 128
 

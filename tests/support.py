@@ -16,9 +16,9 @@ from fastdeploy_mtp.calibration.run import calibrate
 from fastdeploy_mtp.config import INT8, EngineConfig
 from fastdeploy_mtp.conformance import CHECKS, reason_to_skip
 from fastdeploy_mtp.engine.scheduler import Scheduler
-from fastdeploy_mtp.models.checkpoint import Checkpoint
-from fastdeploy_mtp.models.config import read_model_config
+from fastdeploy_mtp.models.families import read_model_config
 from fastdeploy_mtp.models.head_files import HeadConfig, write_head
+from fastdeploy_mtp.models.weights.checkpoint import Checkpoint
 from fastdeploy_mtp.speculative.cost import PassCost, StepCosts, row_counts
 from fastdeploy_mtp.training.head import TrainableHead
 from fastdeploy_mtp.worker.loading import load_runner
@@ -85,7 +85,7 @@ def write_random_head(folder, model_folder):
     token_ids = np.delete(np.arange(model.vocab_size), slice(40, 60))
     config = HeadConfig(
         "tiny",
-        Checkpoint(model_folder).fingerprint(),
+        Checkpoint.open(model_folder).fingerprint(),
         model.vocab_size,
         len(token_ids),
         head.shape,

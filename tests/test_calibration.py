@@ -125,7 +125,7 @@ def test_every_bundled_head_has_bundled_scales_of_both_types():
         for kv_type in KV_QUANT_TYPES:
             scales = SCALES_FORMAT.read(BUNDLED_SCALES / f"{head.name}.{kv_type}.json")
             assert scales.base_fingerprint == read_head_config(head).base_fingerprint
-            assert scales.head_fingerprint == HeadCheckpoint(head).fingerprint()
+            assert scales.head_fingerprint == HeadCheckpoint.open(head).fingerprint()
 
 
 def test_the_bundled_scales_keep_the_model():

@@ -15,12 +15,12 @@ import pytest
 from fastdeploy_mtp import SamplingParams
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.ipc.messages import Request, Sampling
-from fastdeploy_mtp.models.config import read_model_config
+from fastdeploy_mtp.models.families import read_model_config
 from fastdeploy_mtp.models.head_files import open_head
 from fastdeploy_mtp.training.corpus import Corpus
 from fastdeploy_mtp.training.head import TrainableHead
 from fastdeploy_mtp.training.self_chat import SelfChat
-from fastdeploy_mtp.worker.model_files import open_model
+from fastdeploy_mtp.worker.model_files import ModelFiles
 from fastdeploy_mtp.worker.scoring import prefill
 from tests import tiny
 from tests.support import COMMAND, CYCLE, InProcess, command, fixed_drafts, run
@@ -142,7 +142,7 @@ def test_some_chats_go_on_for_several_turns(tmp_path):
     settings = tiny.CONFIGS["llama"] | {"max_position_embeddings": 2400}
     (model / "config.json").write_text(json.dumps(settings))
     config = EngineConfig(str(model))
-    writer, chats = SelfChat(config, open_model(config), None, 0), []
+    writer, chats = SelfChat(config, ModelFiles(config), None, 0), []
     while writer.chats_begun < 300:
         chats += writer.step(8)
     turn_ends = [np.count_nonzero(chat.token_ids == 258) for chat in chats]

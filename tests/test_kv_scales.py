@@ -14,7 +14,7 @@ from fastdeploy_mtp.ipc.messages import Clipping, Request, Sampling
 from fastdeploy_mtp.models.scale_files import BUNDLED_SCALES, read_scales
 from fastdeploy_mtp.quantization.settings import resolve_quantization
 from fastdeploy_mtp.worker.kv_setup import find_scales
-from fastdeploy_mtp.worker.model_files import open_model
+from fastdeploy_mtp.worker.model_files import ModelFiles
 from tests import tiny
 from tests.support import InProcess, fixed_drafts, run
 
@@ -65,7 +65,7 @@ def set_config(model, quantization):
 
 def found(model, **options):
     config = EngineConfig.from_options({"model": model, **options})
-    files = open_model(config)
+    files = ModelFiles(config)
     return find_scales(config, resolve_quantization(config, files.config.quantization), files)
 
 
@@ -132,8 +132,8 @@ def test_a_checkpoint_with_scales_is_the_same_model(model, tiny_model, tiny_head
     head = {f"ernie.mtp_block.0.self_attn.cache{p}_matmul.activation_scale" for p in "kv"}
     values = {key: 4 * value for key, value in named(FASTDEPLOY).items()}
     add_tensors(model, values | dict.fromkeys(head, np.float32([30, 40])))
-    assert open_model(EngineConfig(str(model))).fingerprint == (
-        open_model(EngineConfig(str(tiny_model))).fingerprint
+    assert ModelFiles(EngineConfig(str(model))).fingerprint == (
+        ModelFiles(EngineConfig(str(tiny_model))).fingerprint
     )
     set_config(model, {"dense_quant_type": "wint8", "kv_cache_quant_type": INT8})
     engine = InProcess(model, speculative_config=fixed_drafts(2, tiny_head))

@@ -9,8 +9,8 @@ from safetensors.numpy import load_file, save_file
 
 from fastdeploy_mtp import LLM, InputError, SamplingParams
 from fastdeploy_mtp.ipc.messages import Request, Sampling
-from fastdeploy_mtp.models.checkpoint import Checkpoint
 from fastdeploy_mtp.models.files import locate
+from fastdeploy_mtp.models.weights.checkpoint import Checkpoint
 from tests import tiny
 from tests.support import InProcess, fixed_drafts, run
 
@@ -74,7 +74,7 @@ LAYOUTS = {
 def test_layouts_keep_the_output_and_the_fingerprint(tiny_model, folder, layout):
     LAYOUTS[layout](folder)
     assert logprobs(folder) == logprobs(tiny_model)
-    assert Checkpoint(folder).fingerprint() == Checkpoint(tiny_model).fingerprint()
+    assert Checkpoint.open(folder).fingerprint() == Checkpoint.open(tiny_model).fingerprint()
 
 
 def test_fp16_weights(tiny_model, folder):
@@ -124,7 +124,7 @@ def test_smollm2_as_newer_software_or_a_windows_editor_saves_it(tmp_path, plain)
         ({"quantization_config": {"quant_method": "awq"}}, "AWQ"),
         ({"quantization_config": {"quant_method": "gptq"}}, "GPTQ"),
         ({"quantization_config": {"quantization": "mix_quant", "moe_quant_type": "w4a8"}}, "W4A8"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "yarn"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "yarn' needs a factor"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ({"use_sliding_window": True}, "use_sliding_window"),

@@ -3,18 +3,18 @@
 import numpy as np
 import paddle
 import pytest
-from fastdeploy_mtp_backends.portable import PortableBackend
 
 from fastdeploy_mtp.engine.request import RequestState
 from fastdeploy_mtp.ipc.messages import Admission, Request, Run, Sampling, StepPlan
-from fastdeploy_mtp.models.checkpoint import Checkpoint
-from fastdeploy_mtp.models.config import read_model_config
-from fastdeploy_mtp.models.llama import read_embeddings
+from fastdeploy_mtp.models.families import read_model_config
 from fastdeploy_mtp.models.mtp_head import MtpHead
+from fastdeploy_mtp.models.vocabulary import read_embeddings
+from fastdeploy_mtp.models.weights.checkpoint import Checkpoint
 from fastdeploy_mtp.quantization.weights import dequantize_int8, quantize_int8
 from fastdeploy_mtp.speculative.budget import FixedBudget
 from fastdeploy_mtp.training.head import Unroll
 from fastdeploy_mtp.worker.scoring import prefill
+from fastdeploy_mtp_backends.portable import PortableBackend
 from tests.support import InProcess, fixed_drafts, set_costs, write_random_head
 
 PROMPT = np.random.default_rng(0).integers(0, 256, 100).tolist()
@@ -97,7 +97,7 @@ def test_served_drafts_are_those_of_the_head_as_trained(tmp_path, tiny_model):
     tokens = PROMPT[:20] + engine.tokens(0)
     hidden = prefill(engine.runner, tokens)
     taps = engine.runner.target.model.taps[0].read(len(tokens))
-    table, _ = read_embeddings(Checkpoint(tiny_model), read_model_config(tiny_model))
+    table, _ = read_embeddings(Checkpoint.open(tiny_model), read_model_config(tiny_model))
     table = table.astype(np.float32)
     lm_head = dequantize_int8(*quantize_int8(table[draft_ids]))
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from fastdeploy_mtp_backends.cpu import available_isas
 
 from fastdeploy_mtp import LLM, SamplingParams
+from fastdeploy_mtp_backends.cpu import available_isas
 from tests import tiny
 from tests.support import InProcess, all_logits, fixed_drafts, run
 

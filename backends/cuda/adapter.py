@@ -80,7 +80,9 @@ class CudaBackend:
         for index, weight in enumerate(weights):
             packed = _pack(weight, int8, gated, None)
             if index == 0:
-                tiles, factors = (DeviceBuffer(self._link, (size, *a.shape), a.dtype) for a in packed)
+                tiles, factors = (
+                    DeviceBuffer(self._link, (size, *a.shape), a.dtype) for a in packed
+                )
             tiles.write_row(index, packed[0])
             factors.write_row(index, packed[1])
         self.weight_bytes += tiles.size + factors.size
@@ -327,7 +329,9 @@ def _pack(
 ) -> tuple[np.ndarray, np.ndarray]:
     ones = np.ones(len(weight), np.float32)
     values, scales = quantize_int8(weight) if int8 else (weight.astype(ml_dtypes.bfloat16), ones)
-    return product.pack(values, scales, 0 * ones if bias is None else bias.astype(np.float32), gated)
+    return product.pack(
+        values, scales, 0 * ones if bias is None else bias.astype(np.float32), gated
+    )
 
 
 def _buffers_in(values: Sequence[Any]) -> Iterator[DeviceBuffer]:

@@ -196,7 +196,9 @@ class PortableBackend:
         weights: Buffer,
     ) -> None:
         if size := _size(count):
-            experts, shares = route(logits.read(size), bias.tensor.numpy(), routing, weights.shape[1])
+            experts, shares = route(
+                logits.read(size), bias.tensor.numpy(), routing, weights.shape[1]
+            )
             chosen.write(experts)
             weights.write(shares)
 

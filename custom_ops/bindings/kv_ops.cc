@@ -6,8 +6,8 @@ namespace fdmtp {
 namespace {
 
 KvCache cache_of(const Tensor& cache, const OptionalTensor& scales, const Ints& shape) {
-  return kv_cache(writable<uint8_t>(cache), KvType(shape[0]), shape[1], shape[2], shape[3], shape[4],
-                  scales ? scales->data<float>() : nullptr);
+  return kv_cache(writable<uint8_t>(cache), KvType(shape[0]), shape[1], shape[2], shape[3],
+                  shape[4], scales ? scales->data<float>() : nullptr);
 }
 
 RopeTable rope_table_of(const Tensor& table, const Tensor& positions) {
@@ -17,9 +17,8 @@ RopeTable rope_table_of(const Tensor& table, const Tensor& positions) {
 void Rotate(Tensor& x, const Tensor& count, const Tensor& rope_table, const Tensor& positions,
             int isa, int head_dim) {
   launch(isa, [head_dim, heads = int(x.shape()[1] / head_dim), x = x.data<float>(),
-               count = count.data<int32_t>(), rope = rope_table_of(rope_table, positions)](Cpu cpu) {
-    rotate(cpu, *count, x, heads, head_dim, rope);
-  });
+               count = count.data<int32_t>(), rope = rope_table_of(rope_table, positions)](
+                  Cpu cpu) { rotate(cpu, *count, x, heads, head_dim, rope); });
 }
 
 // An 8-bit write adds to `tally`: the values written, and those of them that were clipped.
@@ -40,7 +39,7 @@ void PagedAttention(Tensor& out, const Tensor& count, const Tensor& cache,
                     const OptionalTensor& scales, const Tensor& qkv, const Tensor& key_ranges,
                     const Tensor& positions, const Tensor& slots, const Tensor& parents,
                     const Tensor& table_of_row, const Tensor& block_tables, int isa,
- const Ints& cache_shape, float latent_scale) {
+                    const Ints& cache_shape, float latent_scale) {
   const KvCache kv = cache_of(cache, scales, cache_shape);
   const Attention args = {qkv.data<float>(),
                           int(out.shape()[1] / (kv.latent_rank ? kv.latent_rank : kv.head_dim)),
@@ -49,7 +48,8 @@ void PagedAttention(Tensor& out, const Tensor& count, const Tensor& cache,
                           positions.data<int32_t>(),
                           slots.data<int32_t>(),
                           parents.data<int32_t>(),
-                          out.data<float>(), latent_scale};
+                          out.data<float>(),
+                          latent_scale};
   const BlockTables tables = {block_tables.data<int32_t>(), int(block_tables.shape()[1]),
                               table_of_row.data<int32_t>()};
   launch(isa, [args, tables, count = count.data<int32_t>()](Cpu cpu) {

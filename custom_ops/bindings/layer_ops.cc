@@ -40,7 +40,8 @@ void Linear(Tensor& out, const Tensor& count, const Tensor& x, const Tensor& wei
 
 void GroupedLinear(Tensor& out, const Tensor& count, const Tensor& x, const Tensor& weights,
                    const Tensor& chosen, int isa, const Ints& shape, int stack_size) {
-  const Product product = {matrix_shape(shape), weights.data<uint8_t>(), nullptr, out.data<float>()};
+  const Product product = {matrix_shape(shape), weights.data<uint8_t>(), nullptr,
+                           out.data<float>()};
   const Choices choices = {chosen.data<int32_t>(), int(chosen.shape()[1]), stack_size,
                            x.shape()[1] == product.shape.inputs};
   launch(isa, [count = count.data<int32_t>(), x = x.data<float>(), choices, product](Cpu cpu) {
@@ -51,8 +52,8 @@ void GroupedLinear(Tensor& out, const Tensor& count, const Tensor& x, const Tens
 // The rule holds the groups, the chosen groups, and the two switches.
 void Route(Tensor& chosen, const Tensor& weights, const Tensor& count, const Tensor& logits,
            const Tensor& bias, int isa, const Ints& rule, float scale) {
-  const Routing routing = {int(bias.numel()), int(chosen.shape()[1]), rule[0], rule[1], rule[2] != 0,
-                           rule[3] != 0, scale, bias.data<float>()};
+  const Routing routing = {int(bias.numel()), int(chosen.shape()[1]), rule[0], rule[1],
+                           rule[2] != 0,      rule[3] != 0,           scale,   bias.data<float>()};
   launch(isa, [routing, count = count.data<int32_t>(), logits = logits.data<float>(),
                chosen = chosen.data<int32_t>(), weights = writable<float>(weights)](Cpu cpu) {
     route(cpu, *count, logits, routing, chosen, weights);

@@ -50,8 +50,10 @@ size_t fdmtp_matrix_bytes(int isa, int outputs, int inputs, bool int8, bool gate
   return layout.panels * layout.panel_bytes;
 }
 
-size_t fdmtp_kv_block_bytes(KvType type, int kv_heads, int head_dim, int block_size, int latent_rank) {
-  return kv_heads * head_bytes(kv_cache(nullptr, type, kv_heads, head_dim, block_size, latent_rank, nullptr));
+size_t fdmtp_kv_block_bytes(KvType type, int kv_heads, int head_dim, int block_size,
+                            int latent_rank) {
+  return kv_heads *
+         head_bytes(kv_cache(nullptr, type, kv_heads, head_dim, block_size, latent_rank, nullptr));
 }
 
 void fdmtp_begin_recording() { recording = std::make_unique<Recording>(); }

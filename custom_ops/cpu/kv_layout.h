@@ -14,7 +14,7 @@ constexpr int kQuad = 4;
 static inline int element_bytes(KvType type) { return type == kFloat16 ? 2 : 1; }
 
 static inline KvCache kv_cache(void* data, KvType type, int kv_heads, int head_dim, int block_size,
- int latent_rank, const float* scales) {
+                               int latent_rank, const float* scales) {
   const int key_padding = type == kInt8 ? kQuad : 1;
   const int key_bytes = latent_rank ? 0 : (head_dim + key_padding - 1) / key_padding * key_padding;
   const int value_stride = (head_dim + kValuePadding - 1) / kValuePadding * kValuePadding;
@@ -26,7 +26,8 @@ static inline KvCache kv_cache(void* data, KvType type, int kv_heads, int head_d
           key_bytes * element_bytes(type),
           value_stride * element_bytes(type),
           value_stride,
-          scales, latent_rank};
+          scales,
+          latent_rank};
 }
 
 static inline size_t head_bytes(const KvCache& cache) {

@@ -77,7 +77,8 @@ void linear(Cpu cpu, int rows, const float* x, Norm norm, Product product) {
   const MatrixLayout layout = cpu.kernels.matrix_layout(product.shape);
   uint8_t* prepared = call_scratch.get<uint8_t>(rows * layout.prepared_row_bytes);
   for_each_row(cpu, rows, [&](size_t row) {
-    prepare_row(cpu, product.shape, x + row * inputs, norm, prepared + row * layout.prepared_row_bytes);
+    prepare_row(cpu, product.shape, x + row * inputs, norm,
+                prepared + row * layout.prepared_row_bytes);
   });
   product.prepared_rows = prepared;
 
@@ -130,7 +131,8 @@ void grouped_linear(Cpu cpu, int rows, const float* x, Choices choices, Product 
 void route(Cpu cpu, int rows, const float* logits, const Routing& routing, int32_t* chosen,
            float* weights) {
   for_each_row(cpu, rows, [&](size_t row) {
-    route_row(routing, logits + row * routing.experts, chunk_scratch.get<float>(3 * routing.experts),
+    route_row(routing, logits + row * routing.experts,
+              chunk_scratch.get<float>(3 * routing.experts),
               index_scratch.get<int32_t>(routing.experts), chosen + row * routing.chosen,
               weights + row * routing.chosen);
   });
@@ -179,24 +181,24 @@ void mtp_norm_concat(Cpu cpu, int rows, int width, const float* embeddings, Norm
   });
 }
 
-int64_t rope_and_cache(Cpu cpu, int rows, float* qkv, int heads, RopeTable rope, KvCache cache, const int32_t* slots) {
+int64_t rope_and_cache(Cpu cpu, int rows, float* qkv, int heads, RopeTable rope, KvCache cache,
+                       const int32_t* slots) {
   const size_t dim = cache.head_dim, width = heads * dim + slot_width(cache);
   const auto write = cache.latent_rank ? cpu.kernels.write_latent : cpu.kernels.write_kv;
   std::atomic<int64_t> clipped{0};
   for_each_row(cpu, rows, [&](size_t row) {
     float* x = qkv + row * width;
-    cpu.kernels.rope(x, heads + cache.kv_heads, dim, rope.width, rope.cos_sin + size_t(rope.positions[row]) * rope.width);
-    if (const int count = write(cache, slots[row], x + heads * dim))
-      clipped += count;
+    cpu.kernels.rope(x, heads + cache.kv_heads, dim, rope.width,
+                     rope.cos_sin + size_t(rope.positions[row]) * rope.width);
+    if (const int count = write(cache, slots[row], x + heads * dim)) clipped += count;
   });
   return clipped;
 }
 
 void read_kv(Cpu cpu, int rows, KvCache cache, const int32_t* slots, float* out) {
   const auto read = cache.latent_rank ? cpu.kernels.read_latent : cpu.kernels.read_kv;
-  for_each_row(cpu, rows, [&](size_t row) {
-    read(cache, slots[row], out + row * slot_width(cache));
-  });
+  for_each_row(cpu, rows,
+               [&](size_t row) { read(cache, slots[row], out + row * slot_width(cache)); });
 }
 
 void attention(Cpu cpu, int rows, const Attention& args, BlockTables tables) {
@@ -230,7 +232,8 @@ void attention(Cpu cpu, int rows, const Attention& args, BlockTables tables) {
 void move_kv(int moves, KvCache cache, const int32_t* sources, const int32_t* destinations) {
   for (int move = 0; move < moves; ++move) {
     if (cache.latent_rank) {
-      std::memmove(latent_at(cache, destinations[move]), latent_at(cache, sources[move]), cache.value_bytes);
+      std::memmove(latent_at(cache, destinations[move]), latent_at(cache, sources[move]),
+                   cache.value_bytes);
       continue;
     }
     for (int head = 0; head < cache.kv_heads; ++head) {

@@ -51,7 +51,8 @@ void rms_norm(Cpu, int rows, int width, const float* x, Norm, float* out);
 void mtp_norm_concat(Cpu, int rows, int width, const float* embeddings, Norm embedding_norm,
                      const float* hidden, const int32_t* hidden_rows, Norm hidden_norm, float* out);
 // Returns how many values were clipped.
-int64_t rope_and_cache(Cpu, int rows, float* qkv, int heads, RopeTable, KvCache, const int32_t* slots);
+int64_t rope_and_cache(Cpu, int rows, float* qkv, int heads, RopeTable, KvCache,
+                       const int32_t* slots);
 void read_kv(Cpu, int rows, KvCache, const int32_t* slots, float* out);
 void attention(Cpu, int rows, const Attention&, BlockTables);
 // Moves in order, which is safe when compacting a path towards its root.

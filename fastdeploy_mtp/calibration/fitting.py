@@ -23,7 +23,7 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Sample:
-    kv: np.ndarray  # [rows, K and V, kv heads, head_dim]; row 0 is the token that begins a chat
+    kv: np.ndarray  # [rows, *slot]; row 0 is the token that begins a chat
     positions: np.ndarray
     halves: np.ndarray  # bool: each half's range is tried on the other half
 
@@ -38,9 +38,9 @@ def spread_over_positions(sample: Sample, rope_table: np.ndarray) -> Sample:
     positions = sample.positions.copy()
     positions[rows] = np.random.default_rng(0).integers(1, len(rope_table), len(rows))
     old, new = (_as_complex(rope_table[each[rows], None]) for each in (sample.positions, positions))
-    turned = _as_complex(sample.kv[rows, 0]) * (new / old)
-    kv = sample.kv.copy()
-    kv[rows, 0] = np.concatenate([turned.real, turned.imag], axis=-1)
+    kv, width = sample.kv.copy(), rope_table.shape[1]
+    turned = _as_complex(kv[rows, 0, :, :width]) * (new / old)
+    kv[rows, 0, :, :width] = np.concatenate([turned.real, turned.imag], axis=-1)
     return Sample(kv, positions, sample.halves)
 
 

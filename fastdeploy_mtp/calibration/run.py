@@ -18,16 +18,15 @@ from fastdeploy_mtp.calibration.fitting import Recipe, Sample, fit_scales, sprea
 from fastdeploy_mtp.calibration.texts import Text, Texts, write_texts
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.models import head_files, llama
+from fastdeploy_mtp.models.config import AttentionConfig, layer_prefix
 from fastdeploy_mtp.models.files import read_json
-from fastdeploy_mtp.models.rope import Rope
 from fastdeploy_mtp.models.scale_files import SCALES_FORMAT, Calibration
-from fastdeploy_mtp.quantization.kv_scales import name_scales
+from fastdeploy_mtp.quantization.kv_scales import name_scales, reorder_keys
 from fastdeploy_mtp.quantization.settings import refuse_kv_settings
 from fastdeploy_mtp.speculative.mtp import MtpProposer
 from fastdeploy_mtp.text.prompt_file import read_prompts
 from fastdeploy_mtp.worker.loading import choose_context, load_runner
-from fastdeploy_mtp.worker.model_files import ModelFiles, open_model
+from fastdeploy_mtp.worker.model_files import ModelFiles
 from fastdeploy_mtp.worker.runner import StepRunner
 from fastdeploy_mtp.worker.scoring import Comparison, logits_in_parts, prefill, score
 
@@ -58,7 +57,7 @@ def calibrate(
     prompts = read_prompts(prompt_file) if prompt_file else None
     if prompts and all(each == prompts[0] for each in prompts):
         raise InputError(f"{prompt_file} needs at least 2 different prompts, as some are held out")
-    files = open_model(config)
+    files = ModelFiles(config)
     context = choose_context(config, files.config)
     if context < _SHORTEST_CONTEXT:
         raise InputError(f"calibrating needs a max_model_len of at least {_SHORTEST_CONTEXT}")
@@ -146,21 +145,19 @@ def _fit(
     # Stretches of a few hundred tokens, so that the halves differ in subject.
     halves = np.arange(len(slots)) // min(256, len(slots) // 2) % 2 == 0
 
-    model = files.config
-    table = model.rope.table(context, model.layer.head_dim)
-    layers: list[tuple[str, KVCache, np.ndarray]] = [
-        (llama.layer_prefix(index), cache, table)
+    layers: list[tuple[str, KVCache, AttentionConfig]] = [
+        (layer_prefix(index), cache, files.config.attention)
         for index, cache in enumerate(runner.target.caches)
     ]
     if files.head and runner.drafter:
-        head = files.head.config
         [mtp] = [each for each in runner.drafter.proposers if isinstance(each, MtpProposer)]
-        table = Rope(head.rope_theta).table(context, head.layer.head_dim)
-        layers.append((head_files.LAYER_PREFIX, mtp.cache, table))
+        layers.append((files.head.layout.layer, mtp.cache, files.head.attention))
+    tables = {each: each.rope_table(context) for each in {attention for *_, attention in layers}}
     scales: dict[str, Any] = {}
-    for checkpoint_prefix, cache, table in tqdm(layers, "fitting", unit="layer", mininterval=1):
+    for checkpoint_prefix, cache, attention in tqdm(layers, "fitting", unit="layer", mininterval=1):
         sample = Sample(runner.backend.read_kv(cache, slots), positions, halves)
-        fitted = fit_scales(spread_over_positions(sample, table), recipe)
+        fitted = fit_scales(spread_over_positions(sample, tables[attention]), recipe)
+        fitted = reorder_keys(fitted, np.argsort(attention.key_order))
         scales |= name_scales(checkpoint_prefix, fitted, recipe.zero_points)
     return scales, reference
 

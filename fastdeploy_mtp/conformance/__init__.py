@@ -5,7 +5,15 @@ from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from fastdeploy_mtp.backend import Backend
-from fastdeploy_mtp.conformance import attention, bookkeeping, experts, kv_cache, latent, layers, sampling
+from fastdeploy_mtp.conformance import (
+    attention,
+    bookkeeping,
+    experts,
+    kv_cache,
+    latent,
+    layers,
+    sampling,
+)
 from fastdeploy_mtp.conformance.support import Check
 from fastdeploy_mtp.errors import InputError
 

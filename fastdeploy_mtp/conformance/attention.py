@@ -167,7 +167,9 @@ def any_chunks(backend: Backend, kv_type: str | None, make: MakeLayer = Layer) -
     expect_equal(np.vstack(parts), layer.run(qkv, range(275)))
 
 
-def trees(backend: Backend, kv_type: str | None, against_chains: bool, make: MakeLayer = Layer) -> None:
+def trees(
+    backend: Backend, kv_type: str | None, against_chains: bool, make: MakeLayer = Layer
+) -> None:
     """A node attends to its ancestors, and an accepted path moves into place."""
     parents = [NO_PARENT, 0, 0, 1, 2, 2, 5, 3, 6]
     paths = [[0]]

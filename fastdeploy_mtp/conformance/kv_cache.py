@@ -13,7 +13,9 @@ from fastdeploy_mtp.models.rows import make_rows
 SOME_SHAPE = CacheShape(2, 24, LIMITS.block_size)
 
 
-def random_scales(rng: np.random.Generator, kv_type: str, kv_heads: int, dim: int, parts: int = 2) -> KvScales:
+def random_scales(
+    rng: np.random.Generator, kv_type: str, kv_heads: int, dim: int, parts: int = 2
+) -> KvScales:
     """Narrow enough that some normal values are clipped."""
     size = (parts, kv_heads, dim)
     steps = rng.uniform(2, 5, size) / KV_BOUNDS[kv_type]

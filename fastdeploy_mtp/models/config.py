@@ -1,22 +1,24 @@
-"""A model's architecture, read from config.json. Nothing here needs Paddle."""
+"""A model's architecture, in the same terms for every family. Nothing here needs Paddle."""
 
+from collections.abc import Container
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
+import numpy as np
 
-from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.models.files import read_json
+from fastdeploy_mtp.backend import CacheShape, Latent, Routing
 from fastdeploy_mtp.models.rope import Rope
-from fastdeploy_mtp.quantization.settings import Quantization, parse_quantization
+from fastdeploy_mtp.quantization.settings import Quantization
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
-_FAMILIES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM"}
+Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
 @dataclass(frozen=True)
 class LayerShape:
+    """It is part of a trained head's format."""
+
     hidden_size: Size
     intermediate_size: Size
     num_attention_heads: Size
@@ -43,65 +45,103 @@ class LayerShape:
 
 
 @dataclass(frozen=True)
-class ModelConfig:
-    layer: LayerShape
+class LowRank:
+    """Latent attention makes every head's K and V from one short vector, and caches that."""
+
+    query_rank: int | None
+    kv_rank: int
+    unrotated_dim: int
+    value_dim: int
+    score_scale: float
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    shape: LayerShape
     rope: Rope
+    rotated_dim: int
+    interleaved: bool = False  # RoPE pairs neighbouring channels, not the two halves.
+    qk_norm: bool = False
+    low_rank: LowRank | None = None
+
+    def __post_init__(self) -> None:
+        if self.rotated_dim % 2 or not 0 < self.rotated_dim <= self.shape.head_dim:
+            raise ValueError(f"RoPE cannot turn {self.rotated_dim} channels of a head")
+
+    def cache_shape(self, block_size: int) -> CacheShape:
+        latent = Latent(self.low_rank.kv_rank, self.low_rank.score_scale) if self.low_rank else None
+        return CacheShape(self.shape.num_key_value_heads, self.shape.head_dim, block_size, latent)
+
+    def rope_table(self, positions: int) -> np.ndarray:
+        return self.rope.table(positions, self.rotated_dim)
+
+    def channel_order(self, head_dim: int) -> np.ndarray:
+        """The checkpoint's channel for each of ours, in a head of Q or K.
+
+        The kernels turn a head's leading channels, by halves. No score depends on the order.
+        """
+        channels = np.roll(np.arange(head_dim), self.rotated_dim if self.low_rank else 0)
+        if self.interleaved:
+            channels[: self.rotated_dim] = channels[: self.rotated_dim].reshape(-1, 2).T.flatten()
+        return channels
+
+    @property
+    def key_order(self) -> np.ndarray:
+        return self.channel_order(self.shape.head_dim)
+
+
+@dataclass(frozen=True)
+class Experts:
+    layers: Container[int]  # The others are dense.
+    count: int
+    per_token: int
+    size: int
+    routing: Routing
+    num_shared: int = 0
+    bias_name: str | None = None
+    bias_is_row: bool = False
+
+    def __post_init__(self) -> None:
+        groups, chosen = self.routing.groups, self.routing.chosen_groups
+        if self.count % groups or chosen > groups or (groups > 1 and self.count < 2 * groups):
+            raise ValueError(
+                f"{self.count} experts cannot form {groups} groups to pick {chosen} of"
+            )
+        if self.per_token > (competing := self.count // groups * chosen):
+            raise ValueError(f"a token cannot take {self.per_token} of {competing} experts")
+
+
+@dataclass(frozen=True)
+class HeadLayout:
+    """The names of an MTP head's parts, and how they are joined."""
+
+    layer: str
+    embedding_norm: str
+    hidden_norm: str
+    projection: str
+    norm: str
+    all_layers: tuple[str, ...] = ()  # Every MTP tensor of a checkpoint begins with one of these.
+    hidden_first: bool = False
+    precedes_final_norm: bool = False  # It takes the target's state from before that.
+    attends_to_joined: bool = False  # Q, K and V do not pass through the projection.
+    has_experts: bool = False
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    attention: AttentionConfig
+    experts: Experts | None
+    native_head: HeadLayout | None
     quantization: Quantization
-    num_hidden_layers: Size
-    vocab_size: Size
-    max_position_embeddings: Size = 2048
-    tie_word_embeddings: bool = False
+    num_hidden_layers: int
+    vocab_size: int
+    max_position_embeddings: int
+    tie_word_embeddings: bool
+
+    @property
+    def layer(self) -> LayerShape:
+        return self.attention.shape
 
 
-def read_model_config(folder: Path) -> ModelConfig:
-    path = folder / "config.json"
-    settings = {key: value for key, value in read_json(path).items() if value is not None}
-    try:
-        _refuse_unsupported(settings)
-        parts = {
-            "layer": _layer_settings(settings),
-            "rope": _rope_settings(settings),
-            "quantization": parse_quantization(settings.get("quantization_config", {})),
-        }
-        return msgspec.convert({**settings, **parts}, ModelConfig)
-    except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
-        raise InputError(f"{path}: {error}") from None
-    except KeyError as error:
-        raise InputError(f"{path} lacks {error}") from None
-
-
-def _refuse_unsupported(settings: dict[str, Any]) -> None:
-    if "base_fingerprint" in settings:
-        raise ValueError('this is an MTP head; name it as "model" in speculative_config')
-    family = settings["model_type"]
-    architectures = settings.get("architectures") or [_FAMILIES.get(family, family)]
-    if _FAMILIES.get(family) not in architectures:
-        raise ValueError(
-            f"{architectures[0]} (model_type {family!r}) is not supported, "
-            f"only {' and '.join(_FAMILIES.values())}"
-        )
-    if settings.get("hidden_act", "silu") != "silu":
-        raise ValueError(f"hidden_act {settings['hidden_act']!r} is not supported")
-    for switch in ("use_sliding_window", "rope_interleaved"):
-        if settings.get(switch):
-            raise ValueError(f"{switch} is not supported")
-
-
-def _layer_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    heads = settings["num_attention_heads"]
-    is_qwen2 = settings["model_type"] == "qwen2"
-    attention_bias = settings.get("attention_bias", False)
-    return {
-        "num_key_value_heads": heads,
-        "head_dim": settings["hidden_size"] // heads,
-        **settings,
-        "qkv_bias": is_qwen2 or attention_bias,
-        "output_bias": attention_bias and not is_qwen2,
-    }
-
-
-def _rope_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    rope = {**settings, **settings.get("rope_parameters", {}), **settings.get("rope_scaling", {})}
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise ValueError("partial_rotary_factor is not supported")
-    return {**rope, "rope_type": rope.get("type") or rope.get("rope_type", "default")}
+def layer_prefix(index: int) -> str:
+    return f"model.layers.{index}"

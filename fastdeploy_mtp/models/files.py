@@ -9,8 +9,11 @@ from typing import Any
 
 from fastdeploy_mtp.errors import InputError
 
-WEIGHT_INDEX = "model.safetensors.index.json"
 FASTDEPLOY_SCALES = "kv_cache_scale.json"
+MTP_FOLDER = "mtp"
+SENTENCEPIECE_FILES = ("tokenizer.model", "sentencepiece.bpe.model")
+TOKENIZER_FILES = ("tokenizer.json", *SENTENCEPIECE_FILES, "vocab.json")  # by preference
+_WEIGHT_FILES = ("model.safetensors", "model_state.pdparams")  # likewise
 _SETTINGS_FILES = [
     "config.json",
     "adapter_config.json",
@@ -20,8 +23,10 @@ _SETTINGS_FILES = [
     "special_tokens_map.json",
     "chat_template.j*",
     FASTDEPLOY_SCALES,
-    WEIGHT_INDEX,
+    "model*.index.json",
+    f"{MTP_FOLDER}/*.json",
 ]
+_OLDER_TOKENIZER_FILES = [*TOKENIZER_FILES, "merges.txt", "added_tokens.json"]
 _GGUF_ADVICE = "GGUF is not supported. Use the model's safetensors release"
 
 
@@ -53,6 +58,16 @@ def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
     return settings
 
 
+def weight_files(folder: Path) -> list[Path]:
+    for name in _WEIGHT_FILES:
+        if (folder / name).exists():
+            return [folder / name]
+        shards = read_json(folder / f"{name}.index.json", required=False).get("weight_map", {})
+        if files := {folder / each for each in shards.values()}:
+            return sorted(files)
+    return sorted(folder.glob("*.safetensors")) or sorted(folder.glob("model*.pdparams"))
+
+
 def locate(model: str, *, weights: bool = True) -> Path:
     """The folder for a path or a hub name, downloading what is missing."""
     folder = Path(model).expanduser()
@@ -65,7 +80,9 @@ def locate(model: str, *, weights: bool = True) -> Path:
             raise InputError(f"the folder {model} does not exist")
         folder = _download(model, weights)
     has_config = (folder / "config.json").exists()
-    has_own_weights = has_config and any(folder.glob("model*.safetensors*"))
+    has_own_weights = has_config and any(
+        each for form in ("safetensors", "pdparams") for each in folder.glob(f"model*.{form}*")
+    )
     if (folder / "adapter_config.json").exists() and not has_own_weights:
         raise InputError(f"{model} is a LoRA adapter. Merge it into its base model first")
     if not has_config and any(folder.glob("*.gguf")):
@@ -80,11 +97,12 @@ def hub_name(folder: Path) -> str | None:
 
 
 def _is_complete(folder: Path) -> bool:
-    shards = read_json(folder / WEIGHT_INDEX, required=False).get("weight_map", {}).values()
-    needed = {"config.json", *(shards or ["model.safetensors"])}
-    if "base_fingerprint" not in read_json(folder / "config.json", required=False):  # not a head
-        needed.add("tokenizer.json")
-    return all((folder / name).exists() for name in needed)
+    for each in [folder, *folder.glob(f"{MTP_FOLDER}/")]:
+        if not (files := weight_files(each)) or not all(map(Path.exists, files)):
+            return False
+    config = read_json(folder / "config.json", required=False)
+    is_head = "base_fingerprint" in config
+    return bool(config) and (is_head or any((folder / name).exists() for name in TOKENIZER_FILES))
 
 
 def _download(model: str, weights: bool) -> Path:
@@ -94,17 +112,22 @@ def _download(model: str, weights: bool) -> Path:
         snapshot_download,
         model,
         cache_dir=os.environ.get("FD_MODEL_CACHE") or None,
-        allow_patterns=_SETTINGS_FILES + ["model*.safetensors"] * weights,
     )
     try:
         # A complete copy starts at once, and starts offline.
-        folder = Path(download(local_files_only=True))
+        folder = Path(download(local_files_only=True, allow_patterns=_SETTINGS_FILES))
         if _is_complete(folder):
             return folder
     except (OSError, ValueError):
         pass
     try:
-        return Path(download())
+        safetensors = ["model*.safetensors", f"{MTP_FOLDER}*.safetensors"] * weights
+        folder = Path(download(allow_patterns=_SETTINGS_FILES + safetensors))
+        # The older forms are often published beside the newer.
+        older = [] if (folder / "tokenizer.json").exists() else _OLDER_TOKENIZER_FILES
+        if weights and not any(folder.glob("*.safetensors")):
+            older = [*older, "model*.pdparams"]
+        return Path(download(allow_patterns=older)) if older else folder
     except Exception as error:  # The hub client passes on its HTTP library's own errors.
         reason = str(error).strip().partition("\n")[0]
         raise InputError(

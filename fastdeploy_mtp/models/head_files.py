@@ -1,6 +1,6 @@
 """How a trained MTP head is stored and found. docs/heads.md describes the format."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,12 +9,13 @@ import numpy as np
 from safetensors.numpy import save
 
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.models.checkpoint import Checkpoint
-from fastdeploy_mtp.models.config import LayerShape, ModelConfig, Size
+from fastdeploy_mtp.models.config import AttentionConfig, HeadLayout, LayerShape, ModelConfig, Size
+from fastdeploy_mtp.models.files import read_json
+from fastdeploy_mtp.models.rope import Rope
 from fastdeploy_mtp.models.versioned import FileFormat, write_whole
+from fastdeploy_mtp.models.weights.checkpoint import Checkpoint
 from fastdeploy_mtp.quantization.weights import dequantize_int8, quantize_int8
 
-LAYER_PREFIX = "layer"
 BUNDLED_HEADS = Path(__file__).parent.parent / "heads"
 
 
@@ -34,7 +35,7 @@ _FORMAT = FileFormat("fastdeploy-mtp-head", 2, HeadConfig, "train-mtp")
 
 
 class HeadCheckpoint(Checkpoint):
-    _FINGERPRINTED = f"{LAYER_PREFIX}."
+    FINGERPRINTED = "layer."
 
     def weight(self, name: str, outputs: int, inputs: int) -> np.ndarray:
         values = self.tensor(name, outputs, inputs, dtypes=("I8",))
@@ -45,6 +46,19 @@ class HeadCheckpoint(Checkpoint):
 class HeadFiles:
     config: HeadConfig
     checkpoint: HeadCheckpoint
+    layout = HeadLayout(
+        "layer", "embedding_norm", "hidden_norm", "projection", "norm", attends_to_joined=True
+    )
+    experts = None
+
+    @property
+    def attention(self) -> AttentionConfig:
+        shape = self.config.layer
+        return AttentionConfig(shape, Rope(self.config.rope_theta), shape.head_dim)
+
+    @property
+    def tapped_layers(self) -> tuple[int, ...]:
+        return self.config.tapped_layers
 
     def draft_token_ids(self) -> np.ndarray:
         size = self.config.draft_vocab_size
@@ -54,6 +68,10 @@ class HeadFiles:
                 f"draft_token_ids in {self.checkpoint.folder} lie outside the vocabulary"
             )
         return token_ids
+
+
+def is_trained_head(folder: Path) -> bool:
+    return read_json(folder / "config.json", required=False).get("format") == _FORMAT.name
 
 
 def read_head_config(folder: Path) -> HeadConfig:
@@ -73,7 +91,7 @@ def open_head(folder: Path, model: ModelConfig) -> HeadFiles:
             f"the head in {folder} reads layers {config.tapped_layers}; this model has "
             f"{model.num_hidden_layers}"
         )
-    return HeadFiles(config, HeadCheckpoint(folder))
+    return HeadFiles(config, HeadCheckpoint.open(folder))
 
 
 def write_head(
@@ -89,8 +107,11 @@ def write_head(
     _FORMAT.write(folder / "config.json", config)
 
 
-def find_bundled_head(fingerprint: str) -> Path | None:
+def find_bundled_head(model: ModelConfig, fingerprint: Callable[[], str]) -> Path | None:
+    """A large model's fingerprint is slow to take, so the shapes are compared first."""
     for path in sorted(BUNDLED_HEADS.glob("*/config.json")):
-        if read_head_config(path.parent).base_fingerprint == fingerprint:
+        head = read_head_config(path.parent)
+        fits = head.layer.hidden_size == model.layer.hidden_size
+        if fits and head.base_fingerprint == fingerprint():
             return path.parent
     return None

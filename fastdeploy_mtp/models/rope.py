@@ -1,20 +1,34 @@
 """Rotary position tables."""
 
+import math
 from dataclasses import dataclass
+from typing import Annotated
 
+import msgspec
 import numpy as np
 
-_KINDS = ("default", "linear", "llama3")
+_KINDS = ("default", "linear", "llama3", "yarn")
+_Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
 @dataclass(frozen=True)
 class Rope:
-    rope_theta: float = 10000.0
+    """The fields are transformers' `rope_parameters`."""
+
+    rope_theta: Annotated[float, msgspec.Meta(gt=1)] = 10000.0
     rope_type: str = "default"
-    factor: float = 1.0
+    factor: _Positive = 1.0
+    original_max_position_embeddings: Annotated[int, msgspec.Meta(gt=0)] = 8192
+    # llama3
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
-    original_max_position_embeddings: int = 8192
+    # yarn
+    beta_fast: _Positive = 32.0
+    beta_slow: _Positive = 1.0
+    truncate: bool = True
+    attention_factor: float | None = None
+    mscale: float = 0.0
+    mscale_all_dim: float = 0.0
 
     def __post_init__(self) -> None:
         if self.rope_type not in _KINDS:
@@ -22,15 +36,41 @@ class Rope:
                 f"RoPE type {self.rope_type!r} is not supported, only {', '.join(_KINDS)}"
             )
 
-    def table(self, positions: int, head_dim: int) -> np.ndarray:
-        """[positions, head_dim]: the cosines, then the sines."""
-        frequencies = self.rope_theta ** -(np.arange(0, head_dim, 2) / head_dim)
-        if self.rope_type == "linear":
-            frequencies /= self.factor
-        elif self.rope_type == "llama3":
-            turns = self.original_max_position_embeddings * frequencies / (2 * np.pi)
-            span = self.high_freq_factor - self.low_freq_factor
-            unscaled = np.clip((turns - self.low_freq_factor) / span, 0, 1)
-            frequencies *= unscaled + (1 - unscaled) / self.factor
+    def table(self, positions: int, dim: int) -> np.ndarray:
+        """[positions, dim]: the cosines, then the sines."""
+        frequencies = self.rope_theta ** -(np.arange(0, dim, 2) / dim)
+        unscaled = self._share_unscaled(frequencies)
+        frequencies *= unscaled + (1 - unscaled) / self.factor
+        table = np.empty((positions, dim), np.float32)
         angles = np.outer(np.arange(positions), frequencies)
-        return np.concatenate([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)
+        table[:, : dim // 2] = np.cos(angles) * self._amplitude
+        table[:, dim // 2 :] = np.sin(angles) * self._amplitude
+        return table
+
+    def sharpening(self, strength: float) -> float:
+        """What YaRN multiplies Q and K by, since longer contexts would flatten the attention."""
+        return 1 + 0.1 * strength * math.log(max(1, self.factor)) * (self.rope_type == "yarn")
+
+    @property
+    def _amplitude(self) -> float:
+        if self.rope_type == "yarn" and self.attention_factor is not None:
+            return self.attention_factor
+        if self.mscale and self.mscale_all_dim:
+            return self.sharpening(self.mscale) / self.sharpening(self.mscale_all_dim)
+        return self.sharpening(1)
+
+    def _share_unscaled(self, frequencies: np.ndarray) -> np.ndarray | float:
+        """Channels that turn often within the original context keep their speed."""
+        turns = self.original_max_position_embeddings * frequencies / (2 * np.pi)
+        if self.rope_type == "llama3":
+            span = self.high_freq_factor - self.low_freq_factor
+            return np.clip((turns - self.low_freq_factor) / span, 0, 1)
+        if self.rope_type == "yarn":
+            pairs = len(frequencies)
+            betas = self.beta_fast, self.beta_slow
+            first, last = (pairs * math.log(turns[0] / beta, self.rope_theta) for beta in betas)
+            if self.truncate:
+                first, last = math.floor(first), math.ceil(last)
+            first, last = max(first, 0), min(last, 2 * pairs - 1)
+            return 1 - np.clip((np.arange(pairs) - first) / (last - first or 1e-3), 0, 1)
+        return float(self.rope_type == "default")

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from fastdeploy_mtp.config import KV_QUANT_TYPES
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.models.checkpoint import Checkpoint
-from fastdeploy_mtp.models.config import Size, read_model_config
-from fastdeploy_mtp.models.files import FASTDEPLOY_SCALES, read_json
+from fastdeploy_mtp.models.config import Size
+from fastdeploy_mtp.models.families import read_model_config
+from fastdeploy_mtp.models.files import FASTDEPLOY_SCALES, read_json, weight_files
 from fastdeploy_mtp.models.versioned import FileFormat
+from fastdeploy_mtp.models.weights.checkpoint import Checkpoint
 from fastdeploy_mtp.quantization.kv_scales import StoredScales
 from fastdeploy_mtp.quantization.settings import Quantization
 
@@ -46,19 +47,21 @@ class ScaleSource(NamedTuple):
 def read_scales(path: Path) -> list[ScaleSource]:
     """The scales in a JSON file, a safetensors file or a model's folder."""
     if path.is_dir():
-        checkpoint = Checkpoint(path) if any(path.glob("*.safetensors")) else None
-        return list(scales_of_model(path, checkpoint))
+        checkpoint = Checkpoint.open(path) if weight_files(path) else None
+        has_config = checkpoint and (path / "config.json").exists()
+        declared = read_model_config(path).quantization if has_config else Quantization()
+        return list(scales_of_model(path, checkpoint, declared))
     if path.suffix == ".safetensors" and not _is_json(path):
-        return list(_tensor_scales(path, Checkpoint(path), None))
+        return list(_tensor_scales(path, Checkpoint.open(path), None))
     return [_json_scales(path)]
 
 
-def scales_of_model(folder: Path, checkpoint: Checkpoint | None) -> Iterator[ScaleSource]:
+def scales_of_model(
+    folder: Path, checkpoint: Checkpoint | None, declared: Quantization
+) -> Iterator[ScaleSource]:
     if (folder / FASTDEPLOY_SCALES).exists():
         yield _json_scales(folder / FASTDEPLOY_SCALES)
     if checkpoint:
-        has_config = (folder / "config.json").exists()
-        declared = read_model_config(folder).quantization if has_config else Quantization()
         yield from _tensor_scales(folder, checkpoint, declared.scheme_type)
 
 

@@ -36,6 +36,13 @@ class Naming:
         return f"{self.root}.{layer}.self_attn.{self.stem.format(part=part)}_{kind}"
 
 
+def reorder_keys(scales: KvScales, order: np.ndarray) -> KvScales:
+    """Files list a key's channels as the checkpoint does, and the cache may not."""
+    steps, zero_points = scales.steps.copy(), scales.zero_points.copy()
+    steps[0], zero_points[0] = steps[0][:, order], zero_points[0][:, order]
+    return KvScales(scales.quant_type, steps, zero_points)
+
+
 def short_decimals(steps: np.ndarray) -> np.ndarray:
     """Four digits, which is all that our files keep."""
     return np.vectorize(lambda step: float(f"{step:.4g}"))(steps)
@@ -48,7 +55,7 @@ def name_scales(checkpoint_prefix: str, scales: KvScales, zero_points: bool) -> 
         kinds["zero_point"] = scales.zero_points.astype(float).round(2)
     entries = {}
     for kind, both in kinds.items():
-        for part, values in zip(_PARTS, both, strict=True):
+        for part, values in zip(_PARTS, both, strict=False):
             brief = values[:, 0] if (values == values[:, :1]).all() else values
             entries[Naming().key(checkpoint_prefix, part, kind)] = brief.tolist()
     return entries
@@ -103,9 +110,13 @@ class StoredScales:
         if (key := self._naming.key(checkpoint_prefix, "k")) in self._values:
             raise InputError(f"{self.source} holds {key}, for a layer that this model lacks")
 
-    def layer(self, checkpoint_prefix: str, quant_type: str, kv_heads: int, dim: int) -> KvScales:
+    def layer(
+        self, checkpoint_prefix: str, quant_type: str, slot: tuple[int, int, int]
+    ) -> KvScales:
+        parts, kv_heads, dim = slot
+
         def both(kind: str) -> np.ndarray:
-            keys = [self._naming.key(checkpoint_prefix, part, kind) for part in _PARTS]
+            keys = [self._naming.key(checkpoint_prefix, part, kind) for part in _PARTS[:parts]]
             return np.stack([self._read(key, kv_heads, dim) for key in keys])
 
         steps = both("scale") / np.float32(KV_BOUNDS[quant_type] if self._are_bounds else 1)

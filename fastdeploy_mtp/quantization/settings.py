@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -21,10 +21,31 @@ class Quantization:
     is_channel_wise: bool | None = None
     has_zero_point: bool | None = None
     scheme_type: str | None = None  # the cache type that compressed-tensors made its scales for
+    fp8_block: tuple[int, int] | None = None  # the stored weights that share a scale
+
+
+def parse_stored_quantization(settings: Mapping[str, Any]) -> Quantization:
+    """FP8 weights become wint8, which keeps their size."""
+    groups = [
+        group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()
+    ]
+    if _names(settings) == ["FP8"]:
+        block, kv = settings.get("weight_block_size"), Quantization()
+    elif _names(settings) == ["COMPRESSED-TENSORS"] and _are_plain_fp8(groups, settings):
+        block, scheme = groups[0].get("block_structure"), settings.get("kv_cache_scheme")
+        kv = _parse_kv_cache_scheme(scheme) if scheme else Quantization()
+    else:
+        return parse_quantization(settings)
+    size = Annotated[int, msgspec.Meta(gt=0)]
+    return replace(kv, wint8=True, fp8_block=msgspec.convert(block, tuple[size, size] | None))
+
+
+def _are_plain_fp8(groups: list[Mapping[str, Any]], settings: Mapping[str, Any]) -> bool:
+    kinds = {(group.get("type"), group.get("num_bits")) for group in groups}
+    return kinds == {("float", 8)} and not settings.get("transform_config")
 
 
 def parse_quantization(settings: Mapping[str, Any]) -> Quantization:
-    """Only weights that are stored unquantised can be read."""
     if settings.get("kv_cache_scheme") and _names(settings) == ["COMPRESSED-TENSORS"]:
         if not any(settings.get(key) for key in ("config_groups", "transform_config")):
             return _parse_kv_cache_scheme(settings["kv_cache_scheme"])

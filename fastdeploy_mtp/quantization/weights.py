@@ -1,6 +1,10 @@
-"""The 8-bit weight format of trained heads and of every back end but `cpu`."""
+"""8-bit weights: the int8 of trained heads and of every back end but `cpu`, and published FP8."""
 
+import ml_dtypes
 import numpy as np
+
+_FP8_VALUES = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+_ROWS_AT_ONCE = 64  # Temporaries then stay in the processor's cache.
 
 
 def quantize_int8(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -12,3 +16,14 @@ def quantize_int8(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def dequantize_int8(values: np.ndarray, scales: np.ndarray) -> np.ndarray:
     return values.astype(np.float32) * scales[:, None]
+
+
+def dequantize_fp8(values: np.ndarray, scales: np.ndarray, block: tuple[int, int]) -> np.ndarray:
+    """`scales` has a factor for each block. The last blocks of a row or column may be short."""
+    weight = np.empty(values.shape, np.float32)
+    scale_rows = np.arange(len(values)) // block[0]
+    for start in range(0, len(values), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        factors = scales[scale_rows[rows]].repeat(block[1], 1)[:, : values.shape[1]]
+        np.multiply(_FP8_VALUES.take(values[rows].view(np.uint8)), factors, out=weight[rows])
+    return weight

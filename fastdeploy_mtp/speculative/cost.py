@@ -35,11 +35,16 @@ class PassCost:
     """Piecewise linear in the rows, plus attention. Seconds are as they were at start-up."""
 
     def __init__(
-        self, seconds_by_rows: Mapping[int, float], per_row_key: float, max_rows: int
+        self,
+        seconds_by_rows: Mapping[int, float],
+        per_row_key: float,
+        max_rows: int,
+        is_convex: bool = True,
     ) -> None:
+        """It is not convex with experts: the first rows wake new ones, which later rows share."""
         self.per_row_key = self.per_cached_key = per_row_key
         self._counts = row_counts(max(2, max_rows))
-        self._seconds = _smooth(seconds_by_rows, self._counts)
+        self._seconds = _smooth(seconds_by_rows, self._counts, is_convex)
         self._visits = [0.0] * len(self._counts)
         self._passes = 0
         self.by_rows: list[float] = []
@@ -121,12 +126,12 @@ class StepCosts:
             self.head.observe(work, seconds / self._drift)
 
 
-def _smooth(measured: Mapping[int, float], counts: list[int]) -> list[float]:
-    """Noise only adds time, so the lower convex hull is kept, and extended in a straight line."""
+def _smooth(measured: Mapping[int, float], counts: list[int], is_convex: bool) -> list[float]:
+    """Noise only adds time, so the lowest curve is kept, and extended in a straight line."""
     hull: list[tuple[int, float]] = []
     for rows in sorted(measured):
         point = rows, min(seconds for each, seconds in measured.items() if each >= rows)
-        while len(hull) > 1 and _slope(hull[-2], hull[-1]) >= _slope(hull[-2], point):
+        while is_convex and len(hull) > 1 and _slope(hull[-2], hull[-1]) >= _slope(hull[-2], point):
             hull.pop()
         hull.append(point)
     last_rows, last_seconds = hull[-1]

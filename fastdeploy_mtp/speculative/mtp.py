@@ -68,14 +68,14 @@ class MtpProposer:
         shape = (limits.sampled_rows, AdaptiveBudget.width)
         self._ranked = Samples(backend.buffer(shape, "int32"), backend.buffer(shape, "float32"))
         self._token_of_column = filled_buffer(backend, head.token_ids)
-        self._column_of_token = np.full(head.config.vocab_size, -1, np.int32)
+        self._column_of_token = np.full(head.vocab_size, -1, np.int32)
         self._column_of_token[head.token_ids] = np.arange(len(head.token_ids))
         # In this step: the slots that each tree has used, and the slot of each node's row.
         self._slots_used: dict[Tree, int] = {}
         self._slots: dict[Node, int] = {}
 
         def first_pass() -> None:
-            head.add_taps(waiting.rows.count, waiting.taps, waiting.hidden)
+            states = head.target_states(waiting.rows.count, waiting.taps, waiting.hidden)
             backend.build_mtp_rows(
                 waiting.rows,
                 waiting.next_tokens,
@@ -84,7 +84,7 @@ class MtpProposer:
                 rows,
                 self._hidden_rows,
             )
-            head.forward(rows, self._num_drafting, waiting.hidden, self._hidden_rows, cache)
+            head.forward(rows, self._num_drafting, states, self._hidden_rows, cache)
 
         self._first_pass = backend.record(first_pass)
         self._later_pass = backend.record(

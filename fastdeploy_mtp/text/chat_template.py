@@ -134,9 +134,9 @@ def _given_source(given: str) -> str:
 def _find_source(folder: Path, settings: dict[str, Any]) -> str | None:
     if (folder / "chat_template.jinja").exists():
         return read_text(folder / "chat_template.jinja")
-    source = (read_json(folder / "chat_template.json", required=False) or settings).get(
-        "chat_template"
-    )
+    # PaddleNLP's file of this name holds a form of its own.
+    separate = read_json(folder / "chat_template.json", required=False)
+    source = separate.get("chat_template") or settings.get("chat_template")
     if isinstance(source, list):
         return next((each["template"] for each in source if each["name"] == "default"), None)
     return source

@@ -8,12 +8,12 @@ from pathlib import Path
 import tokenizers
 
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.models.files import read_text
+from fastdeploy_mtp.models.tokenizer_files import find_tokenizer, read_tokenizer
 
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        self._path = folder / "tokenizer.json"
+        self._path, self._source = find_tokenizer(folder), read_tokenizer(folder)
         self._tokenizer = self._load()
         added = self._tokenizer.get_added_tokens_decoder()
         self.special_ids = {token.content: index for index, token in added.items() if token.special}
@@ -23,9 +23,8 @@ class Tokenizer:
         self.special_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     def _load(self) -> tokenizers.Tokenizer:
-        source = read_text(self._path)
         try:
-            tokenizer = tokenizers.Tokenizer.from_str(source)
+            tokenizer = tokenizers.Tokenizer.from_str(self._source)
         except Exception as error:  # The library raises nothing more specific.
             raise InputError(f"{self._path} is not a tokenizer: {error}") from None
         # Fine-tuning tools often save these switched on.

@@ -17,7 +17,7 @@ from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.host import available_memory
 from fastdeploy_mtp.models.files import locate
 from fastdeploy_mtp.models.head_files import HeadConfig, HeadFiles, open_head, write_head
-from fastdeploy_mtp.models.llama import read_embeddings
+from fastdeploy_mtp.models.vocabulary import read_embeddings
 from fastdeploy_mtp.quantization.settings import refuse_kv_settings
 from fastdeploy_mtp.text.prompt_file import read_prompts
 from fastdeploy_mtp.training.corpus import Corpus, count_tokens
@@ -25,7 +25,7 @@ from fastdeploy_mtp.training.head import layers_to_tap
 from fastdeploy_mtp.training.progress import Progress, Stopwatch, deferred_interrupt, resume
 from fastdeploy_mtp.training.self_chat import SelfChat
 from fastdeploy_mtp.training.trainer import RECIPE, Acceptance, Trainer
-from fastdeploy_mtp.worker.model_files import ModelFiles, open_model
+from fastdeploy_mtp.worker.model_files import ModelFiles
 
 GENERATION_SHARE = 0.45
 _SAVE_SECONDS = 120
@@ -69,7 +69,7 @@ class TrainingRun:
         for name in ("config.json", "model.safetensors"):
             if (output / name).exists() and not is_ours:
                 raise InputError(f"training would replace {output / name}; choose another --output")
-        self._files = open_model(config)
+        self._files = ModelFiles(config)
         self._model = self._files.config
         self._initial = _find_initial_head(init, self._files) if init is not None else None
         try:
@@ -187,7 +187,7 @@ class TrainingRun:
 def _find_initial_head(name: str, model: ModelFiles) -> HeadFiles:
     if name != "bundled":
         return open_head(locate(name), model.config)
-    if not model.head:
+    if not isinstance(model.head, HeadFiles):
         raise InputError(f"no MTP head is bundled for {model.name}, so --init must name one")
     return model.head
 

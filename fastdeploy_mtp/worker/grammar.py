@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from fastdeploy_mtp.ipc.messages import Grammar
-from fastdeploy_mtp.models.files import read_text
+from fastdeploy_mtp.models.tokenizer_files import read_tokenizer
 
 PATIENCE_SECONDS = 0.01
 _QUICK_SECONDS = 0.003  # A grammar whose masks take longer gets no drafts.
@@ -37,7 +37,7 @@ class Matchers:
     def compile(self, grammar: Grammar) -> LLMatcher:
         with self._lock:
             self._tokenizer = self._tokenizer or LLTokenizer(
-                read_text(self._folder / "tokenizer.json"), self._vocab_size, grammar.eos_token_ids
+                read_tokenizer(self._folder), self._vocab_size, grammar.eos_token_ids
             )
         return LLMatcher(self._tokenizer, grammar.definition, log_level=0, limits=_LIMITS)
 

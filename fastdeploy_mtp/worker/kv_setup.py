@@ -10,15 +10,16 @@ import msgspec
 from fastdeploy_mtp.backend import KvScales
 from fastdeploy_mtp.config import INT8, EngineConfig
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.models import head_files, llama
-from fastdeploy_mtp.models.config import LayerShape
+from fastdeploy_mtp.models.config import AttentionConfig, layer_prefix
 from fastdeploy_mtp.models.files import hub_name
+from fastdeploy_mtp.models.native_head import NativeHead
 from fastdeploy_mtp.models.scale_files import (
     ScaleSource,
     bundled_scales,
     read_scales,
     scales_of_model,
 )
+from fastdeploy_mtp.quantization.kv_scales import reorder_keys
 from fastdeploy_mtp.quantization.settings import Quantization
 from fastdeploy_mtp.worker.model_files import ModelFiles
 
@@ -76,7 +77,8 @@ def _choose(named: str | None, quant_type: str | None, files: ModelFiles) -> Sca
             for each in bundled_scales(quant_type)
             if each.calibration and each.calibration.base_fingerprint == files.fingerprint
         )
-        sources = itertools.chain(scales_of_model(files.folder, files.checkpoint), bundled)
+        own = scales_of_model(files.folder, files.checkpoint, files.config.quantization)
+        sources = itertools.chain(own, bundled)
     problem = f"{named} holds no KV scales" if named else "no KV scales were found for this model"
     for source in sources:
         stored = source.stored
@@ -103,20 +105,23 @@ def _read(
             "Longer contexts may be clipped."
         )
 
-    def layer(source: ScaleSource, checkpoint_prefix: str, shape: LayerShape) -> KvScales:
-        heads, dim = shape.num_key_value_heads, shape.head_dim
-        return source.stored.layer(checkpoint_prefix, quant_type, heads, dim)
+    def layer(source: ScaleSource, checkpoint_prefix: str, attention: AttentionConfig) -> KvScales:
+        slot = attention.cache_shape(block_size=1).slot
+        read = source.stored.layer(checkpoint_prefix, quant_type, slot)
+        return reorder_keys(read, attention.key_order)
 
-    prefixes = [llama.layer_prefix(index) for index in range(model.num_hidden_layers)]
+    prefixes = [layer_prefix(index) for index in range(model.num_hidden_layers)]
     stored.check_declared(declared, prefixes[0], model.layer.head_dim)
-    stored.check_no_layer(llama.layer_prefix(len(prefixes)))
-    scales.layers = [layer(source, prefix, model.layer) for prefix in prefixes]
+    after_last = layer_prefix(len(prefixes))
+    if not (model.native_head and model.native_head.layer == after_last):
+        stored.check_no_layer(after_last)
+    scales.layers = [layer(source, prefix, model.attention) for prefix in prefixes]
     if files.head:
-        of_head = _source_for_head(source, quant_type, files.head.checkpoint.fingerprint())
+        of_head = _source_for_head(source, quant_type, files)
         if of_head is not source:
             scales.source += f", and for the head {of_head.stored.source}"
         try:
-            scales.head = layer(of_head, head_files.LAYER_PREFIX, files.head.config.layer)
+            scales.head = layer(of_head, files.head.layout.layer, files.head.attention)
         except InputError as error:
             raise InputError(
                 f"{error}. That is for the MTP head, which --speculative-config "
@@ -125,10 +130,17 @@ def _read(
     return scales
 
 
-def _source_for_head(source: ScaleSource, quant_type: str, fingerprint: str) -> ScaleSource:
-    """A file made with another head still serves beside a bundled head, which releases replace."""
-    if not source.calibration or source.calibration.head_fingerprint in (None, fingerprint):
+def _source_for_head(source: ScaleSource, quant_type: str, files: ModelFiles) -> ScaleSource:
+    assert files.head
+    checkpoint = files.head.checkpoint
+    if not source.calibration:
+        if isinstance(files.head, NativeHead) and checkpoint.folder != files.folder:
+            beside = scales_of_model(checkpoint.folder, checkpoint, files.config.quantization)
+            return next((s for s in beside if s.stored.quant_type in (None, quant_type)), source)
         return source
+    if source.calibration.head_fingerprint in (None, fingerprint := checkpoint.fingerprint()):
+        return source
+    # A file made with another head still serves beside a bundled head, which releases replace.
     for each in bundled_scales(quant_type):
         if each.calibration and each.calibration.head_fingerprint == fingerprint:
             return each

@@ -7,7 +7,8 @@ from fastdeploy_mtp.config import EngineConfig, SpeculativeConfig
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.ipc.messages import Ready
 from fastdeploy_mtp.models.config import ModelConfig
-from fastdeploy_mtp.models.llama import Llama, read_embeddings
+from fastdeploy_mtp.models.decoder import Decoder
+from fastdeploy_mtp.models.head_files import HeadFiles
 from fastdeploy_mtp.models.mtp_head import MtpHead
 from fastdeploy_mtp.models.rows import Limits
 from fastdeploy_mtp.quantization.settings import resolve_quantization
@@ -17,19 +18,18 @@ from fastdeploy_mtp.speculative.proposer import Proposer
 from fastdeploy_mtp.speculative.suffix import SuffixProposer
 from fastdeploy_mtp.worker.grammar import Matchers
 from fastdeploy_mtp.worker.kv_setup import CacheScales, find_scales
-from fastdeploy_mtp.worker.model_files import ModelFiles, open_model
+from fastdeploy_mtp.worker.model_files import ModelFiles
 from fastdeploy_mtp.worker.runner import StepRunner
 from fastdeploy_mtp.worker.target import Target
 from fastdeploy_mtp.worker.warm_up import measure_costs, run_every_size, warm_up
-
-_MEGABYTE = 2**20
+from fastdeploy_mtp.worker.weights import load_weights, mebibytes
 
 
 def load_runner(
     config: EngineConfig, tapped_layers: Sequence[int] = ()
 ) -> tuple[StepRunner, Ready]:
     """`tapped_layers` are for a head that is yet to be trained."""
-    files = open_model(config)
+    files = ModelFiles(config)
     quantization = resolve_quantization(config, files.config.quantization)
     scales = find_scales(config, quantization, files)
     speculative = config.speculative_config
@@ -37,7 +37,7 @@ def load_runner(
     limits = _limits(config, files.config, max_drafts)
 
     backend = create_backend(config)
-    model, head = _load_weights(backend, files, limits, quantization.wint8, tapped_layers)
+    model, head = load_weights(backend, files, limits, quantization.wint8, tapped_layers)
     shapes = [model.cache_shape] * files.config.num_hidden_layers
     shapes += [head.cache_shape] if head else []
     block_bytes = sum(backend.kv_block_bytes(shape, scales.quant_type) for shape in shapes)
@@ -46,7 +46,10 @@ def load_runner(
     runner = _make_runner(backend, model, head, limits, num_blocks, scales, speculative, matchers)
 
     warnings = list(scales.warnings)
-    if files.head and files.head.config.base_fingerprint != files.fingerprint:
+    if (
+        isinstance(files.head, HeadFiles)
+        and files.head.config.base_fingerprint != files.fingerprint
+    ):
         warnings.append(
             f"The head in {files.head.checkpoint.folder} was trained for other weights "
             f"({files.head.config.base_model}). Output is unchanged, but may be slower."
@@ -66,17 +69,13 @@ def load_runner(
     kv_bytes = num_blocks * block_bytes
     summary = (
         f"{backend.description}, {'wint8' if quantization.wint8 else 'bf16'} weights, {cache}, "
-        f"{speculation}. Memory: weights {_mebibytes(backend.weight_bytes)}, buffers "
-        f"{_mebibytes(backend.buffer_bytes)}, KV pool {_mebibytes(kv_bytes)} for "
+        f"{speculation}. Memory: weights {mebibytes(backend.weight_bytes)}, buffers "
+        f"{mebibytes(backend.buffer_bytes)}, KV pool {mebibytes(kv_bytes)} for "
         f"{pool_tokens:,} tokens"
     )
     return runner, Ready(
         num_blocks, max_model_len, max_drafts, scales.quant_type, kv_bytes, summary, warnings
     )
-
-
-def _mebibytes(size: int) -> str:
-    return f"{round(size / _MEGABYTE):,} MiB"
 
 
 def choose_context(config: EngineConfig, model: ModelConfig) -> int:
@@ -96,25 +95,14 @@ def _limits(config: EngineConfig, model: ModelConfig, max_drafts: int) -> Limits
     return Limits(rows, sampled_rows, sequences, context, config.block_size)
 
 
-def _load_weights(
-    backend: Backend, files: ModelFiles, limits: Limits, wint8: bool, tapped_layers: Sequence[int]
-) -> tuple[Llama, MtpHead | None]:
-    embeddings = read_embeddings(files.checkpoint, files.config)
-    tapped_layers = files.head.config.tapped_layers if files.head else tapped_layers
-    model = Llama(backend, files.checkpoint, files.config, embeddings, limits, wint8, tapped_layers)
-    if not files.head:
-        return model, None
-    return model, MtpHead(backend, files.head, model.embedding, embeddings[1], limits)
-
-
 def _count_blocks(config: EngineConfig, limits: Limits, block_bytes: int, available: int) -> int:
     usable = config.max_num_seqs * -(-limits.context // config.block_size)
     affordable = int(available * config.gpu_memory_utilization) // block_bytes
     num_blocks = config.num_gpu_blocks_override or max(1, min(usable, affordable))
     if num_blocks * block_bytes > available:
         raise InputError(
-            f"{num_blocks:,} KV blocks need {_mebibytes(num_blocks * block_bytes)}, but "
-            f"{_mebibytes(available)} is available. Lower num_gpu_blocks_override or free some "
+            f"{num_blocks:,} KV blocks need {mebibytes(num_blocks * block_bytes)}, but "
+            f"{mebibytes(available)} is available. Lower num_gpu_blocks_override or free some "
             "memory"
         )
     return num_blocks
@@ -122,7 +110,7 @@ def _count_blocks(config: EngineConfig, limits: Limits, block_bytes: int, availa
 
 def _make_runner(
     backend: Backend,
-    model: Llama,
+    model: Decoder,
     head: MtpHead | None,
     limits: Limits,
     num_blocks: int,

@@ -1,44 +1,46 @@
 """Finds and checks the files that an engine's options name, before any weights are loaded."""
 
-from dataclasses import dataclass
-from pathlib import Path
+import functools
 
 from fastdeploy_mtp.config import EngineConfig, SpeculativeConfig
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.models.checkpoint import Checkpoint
-from fastdeploy_mtp.models.config import ModelConfig, read_model_config
+from fastdeploy_mtp.models.families import read_model_config
 from fastdeploy_mtp.models.files import hub_name, locate
-from fastdeploy_mtp.models.head_files import HeadFiles, find_bundled_head, open_head
+from fastdeploy_mtp.models.head_files import find_bundled_head, is_trained_head, open_head
+from fastdeploy_mtp.models.mtp_head import HeadSource
+from fastdeploy_mtp.models.native_head import find_native_head, open_native_head, take_mtp_tensors
+from fastdeploy_mtp.models.weights.checkpoint import Checkpoint
 
 
-@dataclass(frozen=True)
 class ModelFiles:
-    name: str  # what a stored file calls the model: its hub name, or its folder's
-    folder: Path
-    config: ModelConfig
-    checkpoint: Checkpoint
-    fingerprint: str
-    head: HeadFiles | None
+    def __init__(self, config: EngineConfig) -> None:
+        self.folder = folder = locate(config.model)
+        self.name = hub_name(folder) or folder.resolve().name  # what a stored file calls the model
+        self.config = read_model_config(folder)
+        self.checkpoint = Checkpoint.open(folder, self.config)
+        self._mtp_tensors = take_mtp_tensors(self.checkpoint, self.config)
+        speculative = config.speculative_config
+        self.head = self._find_head(speculative) if speculative.uses_head else None
 
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return self.checkpoint.fingerprint()
 
-def open_model(config: EngineConfig) -> ModelFiles:
-    folder = locate(config.model)
-    model_config = read_model_config(folder)
-    checkpoint = Checkpoint(folder)
-    fingerprint = checkpoint.fingerprint()
-    head_folder = _find_head(config.speculative_config, fingerprint)
-    head = open_head(head_folder, model_config) if head_folder else None
-    name = hub_name(folder) or folder.resolve().name
-    return ModelFiles(name, folder, model_config, checkpoint, fingerprint, head)
-
-
-def _find_head(speculative: SpeculativeConfig, fingerprint: str) -> Path | None:
-    if not speculative.uses_head:
+    def _find_head(self, speculative: SpeculativeConfig) -> HeadSource | None:
+        """The named one, or else the model's own, or else a bundled one."""
+        if speculative.model:
+            folder = locate(speculative.model)
+            if self.config.native_head and not is_trained_head(folder):
+                return open_native_head(folder, self.checkpoint, self.config)
+            return open_head(folder, self.config)
+        if native := find_native_head(self.checkpoint, self._mtp_tensors, self.config):
+            return native
+        if bundled := find_bundled_head(self.config, lambda: self.fingerprint):
+            return open_head(bundled, self.config)
+        if speculative.method == "mtp":
+            raise InputError(
+                "these weights hold no MTP layer, and no head is bundled for them. Make one with "
+                '`fastdeploy-mtp train-mtp --model MODEL --output DIR`, and name DIR as "model" in '
+                "speculative_config"
+            )
         return None
-    folder = locate(speculative.model) if speculative.model else find_bundled_head(fingerprint)
-    if folder is None and speculative.method == "mtp":
-        raise InputError(
-            "no MTP head is bundled for these weights. Make one with `fastdeploy-mtp train-mtp "
-            '--model MODEL --output DIR`, and name DIR as "model" in speculative_config'
-        )
-    return folder

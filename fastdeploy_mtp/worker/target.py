@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fastdeploy_mtp.backend import REJECTED, Backend, KVCache, Samples, SampleSpec
 from fastdeploy_mtp.ipc.messages import TokenLogprobs
-from fastdeploy_mtp.models.llama import Llama
+from fastdeploy_mtp.models.decoder import Decoder
 from fastdeploy_mtp.models.rows import Limits, Visibility, make_rows
 from fastdeploy_mtp.sampling_params import MAX_LOGPROBS
 from fastdeploy_mtp.worker.batch import Batch
@@ -15,7 +15,7 @@ class Target:
     def __init__(
         self,
         backend: Backend,
-        model: Llama,
+        model: Decoder,
         limits: Limits,
         caches: Sequence[KVCache],
         reject_drafts: bool = False,

@@ -1,5 +1,6 @@
 """Takes made-up requests through the real step: first to warm it up, then to time its passes."""
 
+import random
 import time
 
 from fastdeploy_mtp.ipc.messages import Admission, Request, Run, Sampling, StepPlan
@@ -55,7 +56,8 @@ def measure_costs(runner: StepRunner, mtp: MtpProposer | None) -> StepCosts:
     for rows in 2 * counts + [each for each in row_counts(most) if each not in counts]:
         if time.perf_counter() < deadline:
             measure(rows)
-    target = PassCost(seconds, per_row_key, limits.sampled_rows)
+    has_experts = bool(runner.target.model.config.experts)
+    target = PassCost(seconds, per_row_key, limits.sampled_rows, is_convex=not has_experts)
     return StepCosts(target, _measure_head(runner, mtp, target) if mtp else None)
 
 
@@ -77,8 +79,10 @@ def _time_target(runner: StepRunner, rows: int, context: int) -> float:
     blocks = [0] * -(-(context + rows) // runner.limits.block_size)
     runner.target.rows.block_tables.write_row(0, blocks)
     chain = [Node(None, ())]
-    for _ in range(rows - 1):
-        chain.append(Node(chain[-1], (*chain[-1].path, 0)))
+    # Different tokens wake different experts, which is most of what a row costs in such a model.
+    vocab_size = runner.target.model.config.vocab_size
+    for token in random.Random(rows).choices(range(vocab_size), k=rows - 1):
+        chain.append(Node(chain[-1], (*chain[-1].path, token)))
     started = time.perf_counter()
     batch = Batch(runner.limits.block_size)
     batch.add(Run(0, context, 1, rows - 1, blocks), sequence, chain[1:])

@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import paddle
+
 from fastdeploy_mtp_backends.portable import PortableBackend
 from fastdeploy_mtp_backends.xpu import XpuBackend
 

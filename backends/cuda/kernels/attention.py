@@ -292,4 +292,6 @@ def attend(
     )
     buffers = count, plan.partials_of_row, plan.sums, plan.softmaxes, cache.scales, out
     tile_heads = triton.cdiv(_FOLDED_VALUES, tile_dim)
-    _finish[(triton.cdiv(rows * heads, tile_heads),)](*buffers, code_unit, *sizes, tile_heads, tile_dim, **EXACT)
+    _finish[(triton.cdiv(rows * heads, tile_heads),)](
+        *buffers, code_unit, *sizes, tile_heads, tile_dim, **EXACT
+    )

@@ -115,9 +115,18 @@ def rope(
     parts, kv_heads = cache.shape[1:3] if cache else (0, 0)
     heads, block_dim = x.shape[1] // dim, triton.next_power_of_2(dim)
     block_heads = triton.cdiv(_HEAD_VALUES, block_dim)
-    buffers = count, x, table, positions, slots, cache if cache and cache.dtype == "float16" else None
+    buffers = (
+        count,
+        x,
+        table,
+        positions,
+        slots,
+        cache if cache and cache.dtype == "float16" else None,
+    )
     sizes = heads, heads - (parts - 1) * kv_heads, parts * kv_heads, dim, table.shape[1] // 2
-    _rope[(triton.cdiv(rows * heads, block_heads),)](*buffers, *sizes, block_heads, block_dim, **EXACT)
+    _rope[(triton.cdiv(rows * heads, block_heads),)](
+        *buffers, *sizes, block_heads, block_dim, **EXACT
+    )
 
 
 @triton.jit

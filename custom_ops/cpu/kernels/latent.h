@@ -48,7 +48,8 @@ inline void add_products(const float* factors, int row_stride, int inner_stride,
       constexpr int kRows = decltype(height)::value;
       ByHead held[kRows];
       FDMTP_UNROLL
-      for (int m = 0; m < kRows; ++m) held[m][0] = sums[first + m][0], held[m][1] = sums[first + m][1];
+      for (int m = 0; m < kRows; ++m)
+        held[m][0] = sums[first + m][0], held[m][1] = sums[first + m][1];
       const float* column = factors + first * row_stride;
       for (int n = 0; n < inner; ++n, column += inner_stride) {
         FDMTP_UNROLL
@@ -59,7 +60,8 @@ inline void add_products(const float* factors, int row_stride, int inner_stride,
         }
       }
       FDMTP_UNROLL
-      for (int m = 0; m < kRows; ++m) sums[first + m][0] = held[m][0], sums[first + m][1] = held[m][1];
+      for (int m = 0; m < kRows; ++m)
+        sums[first + m][0] = held[m][0], sums[first + m][1] = held[m][1];
     });
   }
 }

@@ -1,0 +1,62 @@
+"""ERNIE-4.5, dense and MoE."""
+
+from typing import ClassVar
+
+from fastdeploy_mtp.backend import Routing
+from fastdeploy_mtp.models.config import AttentionConfig, Count, Experts, HeadLayout, Size
+from fastdeploy_mtp.models.families.family import Family
+
+
+class Ernie(Family, kw_only=True):
+    ARCHITECTURES: ClassVar[tuple[str, ...]] = ("Ernie4_5ForCausalLM", "Ernie4_5_ForCausalLM")
+
+    head_dim: Size | None = 128
+    rms_norm_eps: float = 1e-5
+    rope_theta: float = 500_000.0
+    tie_word_embeddings: bool = True
+    use_bias: bool = False
+
+    def attention(self) -> AttentionConfig:
+        bias = self.use_bias
+        return self.grouped_query_attention(
+            qkv_bias=bias, output_bias=bias, mlp_bias=bias, interleaved=True
+        )
+
+    def native_head(self) -> HeadLayout:
+        return HeadLayout(
+            "model.mtp_block.0",
+            embedding_norm="model.mtp_emb_norm.0",
+            hidden_norm="model.mtp_hidden_norm.0",
+            projection="model.mtp_linear_proj.0",
+            norm="model.norm",
+            all_layers=("model.mtp_",),
+        )
+
+
+class ErnieMoe(Ernie, kw_only=True):
+    ARCHITECTURES = ("Ernie4_5_MoeForCausalLM",)
+
+    head_dim: Size | None = None
+    moe_intermediate_size: Size
+    moe_k: Size
+    moe_num_experts: Size
+    moe_num_shared_experts: Count = 2
+    moe_layer_start_index: Count = 1
+    moe_layer_end_index: int = -1
+    moe_layer_interval: Size = 1
+
+    def experts(self) -> Experts:
+        if self.use_bias:
+            raise ValueError("use_bias is not supported with experts")
+        end = self.moe_layer_end_index
+        span = range(self.moe_layer_start_index, end + 1 if end >= 0 else self.num_hidden_layers)
+        return Experts(
+            {index for index in span if (index + 1) % self.moe_layer_interval == 0},
+            self.moe_num_experts,
+            self.moe_k,
+            self.moe_intermediate_size,
+            Routing(),
+            self.moe_num_shared_experts,
+            bias_name="moe_statics.e_score_correction_bias",
+            bias_is_row=True,
+        )

@@ -1,0 +1,21 @@
+"""GLM-4.5 and GLM-4.5-Air."""
+
+from fastdeploy_mtp.models.config import AttentionConfig, Count, Size
+from fastdeploy_mtp.models.families.deepseek_v3 import DeepseekExperts
+
+
+class GlmMoe(DeepseekExperts, kw_only=True):
+    ARCHITECTURES = ("Glm4MoeForCausalLM",)
+    HAS_PARTIAL_ROPE = True
+
+    rms_norm_eps: float = 1e-5
+    partial_rotary_factor: float = 0.5
+    n_group: Size = 1
+    topk_group: Size = 1
+    first_k_dense_replace: Count = 1
+    routed_scaling_factor: float = 1.0
+    attention_bias: bool = False
+    use_qk_norm: bool = False
+
+    def attention(self) -> AttentionConfig:
+        return self.grouped_query_attention(qkv_bias=self.attention_bias, qk_norm=self.use_qk_norm)

@@ -1,0 +1,83 @@
+"""A layer's second block, dense or with experts, which adds its result to the residual."""
+
+import numpy as np
+
+from fastdeploy_mtp.backend import Buffer, Matrix, filled_buffer
+from fastdeploy_mtp.models.config import Experts
+from fastdeploy_mtp.models.layers.parts import Projection, WeightLoader, Workspace
+
+
+def _gate_up(name: str, size: int) -> list[Projection]:
+    return [Projection(f"{name}.gate_proj", size), Projection(f"{name}.up_proj", size)]
+
+
+def _down(name: str, hidden_size: int) -> list[Projection]:
+    return [Projection(f"{name}.down_proj", hidden_size)]
+
+
+def _load_mlp(load: WeightLoader, name: str, size: int) -> tuple[Matrix, Matrix]:
+    hidden, bias = load.attention.shape.hidden_size, load.attention.shape.mlp_bias
+    gate_up = load.matrix(_gate_up(name, size), hidden, bias, gated=True)
+    return gate_up, load.matrix(_down(name, hidden), size, bias)
+
+
+class Dense:
+    def __init__(self, load: WeightLoader, prefix: str, space: Workspace) -> None:
+        size = load.attention.shape.intermediate_size
+        self._backend, self._residual = load.backend, space.residual
+        self._norm = load.norm(f"{prefix}.post_attention_layernorm")
+        self._gate_up, self._down = _load_mlp(load, f"{prefix}.mlp", size)
+        [self._inner] = space.borrow(size)
+
+    def run(self, count: Buffer) -> None:
+        self._backend.linear(count, self._residual, self._gate_up, self._inner, norm=self._norm)
+        self._backend.linear(count, self._inner, self._down, self._residual, accumulate=True)
+
+
+class MixtureOfExperts:
+    def __init__(self, load: WeightLoader, prefix: str, space: Workspace, experts: Experts) -> None:
+        backend, mlp, hidden = load.backend, f"{prefix}.mlp", load.attention.shape.hidden_size
+        count, size, chosen = experts.count, experts.size, experts.per_token
+        self._backend, self._residual, self._routing = backend, space.residual, experts.routing
+        self._norm = load.norm(f"{prefix}.post_attention_layernorm")
+        # Never 8-bit: it is small, and its errors would change which experts run.
+        router = load.weight([Projection(f"{mlp}.gate", count)], hidden)
+        self._router = backend.matrix(router, int8=False)
+        bias = np.zeros(count, np.float32)
+        if experts.bias_name:
+            shape = [1] * experts.bias_is_row + [count]
+            bias[:] = load.checkpoint.tensor(f"{mlp}.{experts.bias_name}", *shape).ravel()
+        self._bias = filled_buffer(backend, bias)
+
+        names = [f"{mlp}.experts.{index}" for index in range(count)]
+        gate_ups = (load.weight(_gate_up(name, size), hidden) for name in names)
+        self._gate_ups = backend.matrix_stack(gate_ups, count, int8=load.int8, gated=True)
+        downs = (load.weight(_down(name, hidden), size) for name in names)
+        self._downs = backend.matrix_stack(downs, count, int8=load.int8)
+        shared_size = experts.num_shared * size
+        self._shared = (
+            _load_mlp(load, f"{mlp}.shared_experts", shared_size) if shared_size else None
+        )
+
+        [self._chosen] = space.borrow(chosen, dtype="int32")
+        self._normed, self._logits, self._weights, self._inner, self._parts, self._shared_inner = (
+            space.borrow(hidden, count, chosen, chosen * size, chosen * hidden, shared_size or 1)
+        )
+
+    def run(self, count: Buffer) -> None:
+        backend, residual, normed, chosen = (
+            self._backend,
+            self._residual,
+            self._normed,
+            self._chosen,
+        )
+        backend.rms_norm(count, residual, self._norm, normed)
+        backend.linear(count, normed, self._router, self._logits)
+        backend.route(count, self._logits, self._bias, self._routing, chosen, self._weights)
+        backend.grouped_linear(count, normed, self._gate_ups, chosen, self._inner)
+        backend.grouped_linear(count, self._inner, self._downs, chosen, self._parts)
+        backend.add_weighted(count, self._parts, self._weights, residual)
+        if self._shared:
+            gate_up, down = self._shared
+            backend.linear(count, normed, gate_up, self._shared_inner)
+            backend.linear(count, self._shared_inner, down, residual, accumulate=True)

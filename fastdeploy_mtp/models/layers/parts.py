@@ -1,0 +1,95 @@
+"""What layers are made from: a checkpoint's weights, and buffers that they all share."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from fastdeploy_mtp.backend import Backend, Buffer, Matrix, Norm, filled_buffer
+from fastdeploy_mtp.models.config import AttentionConfig
+from fastdeploy_mtp.models.rows import Limits
+from fastdeploy_mtp.models.weights.checkpoint import Checkpoint
+
+
+class Projection(NamedTuple):
+    name: str
+    outputs: int
+    head_order: np.ndarray | None = None  # rearranges each head's outputs
+
+
+@dataclass(frozen=True)
+class WeightLoader:
+    backend: Backend
+    checkpoint: Checkpoint
+    attention: AttentionConfig
+    int8: bool
+
+    def gain(self, name: str, size: int) -> np.ndarray:
+        return self.checkpoint.tensor(f"{name}.weight", size).astype(np.float32)
+
+    def norm(self, name: str) -> Norm:
+        shape = self.attention.shape
+        gain = filled_buffer(self.backend, self.gain(name, shape.hidden_size))
+        return Norm(gain, shape.rms_norm_eps)
+
+    def weight(self, parts: Sequence[Projection], inputs: int) -> np.ndarray:
+        read = self.checkpoint.weight
+        return _stack(parts, [read(f"{part.name}.weight", part.outputs, inputs) for part in parts])
+
+    def matrix(
+        self, parts: Sequence[Projection], inputs: int, bias: bool = False, gated: bool = False
+    ) -> Matrix:
+        """Stacks the projections into one matrix."""
+        biases = [
+            self.checkpoint.tensor(f"{part.name}.bias", part.outputs) for part in parts if bias
+        ]
+        return self.backend.matrix(
+            self.weight(parts, inputs),
+            int8=self.int8,
+            gated=gated,
+            bias=_stack(parts, biases) if bias else None,
+        )
+
+
+def _stack(parts: Sequence[Projection], arrays: list[np.ndarray]) -> np.ndarray:
+    for index, (_, outputs, order) in enumerate(parts):
+        if order is not None and (np.diff(order) != 1).any():
+            arrays[index] = arrays[index][
+                np.arange(outputs).reshape(-1, len(order))[:, order].ravel()
+            ]
+    if len(arrays) == 1:
+        return arrays[0]
+    same_dtype = len({array.dtype for array in arrays}) == 1
+    return np.concatenate(arrays if same_dtype else [each.astype(np.float32) for each in arrays])
+
+
+class Workspace:
+    """The buffers that the layers of one stack pass their rows through."""
+
+    def __init__(self, backend: Backend, attention: AttentionConfig, limits: Limits) -> None:
+        self.rows = limits.rows
+        self.residual = backend.buffer((limits.rows, attention.shape.hidden_size), "float32")
+        self.rope_table = filled_buffer(backend, attention.rope_table(limits.context))
+        self._backend = backend
+        self._buffers: dict[tuple[str, int, int], Buffer] = {}
+        self._every_head: Buffer | None = None
+
+    def borrow(self, *widths: int, dtype: str = "float32") -> list[Buffer]:
+        """Distinct buffers, which hold their contents until another block of the stack runs."""
+        lent: Counter[int] = Counter()
+        buffers = []
+        for width in widths:
+            lent[width] += 1
+            if (key := (dtype, width, lent[width])) not in self._buffers:
+                self._buffers[key] = self._backend.buffer((self.rows, width), dtype)
+            buffers.append(self._buffers[key])
+        return buffers
+
+    def every_head(self, heads: int) -> Buffer:
+        """The choices that make a grouped product give each head its own matrix."""
+        if self._every_head is None:
+            choices = np.tile(np.arange(heads, dtype=np.int32), (self.rows, 1))
+            self._every_head = filled_buffer(self._backend, choices)
+        return self._every_head

@@ -1,0 +1,53 @@
+"""The embedding and the LM head, which a target shares with its MTP head."""
+
+import numpy as np
+
+from fastdeploy_mtp.backend import Backend
+from fastdeploy_mtp.models.config import ModelConfig
+from fastdeploy_mtp.models.rows import Limits
+from fastdeploy_mtp.models.weights.checkpoint import Checkpoint
+
+EMBEDDING, LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_ROWS_COMPARED_AT_ONCE = 4096
+
+
+def _table_names(checkpoint: Checkpoint, config: ModelConfig) -> tuple[str, str]:
+    """One name twice, if the tables are tied and no stored copy differs."""
+    if not config.tie_word_embeddings:
+        return EMBEDDING, LM_HEAD
+    names = [name for name in (EMBEDDING, LM_HEAD) if name in checkpoint.tensors] or [EMBEDDING]
+    if len(names) == 2:
+        for start in range(0, config.vocab_size, _ROWS_COMPARED_AT_ONCE):
+            rows = slice(start, start + _ROWS_COMPARED_AT_ONCE)
+            first, second = (_read(checkpoint, config, name)[rows] for name in names)
+            if not np.array_equal(first, second):
+                return EMBEDDING, LM_HEAD
+    return names[0], names[0]
+
+
+def _read(checkpoint: Checkpoint, config: ModelConfig, name: str) -> np.ndarray:
+    return checkpoint.weight(name, config.vocab_size, config.layer.hidden_size)
+
+
+def read_embeddings(checkpoint: Checkpoint, config: ModelConfig) -> tuple[np.ndarray, np.ndarray]:
+    """The input and the output table."""
+    inputs, outputs = _table_names(checkpoint, config)
+    return _read(checkpoint, config, inputs), _read(checkpoint, config, outputs)
+
+
+class Vocabulary:
+    def __init__(
+        self,
+        backend: Backend,
+        checkpoint: Checkpoint,
+        config: ModelConfig,
+        limits: Limits,
+        int8: bool,
+    ) -> None:
+        self.size = config.vocab_size
+        inputs, outputs = _table_names(checkpoint, config)
+        self.read_lm_head = lambda: _read(checkpoint, config, outputs)
+        self.embedding = self.lm_head = backend.matrix(self.read_lm_head(), int8=int8)
+        if inputs != outputs:
+            self.embedding = backend.matrix(_read(checkpoint, config, inputs), int8=int8)
+        self.logits = backend.buffer((limits.sampled_rows, self.size), "float32")

@@ -1,0 +1,75 @@
+"""Where a tensor lies in its file. It is mapped only while someone holds its array."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from fastdeploy_mtp.errors import InputError
+
+# By their names in safetensors.
+DTYPES = {
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
+    **{f"{k.upper()}{8 * size}": np.dtype(f"<{k}{size}") for k in "iu" for size in (1, 2, 4, 8)},
+}
+
+
+@dataclass(frozen=True, eq=False)
+class StoredTensor:
+    name: str
+    path: Path
+    offset: int
+    dtype: str
+    whole_shape: tuple[int, ...]
+    is_column_major: bool = False
+    rows: np.ndarray | None = None  # of a tensor that holds several projections
+
+    def __str__(self) -> str:
+        return f"{self.name} in {self.path}"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.whole_shape if self.rows is None else (len(self.rows), *self.whole_shape[1:])
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def transposed(self) -> "StoredTensor":
+        shape = self.whole_shape[::-1]
+        return replace(self, whole_shape=shape, is_column_major=not self.is_column_major)
+
+    def read(self, most_rows: int | None = None) -> np.ndarray:
+        if self.dtype not in DTYPES or not self.size:
+            raise InputError(f"{self} is {self.dtype} {list(self.shape)}, which cannot be read")
+        # Copy-on-write, since Paddle takes no read-only array.
+        flat = np.memmap(
+            self.path, DTYPES[self.dtype], "c", self.offset, math.prod(self.whole_shape)
+        )
+        whole = np.asarray(flat).reshape(
+            self.whole_shape, order="F" if self.is_column_major else "C"
+        )
+        if self.rows is not None:
+            return whole[self.rows[:most_rows]]
+        return whole[:most_rows] if whole.ndim else whole
+
+
+def list_safetensors(path: Path) -> Iterator[StoredTensor]:
+    try:
+        # The library checks the header, but keeps every page that it reads mapped.
+        with safe_open(path, framework="numpy"), path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            start = file.tell()
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{path} is missing, cut short or not safetensors: {error}") from None
+    header.pop("__metadata__", None)
+    for name, entry in header.items():
+        offset = start + entry["data_offsets"][0]
+        yield StoredTensor(name, path, offset, entry["dtype"], tuple(entry["shape"]))
