@@ -15,7 +15,7 @@ import numpy as np
 import triton
 from triton.backends.compiler import GPUTarget
 
-from fastdeploy_mtp.backend import CacheShape, Norm, Samples, SampleSpec
+from fastdeploy_mtp.backend import CacheShape, Latent, Norm, Routing, Samples, SampleSpec
 from fastdeploy_mtp.config import FP8, INT8
 from fastdeploy_mtp.conformance.kv_cache import random_scales
 from fastdeploy_mtp.models.rows import Limits, make_rows
@@ -64,9 +64,23 @@ def use_every_op(backend):
         backend.rope_and_cache(rows, qkv, floats(dim), cache)
         backend.attention(rows, qkv, cache, floats(heads * dim))
         backend.move_kv(count, cache, rows.slots, rows.slots)
+    use_deepseeks_ops(backend, rows, floats)
     samples = Samples(backend.buffer((128, 21), "int32"), floats(21))
     backend.sample(floats(151_936), [SampleSpec()], samples)
     backend.rank_drafts(floats(8192), [SampleSpec()], samples, rows.token_ids)
+
+
+def use_deepseeks_ops(backend, rows, floats):
+    count, chosen, weights = rows.count, backend.buffer((128, 8), "int32"), floats(8)
+    bias = backend.buffer((256,), "float32")
+    backend.route(count, floats(256), bias, Routing(True, True, 2.5, 8, 4), chosen, weights)
+    stack = backend.matrix_stack(np.zeros((8, 256, HIDDEN), np.float32), 8, int8=True, gated=True)
+    backend.grouped_linear(count, floats(HIDDEN), stack, chosen, floats(8 * 128))
+    backend.add_weighted(count, floats(8 * HIDDEN), weights, floats(HIDDEN))
+    backend.norm_heads(count, floats(576), Norm(backend.buffer((1, 512), "float32"), 1e-6), 64)
+    cache = backend.kv_cache(CacheShape(1, 576, 64, Latent(512, 0.1)), 1)
+    backend.rotate(rows, floats(128 * 192), floats(64), 192)
+    backend.attention(rows, floats(128 * 576), cache, floats(128 * 512))
 
 
 def describe(kernel):

@@ -1,6 +1,7 @@
 """Helpers that several test files share."""
 
 import contextlib
+import json
 import subprocess
 import sys
 import time
@@ -30,6 +31,11 @@ COMMAND = [sys.executable, "-m", "fastdeploy_mtp"]
 
 def command(*arguments, **options):
     return subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, **options)
+
+
+def edit_json(path, **changes):
+    settings = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in settings.items() if value != "drop"}))
 
 
 def run_check(backend, check):

@@ -15,6 +15,7 @@ from fastdeploy_mtp.conformance import layers
 from fastdeploy_mtp.conformance.support import floats, ints
 from fastdeploy_mtp.errors import EngineError
 from fastdeploy_mtp.ipc.messages import Request, Sampling
+from tests import tiny
 from tests.support import InProcess, every_check, fixed_drafts, run, run_check, set_costs
 from tests.test_exactness import random_request
 
@@ -71,6 +72,19 @@ def test_trees_in_a_batch_give_the_bits_of_solo_runs(tiny_model, tiny_head, tiny
         assert busy.logprobs(request.request_id) == solo.logprobs(request.request_id)
     assert busy.branched and moves and sum(map(busy.accepted, range(1, 4))) > 4
     assert busy.runner.backend.clipping().written and not warnings.records
+
+
+def test_experts_latent_attention_and_a_native_head(tmp_path):
+    model = tiny.copy_saved_model(tmp_path, "deepseek_v3")
+    engine = InProcess(
+        model, backend="cuda", speculative_config=fixed_drafts(1), max_num_batched_tokens=4
+    )
+    reference = InProcess(model, speculative_config=fixed_drafts(1))
+    for each in (engine, reference):
+        each.finish(Request(0, [5, 6, 7], Sampling(4, num_logprobs=0, logit_bias={70: 50.0})))
+    logprobs = ([entry.logprob for entry in each.logprobs(0)] for each in (engine, reference))
+    np.testing.assert_allclose(*logprobs, atol=0.1)
+    assert engine.accepted(0) > 0
 
 
 def test_a_pass_is_one_graph_between_one_upload_and_one_download(

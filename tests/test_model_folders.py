@@ -12,7 +12,7 @@ from fastdeploy_mtp.ipc.messages import Request, Sampling
 from fastdeploy_mtp.models.files import locate
 from fastdeploy_mtp.models.weights.checkpoint import Checkpoint
 from tests import tiny
-from tests.support import InProcess, fixed_drafts, run
+from tests.support import InProcess, edit_json, fixed_drafts, run
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -20,11 +20,6 @@ UP = "model.layers.1.mlp.up_proj.weight"
 @pytest.fixture
 def folder(tmp_path, tiny_model):
     return shutil.copytree(tiny_model, tmp_path / "model")
-
-
-def edit_json(path, **changes):
-    settings = json.loads(path.read_text()) | changes
-    path.write_text(json.dumps({key: value for key, value in settings.items() if value != "drop"}))
 
 
 def edit_weights(folder, change):

@@ -15,6 +15,7 @@ from fastdeploy_mtp.backend import create_backend
 from fastdeploy_mtp.config import FP8, INT8, EngineConfig
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.ipc.messages import Request, Sampling
+from tests import tiny
 from tests.serving import serving
 from tests.support import CYCLE, InProcess, every_check, fixed_drafts, run, run_check
 
@@ -51,8 +52,11 @@ def xpu3_kernels():
     }
 
 
-def test_every_op_of_an_engine_run_exists_on_xpu3(plugin, tiny_model, tiny_head, tiny_scales):
+def test_every_op_of_an_engine_run_exists_on_xpu3(
+    plugin, tiny_model, tiny_head, tiny_scales, tmp_path
+):
     arguments = [sys.executable, "-m", "tests.xpu_run", tiny_model, tiny_head, tiny_scales[INT8]]
+    arguments += [tiny.copy_saved_model(tmp_path, name) for name in ("deepseek_v3", "ernie4_5_moe")]
     logging = {**os.environ, "GLOG_vmodule": "api=6"}
     result = subprocess.run(
         arguments, cwd=TESTS.parent, env=logging, capture_output=True, text=True

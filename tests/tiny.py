@@ -1,6 +1,8 @@
 """Tiny random models, made from a seed with NumPy alone."""
 
 import json
+import shutil
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -8,6 +10,7 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SAVED_MODELS = Path(__file__).parent / "reference/models"
 VOCAB_SIZE = 259
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
@@ -110,10 +113,19 @@ THINK, END_THINK, CALL, END_CALL = range(252, 256)
 
 
 def write_model(folder, family="llama", seed=0, thinker=False):
-    """A thinker has Qwen3's tags as tokens, in place of four bytes that UTF-8 never uses."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(CONFIGS[family]))
     save_file(make_weights(CONFIGS[family], seed), folder / "model.safetensors", {"format": "pt"})
+    return write_tokenizer(folder, thinker)
+
+
+def copy_saved_model(folder, name):
+    """One that transformers or PaddleNLP saved, with what it computed beside it."""
+    return write_tokenizer(shutil.copytree(SAVED_MODELS / name, folder / name))
+
+
+def write_tokenizer(folder, thinker=False):
+    """A thinker has Qwen3's tags as tokens, in place of four bytes that UTF-8 never uses."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     alphabet = [piece for piece in alphabet if not (thinker and piece in "øùúû")]
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(alphabet)}, []))

@@ -7,8 +7,14 @@ from tests.support import InProcess, set_costs
 from tests.test_exactness import random_request
 
 
-def main(model, head, scales):
-    for options in [{}, {"quantization": "wint8", "kv_cache_scales": scales}]:
+def main(llama, head, scales, *with_native_heads):
+    quantised = {"quantization": "wint8", "kv_cache_scales": scales}
+    runs = [
+        (llama, head, {}),
+        (llama, head, quantised),
+        *((m, None, {}) for m in with_native_heads),
+    ]
+    for model, head, options in runs:
         rng = random.Random(0)
         requests = [random_request(rng, i, [rng.choices(range(256), k=60)]) for i in range(8)]
         speculative = {"model": head, "adaptive": False}

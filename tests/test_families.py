@@ -1,0 +1,204 @@
+"""Each family, on a tiny model that transformers saved. See reference/record_families.py."""
+
+import functools
+import json
+import random
+import re
+from pathlib import Path
+from unittest.mock import MagicMock
+
+import numpy as np
+import pytest
+
+from fastdeploy_mtp import LLM, InputError
+from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.ipc.messages import Request, Sampling
+from fastdeploy_mtp.models.families import read_model_config
+from fastdeploy_mtp.models.mtp_head import MtpHead
+from fastdeploy_mtp.models.rows import Limits
+from fastdeploy_mtp.models.weights import checkpoint
+from fastdeploy_mtp.speculative.cost import PassCost
+from fastdeploy_mtp.training.run import train_head
+from fastdeploy_mtp.worker import weights
+from fastdeploy_mtp.worker.model_files import ModelFiles
+from fastdeploy_mtp.worker.scoring import prefill
+from tests import tiny
+from tests.support import InProcess, edit_json, fixed_drafts, run, set_costs, write_scales
+from tests.test_exactness import SOLO, random_request
+from tests.test_reference import errors, tolerance
+
+WITH_HEADS = ["deepseek_v3", "ernie4_5_moe", "glm4_moe", "mimo"]
+FAMILIES = [*WITH_HEADS, "ernie4_5", "qwen3", "qwen3_moe"]
+
+
+@pytest.fixture
+def model(tmp_path, family):
+    return tiny.copy_saved_model(tmp_path, family)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "deepseek_v3-full-queries"])
+def test_logits(model, device):
+    runner = InProcess(model, **device, speculative_config={"method": "none"}).runner
+    by_row = errors(runner, np.load(model / "expected.npz"), "causal").max(1)
+    # Rounding may change the last expert that a row picks.
+    share = 0.95 if runner.target.model.config.experts and "cpu_isa" in device else 1
+    assert np.quantile(by_row, share) < 3 * tolerance(device)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_in_wint8_with_c8(model, tmp_path):
+    """Scales in the wrong channels would clip."""
+    write_scales(scales := tmp_path / "scales.json", model, max_model_len=160)
+    engine = InProcess(model, quantization="wint8", kv_cache_scales=scales, max_model_len=160)
+    assert np.median(errors(engine.runner, np.load(model / "expected.npz"), "causal")) < 0.04
+    assert engine.runner.backend.clipping().rate < 0.003
+
+
+def draft_errors(model, **options):
+    """Each prefix is a request of its own, whose first head pass gives that row's logits."""
+    expected = np.load(model / "expected.npz")
+    engine = InProcess(model, **options, speculative_config=fixed_drafts(1))
+    head, found = engine.runner.drafter.proposers[0]._head, []
+    rank_drafts = engine.runner.backend.rank_drafts
+    engine.runner.backend.rank_drafts = lambda *args: (
+        found.append(head.logits.read(1)[0].copy()),
+        rank_drafts(*args),
+    )
+    token_ids, rows = expected["token_ids"].tolist(), range(0, 139, 6)
+    logits = []
+    for row in rows:
+        found.clear()
+        forced = Sampling(3, logit_bias={token_ids[row + 1]: 100.0})
+        engine.finish(Request(row, token_ids[: row + 1], forced))
+        logits.append(found[0][expected["draft_columns"][row]])
+    return np.abs(logits - expected["draft_logits"][rows])
+
+
+@pytest.mark.parametrize("family", WITH_HEADS)
+def test_draft_logits(model, monkeypatch):
+    assert np.median(draft_errors(model)) < 0.03
+    monkeypatch.setattr(weights, "MtpHead", functools.partial(MtpHead, int8=False))
+    assert draft_errors(model, backend="portable").max() < 3e-4
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_exactness_with_speculation_c8_and_wint8(model, tmp_path, family):
+    write_scales(scales := tmp_path / "scales.json", model, max_model_len=200)
+    common = {"quantization": "wint8", "kv_cache_scales": scales, "max_model_len": 200}
+    rng = random.Random(family)
+    stems = [rng.choices(range(256), k=140)]
+    requests = [random_request(rng, request_id, stems) for request_id in range(40)]
+    solo = InProcess(model, **common, **SOLO)
+    busy = InProcess(
+        model,
+        **common,
+        block_size=16,
+        num_gpu_blocks_override=13,
+        max_num_batched_tokens=45,
+        num_threads=3,
+    )
+    set_costs(busy, free_rows=64)
+    busy.finish(*requests)
+    for request in requests:
+        solo.finish(request)
+        assert busy.logprobs(request.request_id) == solo.logprobs(request.request_id)
+    assert ("MTP" in busy.ready.summary) == (family in WITH_HEADS)
+    assert sum(map(busy.accepted, range(40))) > 50 and busy.scheduler.stats().preemptions
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_head_can_be_trained_and_takes_precedence(model, tmp_path):
+    train_head(EngineConfig(str(model)), output := tmp_path / "head", None, None, max_minutes=0.02)
+    engine = InProcess(model, speculative_config=fixed_drafts(2, output))
+    assert engine.runner.drafter.proposers[0]._head.cache_shape.kv_heads == 2
+    engine.finish(Request(0, [1, 2, 3], Sampling(40, logit_bias={70: 50.0})))
+    assert engine.accepted(0) > 20
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3"])
+def test_a_native_head_is_found_through_the_processes(model):
+    with LLM(model, speculative_config={"method": "mtp", "adaptive": False}) as llm:
+        assert (
+            run(llm, "abc", max_tokens=20, logit_bias={70: 50.0}).metrics.num_accepted_tokens > 10
+        )
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3"])
+def test_the_latent_is_all_that_is_cached(model):
+    engine = InProcess(model, backend="portable", speculative_config={"method": "none"})
+    assert engine.ready.kv_bytes == engine.ready.num_blocks * 64 * 2 * (18 + 8) * 4
+
+
+@pytest.mark.parametrize("family", ["ernie4_5", "deepseek_v3"])
+def test_stored_scales_list_channels_as_the_checkpoint_does(model, tmp_path, family):
+    """One channel is given so coarse a step that it is stored as 0."""
+    config = read_model_config(model)
+    heads, dim = config.layer.num_key_value_heads, config.layer.head_dim
+    channel, cached = {"ernie4_5": (1, 6), "deepseek_v3": (0, 8)}[family]
+    steps = np.full((heads, dim), 0.05)
+    steps[:, channel] = 1e6
+    stem = "model.layers.{}.self_attn.cache{}_matmul.activation_scale"
+    scales = {stem.format(i, part): steps.tolist() for i in range(2) for part in "kv"}
+    (path := tmp_path / "scales.json").write_text(json.dumps(scales))
+    runner = InProcess(model, kv_cache_scales=path, **SOLO, backend="portable").runner
+    prefill(runner, list(range(20)))
+    keys = runner.backend.read_kv(runner.target.caches[0], np.arange(20))[:, 0]
+    assert np.flatnonzero(~keys.any((0, 1))).tolist() == [cached]
+
+
+def test_rows_that_wake_experts_keep_their_price():
+    seconds = {1: 1.0, 4: 3.0, 8: 4.0, 16: 4.5}
+    assert PassCost(seconds, 0, 16, is_convex=False).of_rows(4) == 3
+    assert PassCost(seconds, 0, 16).of_rows(4) < 2
+
+
+@pytest.mark.parametrize(
+    "family,changes,named",
+    [
+        ("deepseek_v3", {"n_group": 3}, "8 experts cannot form 3 groups"),
+        ("deepseek_v3", {"num_experts_per_tok": 5}, "cannot take 5 of 4"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("deepseek_v3", {"kv_lora_rank": "drop"}, "kv_lora_rank"),
+        ("ernie4_5_moe", {"use_bias": True}, "use_bias"),
+        ("qwen3", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ("qwen3", {"architectures": ["Qwen3ForSequenceClassification"]}, "SequenceClassification"),
+        ("qwen3_moe", {"mlp_only_layers": []}, r"lack the tensor model\.layers\.0\.mlp\.gate\."),
+        ("glm4_moe", {"use_qk_norm": False}, "k_norm.weight, which the model .* does not use"),
+    ],
+)
+def test_wrong_configs_are_named(model, changes, named):
+    edit_json(model / "config.json", **changes)
+    with pytest.raises(InputError, match=named):
+        InProcess(model)
+
+
+def expand(pattern):
+    if not (span := re.search(r"{(\d+)\.\.(\d+)}", pattern)):
+        return [pattern]
+    return [pattern.replace(span[0], str(n)) for n in range(int(span[1]), int(span[2]) + 1)]
+
+
+PUBLISHED = json.loads((Path(__file__).parent / "reference/published.json").read_text())
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_exactly_the_tensors_of_a_published_index_are_read(tmp_path, monkeypatch, name):
+    """Names do not depend on widths, so those are cut down. The tensors are made on demand."""
+    published = PUBLISHED[name]
+    narrow = {"hidden_size": 8, "intermediate_size": 8, "vocab_size": 8}
+    (tmp_path / "config.json").write_text(json.dumps(published["config"] | narrow))
+    names, read = {each for pattern in published["tensors"] for each in expand(pattern)}, set()
+    listed = {each: MagicMock(shape=(), size=1, dtype="F32") for each in names}
+
+    def zeros(self, name, *shape, dtypes=()):
+        assert name in self.tensors
+        read.add(name)
+        return np.zeros(shape, np.float32)
+
+    monkeypatch.setattr(checkpoint, "_list_tensors", lambda _: (listed, {}))
+    monkeypatch.setattr(checkpoint.Checkpoint, "tensor", zeros)
+    monkeypatch.setattr(checkpoint.Checkpoint, "check_all_read", lambda _: None)
+    backend = MagicMock(float_bytes=2, available_memory=lambda: 2**30)
+    files = ModelFiles(EngineConfig(str(tmp_path)))
+    weights.load_weights(backend, files, Limits(4, 4, 4, 16, 16), False, ())
+    assert read == names
