@@ -9,11 +9,14 @@ import random
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from unittest import mock
 
-from stepping import Engine, Job, race
+from stepping import Engine, Job, race, share_weights
 
 from fastdeploy_mtp.ipc.messages import Sampling
 from fastdeploy_mtp.models.files import locate
+from fastdeploy_mtp.speculative import drafter
+from fastdeploy_mtp.speculative.budget import AdaptiveBudget, Tip
 from fastdeploy_mtp.text.chat_template import ChatTemplate
 from fastdeploy_mtp.text.prompt_file import read_prompts
 from fastdeploy_mtp.text.tokenizer import Tokenizer
@@ -44,18 +47,29 @@ def compare(
     return ratios
 
 
-def budget_overhead(options: dict[str, object], tokenizer: Tokenizer) -> float:
-    """On a text so sure that the budget chooses the whole chain."""
+class OverruledBudget(AdaptiveBudget):
+    """Does all of its work, and then takes the chain."""
+
+    def choose_to_extend(self, tips: Sequence[Tip]) -> list[Tip]:
+        super().choose_to_extend(tips)
+        return list(tips[:1])
+
+    def choose_to_verify(self) -> None:
+        super().choose_to_verify()
+        for tree in self._trees:
+            chain = [tree.root]
+            while chain[-1].children:
+                chain.append(next(iter(chain[-1].children.values())))
+            tree.choose(chain[1:])
+
+
+def budget_overhead(options: dict[str, object], jobs: Sequence[Job]) -> float:
     chain, budget = (
         Engine(**options, speculative_config=fixed(2) | {"adaptive": adaptive})
         for adaptive in (False, True)
     )
-    race(
-        [chain, budget],
-        [(tokenizer.encode(" river stone market window" * 8), Sampling(120))],
-        1,
-        900,
-    )
+    with mock.patch.object(drafter, "AdaptiveBudget", OverruledBudget):
+        race([chain, budget], jobs, 1, 900)
     drafts = [engine.drafts / engine.rounds for engine in (budget, chain)]
     ratio = budget.speed / chain.speed
     print(f"budget against chain: {ratio:.3f}, with {drafts[0]:.2f} and {drafts[1]:.2f} drafts")
@@ -93,6 +107,7 @@ def main() -> int:
     jobs = [(prompt, greedy) for prompt in prompts if len(prompt) <= LONGEST_PROMPT]
     noise = [(job[0], Sampling(128, temperature=100.0, seed=n)) for n, job in enumerate(jobs)]
 
+    share_weights()
     options = {"model": args.model, "quantization": args.quantization}
     engines = {name: Engine(**options, speculative_config=each) for name, each in CONFIGS.items()}
     results = [compare(f"{streams} streams", engines, jobs, streams) for streams in STREAMS]
@@ -100,7 +115,7 @@ def main() -> int:
         plot(args.plot, f"{Path(args.model).name}, {args.quantization or 'bf16'}", results)
     results += [compare(f"noise, {streams} streams", engines, noise, streams) for streams in (1, 4)]
     pays = all(each["auto"] >= max(0.97, 0.95 * max(each.values())) for each in results)
-    return int(budget_overhead(options, tokenizer) > 0.02 or not pays)
+    return int(budget_overhead(options, jobs) > 0.02 or not pays)
 
 
 if __name__ == "__main__":

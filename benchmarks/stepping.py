@@ -2,15 +2,33 @@
 
 import itertools
 import time
+import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
+from unittest import mock
+
+import numpy as np
 
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.engine.scheduler import Scheduler
 from fastdeploy_mtp.ipc.messages import Request, Sampling
 from fastdeploy_mtp.worker.loading import load_runner
+from fastdeploy_mtp_backends.cpu import CpuBackend
 
 Job = tuple[list[int], Sampling]
+
+
+def share_weights() -> None:
+    """Where a copy of the weights lands in memory moves its engine's speed by several percent."""
+    pack, packed = CpuBackend.matrix, {}
+
+    def matrix(backend: CpuBackend, weight: np.ndarray, **options: Any) -> Any:
+        key = weight.shape, zlib.crc32(weight.tobytes()), options["int8"]
+        if key not in packed:
+            packed[key] = pack(backend, weight, **options)
+        return packed[key]
+
+    mock.patch.object(CpuBackend, "matrix", matrix).start()
 
 
 class Engine:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from fastdeploy_mtp.config import FP8, INT8, EngineConfig, refuse_unknown
-from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.errors import EngineError, InputError
 from fastdeploy_mtp.ipc.messages import Clipping
 
 ENTRY_POINT_GROUP = "fastdeploy_mtp.backends"
@@ -310,8 +310,19 @@ class Backend(Protocol):
 
 def create_backend(config: EngineConfig) -> Backend:
     adapters = metadata.entry_points(group=ENTRY_POINT_GROUP)
+    if config.backend == "gpu" and "gpu" not in adapters.names:  # Paddle's word for it
+        raise InputError("backend 'gpu' is not supported. Did you mean 'cuda'?")
     refuse_unknown("backend", [config.backend], sorted(adapters.names))
-    return adapters[config.backend].load()(config)
+    adapter = adapters[config.backend]
+    try:
+        return adapter.load()(config)
+    except (InputError, EngineError):
+        raise
+    except Exception as error:  # A plug-in or a driver can raise anything.
+        raise EngineError(
+            f"the {adapter.name} backend ({adapter.value}) could not start: "
+            f"{type(error).__name__}: {error}"
+        ) from error
 
 
 def refuse_cpu_options(config: EngineConfig, backend: str) -> None:

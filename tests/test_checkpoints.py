@@ -1,10 +1,7 @@
-"""Paddle's layouts, FP8 weights, and loading within memory."""
+"""Paddle's layouts, FP8 weights, and what loading tells the user."""
 
-import json
 import os
 import pickle
-import subprocess
-import sys
 
 import ml_dtypes
 import numpy as np
@@ -15,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 from fastdeploy_mtp import LLM, InputError
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.ipc.messages import Request, Sampling
+from fastdeploy_mtp.models.files import _is_complete
 from fastdeploy_mtp.worker import weights as loading
 from fastdeploy_mtp.worker.model_files import ModelFiles
 from fastdeploy_mtp_backends.cpu import CpuBackend
@@ -98,6 +96,37 @@ def test_copies_and_later_mtp_layers_are_passed_over(tmp_path):
     assert outcome(model, speculative_config=fixed_drafts(2, model)) == expected
 
 
+def test_a_dropped_mtp_layer_is_mentioned_and_can_be_borrowed(tmp_path):
+    original = tiny.copy_saved_model(tmp_path, "glm4_moe")
+    tuned = tiny.copy_saved_model(tmp_path / "tuned", "glm4_moe")
+    (tuned / "model-main.safetensors").rename(tuned / "model.safetensors")
+    assert "declares an MTP layer" in InProcess(tuned).ready.warnings[0]
+    assert outcome(tuned, speculative_config=fixed_drafts(2, original)) == outcome(original)
+
+
+def test_ernies_own_configs_leave_out_what_the_model_lacks(tmp_path):
+    """Such a model has no shared experts, and an LM head of its own."""
+    model = tiny.copy_saved_model(tmp_path, "ernie4_5_moe")
+    weights = {k: v for k, v in take_weights(model).items() if "shared_experts" not in k}
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"][::-1].copy()
+    save_file(weights, model / "model.safetensors")
+    edit_json(model / "config.json", moe_num_shared_experts=0, tie_word_embeddings=False)
+    expected = outcome(model)
+    save_file(as_ernie_saves(weights), model / "model.safetensors")
+    edit_json(model / "config.json", moe_num_shared_experts="drop", tie_word_embeddings="drop")
+    assert outcome(model) == expected
+
+
+def test_a_part_of_a_download_is_not_taken_for_the_whole(tmp_path):
+    model = tiny.copy_saved_model(tmp_path, "mimo")
+    assert _is_complete(model)
+    (model / "mtp").mkdir()
+    assert not _is_complete(model)
+    (model / "mtp").rmdir()
+    (model / "model.safetensors.index.json").unlink()
+    assert not _is_complete(model)
+
+
 class Trap:
     def __init__(self, path):
         self.path = str(path)
@@ -119,7 +148,8 @@ def test_pickled_code_is_not_run(tmp_path):
     [
         (lambda data: data[:20_000], "cut short"),
         (lambda data: b"", "empty"),
-        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "not a pickle"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (lambda data: b"<html>", "not a pickle"),
         (lambda data: pickle.dumps(pickle.loads(data), 2), "protocol 2"),
         (lambda data: pickle.dumps({"step": 3}), "step is not an array"),
     ],
@@ -182,29 +212,3 @@ def test_a_slow_load_shows_progress(tiny_model, monkeypatch, capsys):
     monkeypatch.setattr(loading, "_QUIET_SECONDS", 0)
     InProcess(tiny_model)
     assert "loading: 100%" in capsys.readouterr().err
-
-
-PEAK_OF_LOADING = """
-import json, re, sys
-from fastdeploy_mtp.backend import create_backend
-from fastdeploy_mtp.config import EngineConfig
-from fastdeploy_mtp.models.rows import Limits
-from fastdeploy_mtp.worker.model_files import ModelFiles
-from fastdeploy_mtp.worker.weights import load_weights
-
-def kibibytes(field):
-    return int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
-
-config = EngineConfig(sys.argv[1], backend="cpu")
-backend = create_backend(config)
-runtime = kibibytes("VmRSS")
-load_weights(backend, ModelFiles(config), Limits(8, 8, 8, 64, 16), True, ())
-print(json.dumps([1024 * (kibibytes("VmHWM") - runtime), backend.weight_bytes]))
-"""
-
-
-def test_loading_never_holds_the_file_beside_the_model():
-    """With wint8, the file is twice the size of what is loaded."""
-    output = subprocess.check_output([sys.executable, "-c", PEAK_OF_LOADING, tiny.SMOLLM2])
-    peak, loaded = json.loads(output)
-    assert loaded < peak < 1.2 * loaded

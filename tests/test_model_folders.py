@@ -61,6 +61,9 @@ LAYOUTS = {
     "stored frequencies": lambda folder: edit_weights(
         folder, lambda w: w.update({"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(6)})
     ),
+    "a window as wide as the context": lambda folder: edit_json(
+        folder / "config.json", use_sliding_window=True, sliding_window=512
+    ),
     "nulls": lambda folder: edit_json(folder / "config.json", head_dim=None, rope_scaling=None),
 }
 
@@ -177,6 +180,7 @@ def test_other_kinds_of_folder_are_named(tmp_path, file, named):
         ({"speculative_config": {"method": "mtp"}}, "train-mtp"),
         ({"max_model_len": 513}, "max_position_embeddings"),
         ({"backend": "tpu"}, "tpu"),
+        ({"backend": "gpu"}, "Did you mean 'cuda'"),
         ({"cpu_isa": "sse"}, "sse"),
         ({"num_gpu_blocks_override": 10**9}, "MiB is available"),
     ],

@@ -67,6 +67,9 @@ def test_a_grammar_works_with_a_sentencepiece_model(tmp_path):
 def test_other_models_are_refused(tmp_path):
     with pytest.raises(InputError, match="has no tokenizer"):
         Tokenizer(tmp_path)
+    (tmp_path / "vocab.json").write_text("{}")
+    with pytest.raises(InputError, match=r"neither merges\.txt"):
+        Tokenizer(tmp_path)
     train(tmp_path, model_type="unigram", vocab_size=500)
     with pytest.raises(InputError, match="BPE"):
         Tokenizer(tmp_path)
@@ -75,13 +78,14 @@ def test_other_models_are_refused(tmp_path):
         Tokenizer(tmp_path)
 
 
-def test_a_vocabulary_with_merges_goes_through_paddlenlp(tmp_path):
+@pytest.mark.parametrize("kind", ["Qwen2Tokenizer", "GPT2Tokenizer"])
+def test_a_vocabulary_with_merges_goes_through_paddlenlp(tmp_path, kind):
     stock = tokenizers.Tokenizer.from_file(str(locate(tiny.SMOLLM2) / "tokenizer.json"))
     stock.model.save(str(tmp_path))
-    settings = {"tokenizer_class": "Qwen2Tokenizer", "eos_token": "<|im_end|>"}
+    settings = {"tokenizer_class": kind, "eos_token": "<|im_end|>"}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
     if not importlib.util.find_spec("paddlenlp"):
-        with pytest.raises(InputError, match=r"fastdeploy-mtp\[paddlenlp\]"):
+        with pytest.raises(InputError, match=r"\[paddlenlp\]"):
             Tokenizer(tmp_path)
         pytest.skip("the paddlenlp extra is not installed, so only its absence was tested")
     text = "The tide rises twice a day, in 水.<|im_end|>"

@@ -13,7 +13,7 @@ import pytest
 
 from fastdeploy_mtp.backend import create_backend
 from fastdeploy_mtp.config import FP8, INT8, EngineConfig
-from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.errors import EngineError, InputError
 from fastdeploy_mtp.ipc.messages import Request, Sampling
 from tests import tiny
 from tests.serving import serving
@@ -115,6 +115,12 @@ def test_what_is_absent_is_named(options, message, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET")
     with pytest.raises(InputError, match=message):
         create_backend(EngineConfig("unused", **options))
+
+
+def test_a_back_end_that_fails_to_start_is_named(plugin, monkeypatch):
+    monkeypatch.setattr("xpu_on_cpu.XpuOnCpu.open_device", lambda *_: paddle.set_device("npu:0"))
+    with pytest.raises(EngineError, match=f"the {plugin} backend .* could not start: ValueError"):
+        create_backend(EngineConfig("unused", backend=plugin))
 
 
 def test_the_default_follows_paddles_build(monkeypatch):

@@ -248,14 +248,13 @@ class PortableBackend:
     def attention(self, rows: Rows, qkv: Buffer, cache: Cache, out: Buffer) -> None:
         if not (size := _size(rows.count)):
             return
-        shape = cache.shape
+        shape, heads = cache.shape, out.shape[1] // cache.shape.value_dim
         buffers: list[Buffer] = [getattr(rows, name) for name in attention.Layout._fields]
-        key = size, shape.block_size, [(each, each.version) for each in buffers]
+        key = size, shape.block_size, heads, [(each, each.version) for each in buffers]
         if not self._plan or self._plan[0] != key:
             layout = attention.Layout(*(each.array for each in buffers))
-            self._plan = key, attention.Plan(layout, size, shape.block_size)
-        queries = qkv.leading(size).reshape([size, -1, shape.head_dim])
-        queries = queries[:, : out.shape[1] // shape.value_dim]
+            self._plan = key, attention.Plan(layout, size, shape.block_size, heads)
+        queries = qkv.leading(size).reshape([size, -1, shape.head_dim])[:, :heads]
         out.tensor = attention.attend(queries, cache, self._plan[1])
 
     def move_kv(self, count: Buffer, cache: Cache, sources: Buffer, destinations: Buffer) -> None:

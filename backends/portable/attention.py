@@ -11,7 +11,7 @@ from fastdeploy_mtp.backend import NO_PARENT
 from .cache import Cache
 
 # These bound the temporaries.
-_MOST_ROWS, _MOST_KEYS, _MOST_SCORES = 128, 1 << 16, 1 << 21
+_MOST_ROWS, _MOST_QUERIES, _MOST_KEYS, _MOST_SCORES = 128, 4096, 1 << 16, 1 << 26
 
 
 class Layout(NamedTuple):
@@ -34,7 +34,7 @@ class _Batch(NamedTuple):
 class Plan:
     """Made once for all layers of a pass. A piece is consecutive rows of one sequence."""
 
-    def __init__(self, layout: Layout, size: int, block_size: int) -> None:
+    def __init__(self, layout: Layout, size: int, block_size: int, heads: int) -> None:
         self._layout, self._block_size = layout, block_size
         rows, tables = np.arange(size), layout.table_of_row[:size]
         self._starts, ends = layout.key_ranges[: 2 * size].reshape(size, 2).T
@@ -42,7 +42,8 @@ class Plan:
         reach = np.maximum(self._ends, self._ancestor_places.max(1, initial=0) + 1)
 
         run_starts = np.maximum.accumulate(rows * (np.diff(tables, prepend=-1) != 0))
-        firsts = np.flatnonzero((rows - run_starts) % _MOST_ROWS == 0)
+        most_rows = min(_MOST_ROWS, -(-_MOST_QUERIES // heads))
+        firsts = np.flatnonzero((rows - run_starts) % most_rows == 0)
         lengths = np.diff(firsts, append=size)
         blocks = -(-np.maximum.reduceat(reach, firsts) // block_size)
         classes = np.ceil(np.log2(lengths) / 4) * 64 + np.ceil(np.log2(blocks) / 2)
@@ -51,7 +52,8 @@ class Plan:
         for each in np.unique(classes):
             [pieces] = np.nonzero(classes == each)
             height, width = lengths[pieces].max(), blocks[pieces].max()
-            fitting = max(1, min(_MOST_KEYS, _MOST_SCORES // height) // (width * block_size))
+            most_keys = min(_MOST_KEYS, _MOST_SCORES // (height * heads))
+            fitting = max(1, most_keys // (width * block_size))
             for part in np.split(pieces, range(fitting, len(pieces), fitting)):
                 padded = firsts[part, None] + np.minimum(np.arange(height), lengths[part, None] - 1)
                 self.batches.append(self._batch(padded, width))

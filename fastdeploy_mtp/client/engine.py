@@ -90,6 +90,9 @@ class EngineClient:
         folder = locate(config.model, weights=False)
         model = read_model_config(folder)
         self.prompts = PromptBuilder(folder, model, config)
+        if (size := self.prompts.tokenizer.size) > model.vocab_size:
+            message = "The tokenizer has %d tokens, but the model only %d. Is it this model's?"
+            logger.warning(message, size, model.vocab_size)
         eos = self.prompts.template.eos_token_id
         generation = read_generation_config(folder, model.vocab_size, eos)
         self._sampling = SamplingBuilder(self.prompts, generation)

@@ -94,13 +94,13 @@ class Layer:
         rows.parents.write(parents or [NO_PARENT] * len(qkv))
         rows.table_of_row.write(tables or [1] * len(qkv))
         rows.key_ranges.write(np.ravel(ranges or [(0, position + 1) for position in positions]))
-        queries = self.store(qkv)
+        queries = self.store(qkv, attends)
         out = backend.buffer((len(qkv), self.heads * self.shape.value_dim), "float32")
         if attends:
             backend.attention(rows, queries, self.cache, out)
         return out.read(len(qkv))
 
-    def store(self, qkv: np.ndarray) -> Buffer:
+    def store(self, qkv: np.ndarray, attends: bool) -> Buffer:
         """Returns what attention takes."""
         buffer, table = floats(self.backend, qkv), floats(self.backend, self.rope)
         self.backend.rope_and_cache(self.rows, buffer, table, self.cache)

@@ -16,12 +16,13 @@ class LatentLayer(attention.Layer):
         latent = Latent(rank, 0.8 * rank**-0.5)
         super().__init__(backend, kv_type, (heads, 1, turned + rank), latent=latent, rotated=turned)
 
-    def store(self, qkv: np.ndarray) -> Buffer:
+    def store(self, qkv: np.ndarray, attends: bool) -> Buffer:
         backend = self.backend
         queries, keys = (floats(backend, part) for part in np.split(qkv, [-self.dim], 1))
         table = floats(backend, self.rope)
         backend.rope_and_cache(self.rows, keys, table, self.cache)
-        backend.rotate(self.rows, queries, table, self.dim)
+        if attends:
+            backend.rotate(self.rows, queries, table, self.dim)
         return queries
 
 

@@ -132,6 +132,7 @@ class ModelConfig:
     attention: AttentionConfig
     experts: Experts | None
     native_head: HeadLayout | None
+    declared_mtp_layers: int
     quantization: Quantization
     num_hidden_layers: int
     vocab_size: int

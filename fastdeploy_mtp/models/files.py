@@ -59,13 +59,18 @@ def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
 
 
 def weight_files(folder: Path) -> list[Path]:
+    listed = _listed_weight_files(folder)
+    return listed or sorted(folder.glob("*.safetensors")) or sorted(folder.glob("model*.pdparams"))
+
+
+def _listed_weight_files(folder: Path) -> list[Path]:
     for name in _WEIGHT_FILES:
         if (folder / name).exists():
             return [folder / name]
         shards = read_json(folder / f"{name}.index.json", required=False).get("weight_map", {})
         if files := {folder / each for each in shards.values()}:
             return sorted(files)
-    return sorted(folder.glob("*.safetensors")) or sorted(folder.glob("model*.pdparams"))
+    return []
 
 
 def locate(model: str, *, weights: bool = True) -> Path:
@@ -98,7 +103,7 @@ def hub_name(folder: Path) -> str | None:
 
 def _is_complete(folder: Path) -> bool:
     for each in [folder, *folder.glob(f"{MTP_FOLDER}/")]:
-        if not (files := weight_files(each)) or not all(map(Path.exists, files)):
+        if not (files := _listed_weight_files(each)) or not all(map(Path.exists, files)):
             return False
     config = read_json(folder / "config.json", required=False)
     is_head = "base_fingerprint" in config
@@ -109,9 +114,7 @@ def _download(model: str, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
 
     download = functools.partial(
-        snapshot_download,
-        model,
-        cache_dir=os.environ.get("FD_MODEL_CACHE") or None,
+        snapshot_download, model, cache_dir=os.environ.get("FD_MODEL_CACHE") or None
     )
     try:
         # A complete copy starts at once, and starts offline.
@@ -126,7 +129,7 @@ def _download(model: str, weights: bool) -> Path:
         # The older forms are often published beside the newer.
         older = [] if (folder / "tokenizer.json").exists() else _OLDER_TOKENIZER_FILES
         if weights and not any(folder.glob("*.safetensors")):
-            older = [*older, "model*.pdparams"]
+            older = [*older, "model*.pdparams", f"{MTP_FOLDER}/*.pdparams"]
         return Path(download(allow_patterns=older)) if older else folder
     except Exception as error:  # The hub client passes on its HTTP library's own errors.
         reason = str(error).strip().partition("\n")[0]

@@ -57,9 +57,10 @@ def parse_quantization(settings: Mapping[str, Any]) -> Quantization:
         if parsed.kv_cache_quant_type:
             refuse_unknown("kv_cache_quant_type", [parsed.kv_cache_quant_type], [*KV_QUANT_TYPES])
         return parsed
+    methods = ", ".join(dict.fromkeys(_names(settings))) or "an unnamed method"
     raise InputError(
-        f"weights quantised with {', '.join(_names(settings)) or 'an unnamed method'} are not "
-        "supported. Use the unquantised model, with quantization wint8 for 8-bit weights"
+        f"weights quantised with {methods} are not supported. Use the unquantised model, with "
+        "quantization wint8 for 8-bit weights"
     )
 
 

@@ -14,6 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.models.files import read_json, read_text
+from fastdeploy_mtp.models.tokenizer.settings import named_tokens, read_tokenizer_settings
 from fastdeploy_mtp.text.messages import Message, normalize
 from fastdeploy_mtp.text.tokenizer import Tokenizer
 from fastdeploy_mtp.text.tools import Tool, spell_out_tools
@@ -26,24 +27,20 @@ class ChatTemplate:
         """`given` is a file or a template to use in place of the model's."""
         self._folder = folder
         self._tokenizer = tokenizer
-        settings = {
-            **read_json(folder / "special_tokens_map.json", required=False),
-            **read_json(folder / "tokenizer_config.json", required=False),
-        }
+        settings = read_tokenizer_settings(folder)
         self.source = _find_source(folder, settings) if given is None else _given_source(given)
         is_unaware = tool_form == "auto" and not self.knows_tools
         self.spells_out_tools = tool_form == "smollm2" or is_unaware
-        self._named_tokens = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in settings.items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
+        self._named_tokens = named_tokens(settings)
         self.eos_token_id = tokenizer.special_ids.get(self._named_tokens.get("eos_token", ""))
 
     @functools.cached_property
     def compiled(self) -> jinja2.Template:
         if self.source is None:
-            raise InputError(f"{self._folder} has no chat template; send plain prompts instead")
+            raise InputError(
+                f"{self._folder} has no chat template. Give one with --chat-template, or send "
+                "plain prompts, as `complete` does"
+            )
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )

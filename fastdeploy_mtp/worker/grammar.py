@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from fastdeploy_mtp.ipc.messages import Grammar
-from fastdeploy_mtp.models.tokenizer_files import read_tokenizer
+from fastdeploy_mtp.models.tokenizer import read_tokenizer
 
 PATIENCE_SECONDS = 0.01
 _QUICK_SECONDS = 0.003  # A grammar whose masks take longer gets no drafts.

@@ -8,7 +8,6 @@ from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.ipc.messages import Ready
 from fastdeploy_mtp.models.config import ModelConfig
 from fastdeploy_mtp.models.decoder import Decoder
-from fastdeploy_mtp.models.head_files import HeadFiles
 from fastdeploy_mtp.models.mtp_head import MtpHead
 from fastdeploy_mtp.models.rows import Limits
 from fastdeploy_mtp.quantization.settings import resolve_quantization
@@ -45,15 +44,7 @@ def load_runner(
     matchers = Matchers(files.folder, files.config.vocab_size, limits.sequences)
     runner = _make_runner(backend, model, head, limits, num_blocks, scales, speculative, matchers)
 
-    warnings = list(scales.warnings)
-    if (
-        isinstance(files.head, HeadFiles)
-        and files.head.config.base_fingerprint != files.fingerprint
-    ):
-        warnings.append(
-            f"The head in {files.head.checkpoint.folder} was trained for other weights "
-            f"({files.head.config.base_model}). Output is unchanged, but may be slower."
-        )
+    warnings = [*scales.warnings, *files.head_warnings()]
     pool_tokens = num_blocks * config.block_size
     max_model_len = min(limits.context, pool_tokens)
     if config.max_model_len and max_model_len < config.max_model_len:
@@ -62,7 +53,9 @@ def load_runner(
         )
     sources = " and ".join(["MTP"] * bool(head) + ["suffix"] * speculative.uses_suffix)
     speculation = f"up to {max_drafts} {sources} drafts" if sources else "no speculation"
-    if not head and speculative.method == "auto":
+    if files.head:
+        speculation += f" ({files.describe_head()})"
+    elif speculative.method == "auto":
         speculation += " (`fastdeploy-mtp train-mtp` makes a head for this model)"
     cache = f"{scales.quant_type or 'unquantised'} KV cache"
     cache += f" with scales from {scales.source}" if scales.quant_type else ""

@@ -1,12 +1,18 @@
 """Finds and checks the files that an engine's options name, before any weights are loaded."""
 
 import functools
+from collections.abc import Iterator
 
 from fastdeploy_mtp.config import EngineConfig, SpeculativeConfig
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.models.families import read_model_config
 from fastdeploy_mtp.models.files import hub_name, locate
-from fastdeploy_mtp.models.head_files import find_bundled_head, is_trained_head, open_head
+from fastdeploy_mtp.models.head_files import (
+    HeadFiles,
+    find_bundled_head,
+    is_trained_head,
+    open_head,
+)
 from fastdeploy_mtp.models.mtp_head import HeadSource
 from fastdeploy_mtp.models.native_head import find_native_head, open_native_head, take_mtp_tensors
 from fastdeploy_mtp.models.weights.checkpoint import Checkpoint
@@ -19,12 +25,36 @@ class ModelFiles:
         self.config = read_model_config(folder)
         self.checkpoint = Checkpoint.open(folder, self.config)
         self._mtp_tensors = take_mtp_tensors(self.checkpoint, self.config)
-        speculative = config.speculative_config
+        self._speculative = speculative = config.speculative_config
         self.head = self._find_head(speculative) if speculative.uses_head else None
 
     @functools.cached_property
     def fingerprint(self) -> str:
         return self.checkpoint.fingerprint()
+
+    def describe_head(self) -> str:
+        if self._speculative.model:
+            return f"the head in {self._speculative.model}"
+        return "the bundled head" if isinstance(self.head, HeadFiles) else "the model's own layer"
+
+    def head_warnings(self) -> Iterator[str]:
+        head, config = self.head, self.config
+        if isinstance(head, HeadFiles) and head.config.base_fingerprint != self.fingerprint:
+            yield (
+                f"The head in {head.checkpoint.folder} was trained for other weights "
+                f"({head.config.base_model}). Output is unchanged, but may be slower."
+            )
+        if (
+            self._speculative.uses_head
+            and not head
+            and config.native_head
+            and config.declared_mtp_layers
+        ):
+            yield (
+                "config.json declares an MTP layer, but the weights lack it, as after saving with "
+                'transformers. To use the original model\'s, name that as "model" in '
+                "speculative_config."
+            )
 
     def _find_head(self, speculative: SpeculativeConfig) -> HeadSource | None:
         """The named one, or else the model's own, or else a bundled one."""

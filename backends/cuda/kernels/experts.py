@@ -33,6 +33,7 @@ def _route(
         return
     exists, lowest = lanes < experts, float("-inf")
     scores = tl.load(logits + row * experts + lanes, exists, lowest)
+    scores = tl.where(scores == scores, scores, 0.0)  # NaN must not decide what is read.
     if sigmoid:
         scores = 1 / (1 + tl.exp(-scores))
     else:
@@ -139,7 +140,7 @@ def _multiply_grouped(
         total = tl.zeros((_TILE, tile_rows), tl.float32)
         for tile in range(input_tiles):
             left = tl.load(weights + tile * (_TILE * _TILE)).to(tl.bfloat16)
-            right = tl.load(rows + tile * _TILE, (tile * _TILE + lanes < width)[:, None], 0.0)
+            right = tl.load(rows + tile * _TILE, (lanes + tile * _TILE < width)[:, None], 0.0)
             total = tl.dot(left, right.to(tl.bfloat16), total)
         result, outputs = activate(total, factors, gated)
         inside = (places < size)[:, None] & (outputs < out_width)[None, :]

@@ -31,8 +31,6 @@ class DeepseekExperts(Family, kw_only=True):
     moe_layer_freq: Literal[1] = 1
     scoring_func: Literal["sigmoid"] = "sigmoid"
     topk_method: Literal["noaux_tc"] = "noaux_tc"
-    num_nextn_predict_layers: Count = 1
-    num_mtp_layers: Count | None = None  # The same, as transformers saves it.
 
     def experts(self) -> Experts:
         scale = self.routed_scaling_factor

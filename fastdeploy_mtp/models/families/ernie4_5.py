@@ -40,7 +40,7 @@ class ErnieMoe(Ernie, kw_only=True):
     moe_intermediate_size: Size
     moe_k: Size
     moe_num_experts: Size
-    moe_num_shared_experts: Count = 2
+    moe_num_shared_experts: Count = 0  # as in FastDeploy; transformers always writes it
     moe_layer_start_index: Count = 1
     moe_layer_end_index: int = -1
     moe_layer_interval: Size = 1

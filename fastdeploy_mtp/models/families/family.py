@@ -6,6 +6,7 @@ import msgspec
 
 from fastdeploy_mtp.models.config import (
     AttentionConfig,
+    Count,
     Experts,
     HeadLayout,
     LayerShape,
@@ -31,6 +32,8 @@ class Family(msgspec.Struct, kw_only=True):
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
     quantization_config: dict[str, Any] = msgspec.field(default_factory=dict)
+    num_nextn_predict_layers: Count = 0
+    num_mtp_layers: Count = 0  # the same, as transformers saves it
 
     rope_theta: float = 10000.0
     partial_rotary_factor: float = 1.0
@@ -46,6 +49,7 @@ class Family(msgspec.Struct, kw_only=True):
     rope_interleaved: bool = False
     use_long_sequence_strategies: bool = False
     use_sliding_window: bool = False
+    sliding_window: int = 0
 
     def attention(self) -> AttentionConfig:
         raise NotImplementedError
@@ -59,22 +63,20 @@ class Family(msgspec.Struct, kw_only=True):
     def describe(self) -> ModelConfig:
         if self.hidden_act != "silu":
             raise ValueError(f"hidden_act {self.hidden_act!r} is not supported")
-        for name in (
-            "alibi",
-            "rope_interleaved",
-            "use_long_sequence_strategies",
-            "use_sliding_window",
-        ):
+        for name in ("alibi", "rope_interleaved", "use_long_sequence_strategies"):
             if getattr(self, name):
                 raise ValueError(f"{name} is not supported")
         attention, context = self.attention(), self.max_position_embeddings
         if (rope := attention.rope).rope_type == "yarn":
             # Qwen's instructions add YaRN to the config and leave the length as it was.
             context = max(context, int(rope.original_max_position_embeddings * rope.factor))
+        if self.use_sliding_window and self.sliding_window < context:
+            raise ValueError("use_sliding_window is not supported")
         return ModelConfig(
             attention,
             self.experts(),
             self.native_head(),
+            self.num_mtp_layers or self.num_nextn_predict_layers,
             parse_stored_quantization(self.quantization_config),
             self.num_hidden_layers,
             self.vocab_size,

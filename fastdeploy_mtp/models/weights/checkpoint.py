@@ -1,5 +1,6 @@
 """Reads a folder's tensors one at a time, and accounts for every one of them."""
 
+import contextlib
 import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ _PACKED_SUFFIXES = (".qweight", ".weight_packed", ".quant_weight")
 # RoPE's frequencies follow from the config, and wint8 finds its own scales for activations.
 _NEEDLESS_SUFFIXES = ("rotary_emb.inv_freq", "_proj.input_scale", "_mqa.input_scale")
 _FINGERPRINT_ROWS = 4
+_LFS_POINTER = b"version https://git-lfs"
 _Kind = TypeVar("_Kind", bound="Checkpoint")
 
 
@@ -117,6 +119,7 @@ def _list_tensors(folder: Path) -> tuple[dict[str, StoredTensor], dict[str, Stor
     tensors: dict[str, StoredTensor] = {}
     scales = {}
     for path in paths:
+        _refuse_lfs_pointer(path)
         for stored in (list_pdparams if path.suffix == ".pdparams" else list_safetensors)(path):
             name = stored.name
             if name in tensors:
@@ -131,3 +134,11 @@ def _list_tensors(folder: Path) -> tuple[dict[str, StoredTensor], dict[str, Stor
             elif not name.endswith(_NEEDLESS_SUFFIXES):
                 tensors[name] = stored
     return tensors, scales
+
+
+def _refuse_lfs_pointer(path: Path) -> None:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise InputError(
+                f"{path} is only a Git LFS pointer. Fetch the file with `git lfs pull`"
+            )

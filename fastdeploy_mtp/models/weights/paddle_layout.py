@@ -29,7 +29,8 @@ def from_paddle_layout(
         name = _ROOT.sub("model.", stored_name)
         if tensor.dtype == "U16":  # NumPy has no bf16.
             tensor = replace(tensor, dtype="BF16")
-        is_table = "embed_tokens" in name or (config.tie_word_embeddings and "lm_head" in name)
+        is_tied = config.tie_word_embeddings and tensor.shape[:1] == (config.vocab_size,)
+        is_table = "embed_tokens" in name or ("lm_head" in name and is_tied)
         if name.endswith(".weight") and not is_table:
             tensor = tensor.transposed()
         if not (fused := _FUSED.fullmatch(name)):

@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from fastdeploy_mtp.errors import InputError
 
+_STRIP_COLUMNS = 64
 # By their names in safetensors.
 DTYPES = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
@@ -56,9 +57,20 @@ class StoredTensor:
         whole = np.asarray(flat).reshape(
             self.whole_shape, order="F" if self.is_column_major else "C"
         )
-        if self.rows is not None:
-            return whole[self.rows[:most_rows]]
-        return whole[:most_rows] if whole.ndim else whole
+        rows = slice(most_rows) if self.rows is None else self.rows[:most_rows]
+        if self.is_column_major and whole.ndim == 2:
+            return _copy_by_strips(whole, rows)
+        return whole[rows] if whole.ndim else whole
+
+
+def _copy_by_strips(columns: np.ndarray, rows: slice | np.ndarray) -> np.ndarray:
+    """Makes it row-major. NumPy's own copy would miss the processor's cache at every element."""
+    bits = columns.view(f"u{columns.itemsize}")
+    copy = np.empty((len(bits[rows, 0]), bits.shape[1]), bits.dtype)
+    for start in range(0, bits.shape[1], _STRIP_COLUMNS):
+        strip = slice(start, start + _STRIP_COLUMNS)
+        copy[:, strip] = bits[rows, strip]
+    return copy.view(columns.dtype)
 
 
 def list_safetensors(path: Path) -> Iterator[StoredTensor]:

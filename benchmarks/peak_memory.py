@@ -1,0 +1,39 @@
+"""Peak resident memory while a model loads, beyond the runtime's. Target: 1.2x its weights."""
+
+import argparse
+import re
+import sys
+import time
+from pathlib import Path
+
+from fastdeploy_mtp.backend import create_backend
+from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.models.rows import Limits
+from fastdeploy_mtp.worker.model_files import ModelFiles
+from fastdeploy_mtp.worker.weights import load_weights, mebibytes
+
+
+def memory(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--quantization", choices=["wint8"])
+    args = parser.parse_args()
+
+    config = EngineConfig(args.model, backend="cpu")
+    backend, files = create_backend(config), ModelFiles(config)
+    runtime, started = memory("VmRSS"), time.perf_counter()
+    load_weights(backend, files, Limits(8, 8, 8, 64, 16), bool(args.quantization), ())
+    ratio = (memory("VmHWM") - runtime) / backend.weight_bytes
+    print(
+        f"{mebibytes(backend.weight_bytes)} of weights in {time.perf_counter() - started:.1f} s, "
+        f"with a peak of {ratio:.2f}x that beside a runtime of {mebibytes(runtime)}"
+    )
+    return int(ratio > 1.2)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
