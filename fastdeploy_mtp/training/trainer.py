@@ -11,6 +11,7 @@ import paddle
 from paddle.nn import functional
 from safetensors.numpy import save
 
+from fastdeploy_mtp.errors import EngineError
 from fastdeploy_mtp.models.config import ModelConfig
 from fastdeploy_mtp.models.head_files import HeadFiles
 from fastdeploy_mtp.models.versioned import write_whole
@@ -27,6 +28,7 @@ _BATCH_ROWS = 1024
 _WINDOW_ROWS = 512
 _MOST_CONTEXT_ROWS = 12 * _BATCH_ROWS
 _LEARNING_RATE, _TUNING_RATE = 7e-4, 3e-4
+_TUNED_WIDTH = 960  # The rates suit models up to this wide. A step moves wider layers more.
 # At the full rate, early noise erases the wiring for copying.
 _SLOWED = {"copying_qkv": 0.1, "output": 0.1}
 _WARM_UP_STEPS = 10
@@ -82,8 +84,9 @@ class Trainer:
             self.head.load(initial)
         else:
             wire_for_copying(self.head, embeddings, chats)
-        self._learning_rate = _TUNING_RATE if initial else _LEARNING_RATE
-        self._optimizer = Muon(self.head.parameters, _SLOWED)
+        for_width = min(1.0, _TUNED_WIDTH / model.layer.hidden_size)
+        self._learning_rate = for_width * (_TUNING_RATE if initial else _LEARNING_RATE)
+        self._optimizer = Muon(self.head.parameters, _SLOWED, is_wide=for_width < 1)
         self._unseen: list[int] = []
 
     def step(self, number: int, fraction_done: float) -> tuple[int, float]:
@@ -107,6 +110,11 @@ class Trainer:
             )
             surrogate += (states * gradient).sum() * (_DEPTH_DECAY**depth / _BATCH_ROWS)
             agreements.append(agreement)
+        if not np.isfinite(float(surrogate)):
+            raise EngineError(
+                f"training diverged at step {number}, so no head was written. Deleting "
+                f"state/{_WEIGHTS_FILE} starts it again on the same chats"
+            )
         paddle.autograd.backward([surrogate])
         schedule = min((number + 1) / _WARM_UP_STEPS, 1.0, (1 - fraction_done) / 0.8)
         self._optimizer.step(self._learning_rate * schedule)
