@@ -11,7 +11,7 @@ from fastdeploy_mtp.ipc.messages import Grammar, Sampling, ThinkingLimit
 from fastdeploy_mtp.sampling_params import MAX_BAD_WORDS, SamplingParams
 from fastdeploy_mtp.text.generation_config import GenerationConfig
 from fastdeploy_mtp.text.grammar import write_grammar
-from fastdeploy_mtp.text.reasoning import CLOSE_THOUGHT, OPEN_THOUGHT
+from fastdeploy_mtp.text.reasoning import CLOSE_THOUGHT, OPEN_THOUGHT, thinking_after
 
 # Below this, dividing by the temperature overflows, and only the likeliest token could win anyway.
 _LEAST_TEMPERATURE = 1e-6
@@ -91,7 +91,7 @@ class SamplingBuilder:
         if start is None or end is None:
             raise InputError("reasoning_max_tokens needs a model with <think> and </think> tokens")
         tail = self._tokenizer.decode(prompt.token_ids[-4:], skip_special_tokens=False)
-        is_open = tail.rstrip().endswith(OPEN_THOUGHT)
+        is_open = thinking_after(tail) == "begun"
         return ThinkingLimit(start, end, is_open, int(params.reasoning_max_tokens))
 
 

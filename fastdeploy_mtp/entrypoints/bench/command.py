@@ -124,8 +124,6 @@ def _speculation(args: argparse.Namespace) -> None:
         LLM(**options) as speculating,
         LLM(**plain_options) as plain,
     ):
-        for llm in (speculating, plain):
-            offline.warm_up(llm)
         gains = offline.measure_speculation(plain, speculating, prompts * args.repeat, params)
     print(offline.speculation_table(gains))
     is_equal = gains[offline.ALL].outputs_equal

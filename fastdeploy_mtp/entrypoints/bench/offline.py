@@ -9,6 +9,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from fastdeploy_mtp.client.outputs import RequestMetrics
+from fastdeploy_mtp.entrypoints.bench.totals import totals
 from fastdeploy_mtp.entrypoints.llm import LLM
 from fastdeploy_mtp.sampling_params import SamplingParams
 from fastdeploy_mtp.text.prompt_file import Entry
@@ -29,15 +30,7 @@ def measure_throughput(
     duration = time.perf_counter() - started
     inputs = sum(len(result.prompt_token_ids) for result in results)
     outputs = sum(result.metrics.num_output_tokens for result in results)
-    return {
-        "duration": duration,
-        "completed": len(results),
-        "total_input_tokens": inputs,
-        "total_output_tokens": outputs,
-        "request_throughput": len(results) / duration,
-        "output_throughput": outputs / duration,
-        "total_token_throughput": (inputs + outputs) / duration,
-    }
+    return totals(duration, len(results), inputs, outputs)
 
 
 @dataclass(frozen=True)
@@ -57,6 +50,8 @@ def measure_speculation(
     plain: LLM, speculating: LLM, prompts: Sequence[Entry], params: SamplingParams
 ) -> dict[str, Gain]:
     """By category, and for ALL. The engines take turns on each prompt, with cold caches."""
+    warm_up(speculating)
+    warm_up(plain)
     answers = defaultdict(list)
     for index, prompt in enumerate(tqdm(prompts, unit="prompt", disable=None, leave=False)):
         seeded, results = replace(params, seed=(params.seed or 0) + index), {}

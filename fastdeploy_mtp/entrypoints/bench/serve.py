@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from fastdeploy_mtp.entrypoints.bench.http_client import Endpoint, Timing
+from fastdeploy_mtp.entrypoints.bench.totals import totals
 from fastdeploy_mtp.errors import EngineError
 
 
@@ -50,16 +51,7 @@ def summarize(
     done = [each for each in timings if not each.error]
     inputs = sum(each.input_tokens for each in done)
     outputs = sum(each.output_tokens for each in done)
-    results = {
-        "duration": duration,
-        "completed": len(done),
-        "failed": len(timings) - len(done),
-        "total_input_tokens": inputs,
-        "total_output_tokens": outputs,
-        "request_throughput": len(done) / duration,
-        "output_throughput": outputs / duration,
-        "total_token_throughput": (inputs + outputs) / duration,
-    }
+    results = totals(duration, len(done), inputs, outputs) | {"failed": len(timings) - len(done)}
     samples = {
         "ttft": [each.chunk_times[0] for each in done],
         "tpot": [
