@@ -202,6 +202,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
     logger.propagate = False
+    # Importing Paddle makes the root logger verbose, and a download would list its requests.
+    logging.getLogger("httpx").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", "No ccache found")  # Paddle says this on import.
     try:
         args = build_parser().parse_args(argv)
