@@ -1,5 +1,6 @@
 """Engines in this process that take turns step by step, so that the machine's drift cancels."""
 
+import gc
 import itertools
 import time
 import zlib
@@ -37,6 +38,7 @@ class Engine:
     def __init__(self, **options: Any) -> None:
         config = EngineConfig.from_options(options)
         self.runner, ready = load_runner(config)
+        gc.freeze()  # as the worker does
         self._scheduler = Scheduler(config, ready.num_blocks, ready.max_drafts)
         self._request_ids = itertools.count()
         self._open: set[int] = set()

@@ -207,3 +207,24 @@ def test_costs_too_high_to_be_tried_do_not_stop_drafting_for_good(row_cost, head
         drafter.learn([(tree, [0])], load, 1 + 0.05 * len(tree.chosen))
         drafted.append(len(tree.chosen))
     assert not any(drafted[:20]) and all(drafted[-100:])
+
+
+def test_a_head_that_is_sure_and_wrong_loses_its_credit_within_eight_steps():
+    model, subject = AcceptanceModel(), new_tree().subject
+    for _ in range(8):
+        tree = new_tree(subject=subject)
+        node = tree.child(tree.root, 1)
+        node.probability = 0.999
+        model.rate(tree, tree.root)
+        model.learn(tree, [0])
+    model.rate(tree, tree.root)
+    assert node.chance < 0.5
+
+
+def test_rows_beyond_a_heavy_load_cost_what_the_last_ones_did():
+    """Start-up saw rows that hid behind the weights, and no step runs more than 32."""
+    costs = costs_of({1: 16, 8: 24, 16: 32})
+    for rows in [1] * 900 + [16, 32] * 200 + [32] * 50:
+        costs.observe_target(Work(rows, 0, 0), max(15 + rows, 2 * rows))
+    of_rows = costs.target.of_rows
+    assert of_rows(48) / of_rows(32) == pytest.approx(1.5, rel=0.05)

@@ -1,14 +1,17 @@
 """Suffix drafts, their merging with the head's, and the options and results of speculation."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from fastdeploy_mtp import LLM, InputError, SamplingParams
-from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.config import EngineConfig, SpeculativeConfig
 from fastdeploy_mtp.ipc.messages import Request, Sampling
 from fastdeploy_mtp.models.files import locate
-from fastdeploy_mtp.speculative.suffix import Match, OutputCache, find_in_itself
+from fastdeploy_mtp.speculative.acceptance import AcceptanceModel
+from fastdeploy_mtp.speculative.suffix import Match, OutputCache, SuffixProposer, find_in_itself
+from fastdeploy_mtp.speculative.tree import Subject, Tree
 from fastdeploy_mtp.text.tokenizer import Tokenizer
 from tests.support import CYCLE, InProcess, command, run, set_costs
 from tests.tiny import SMOLLM2
@@ -61,6 +64,18 @@ def test_earlier_outputs_are_drafted_only_if_asked_and_under_the_same_salt(
         assert engine.tokens(request_id) == engine.tokens(0)
     recalled = [engine.accepted(request_id) > 35 for request_id in range(4)]
     assert recalled == [False, False, bool(cache_tokens), False]
+
+
+@pytest.mark.parametrize(
+    "floor,length,longest,is_drafted",
+    [(0.1, 2, 32, True), (0.9, 2, 32, False), (0.9, 12, 32, True), (0.9, 12, 2, True)],
+)
+def test_short_matches_are_passed_over_when_rows_are_dear(floor, length, longest, is_drafted):
+    subject = Subject(Request(0, PROMPT, Sampling(9)), PROMPT + PROMPT[:length], None)
+    proposer = SuffixProposer(SpeculativeConfig(max_ngram_size=longest))
+    tree = Tree(subject, 4, 0, 0, [0])
+    proposer.propose([tree], SimpleNamespace(floor=floor), AcceptanceModel())
+    assert list(tree.root.children) == [length] * is_drafted
 
 
 def test_auto_uses_suffix_drafts_for_a_model_with_no_head(tiny_model):

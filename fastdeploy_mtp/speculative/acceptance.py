@@ -19,8 +19,9 @@ _INITIAL_WEIGHTS = {
     _BOTH: (-0.6, 0.6, 0.6, 0.9, 0.4, 0.4),
 }
 _SHARED_RATE = 0.004
-# A request's bias takes Newton steps, from evidence that fades and a prior that does not.
-_EVIDENCE_KEPT, _PRIOR_EVIDENCE = 0.99, 5.0
+# A request's bias takes Newton steps, from evidence that fades and a prior that does not. The prior
+# has heavy tails: it gives way once a request has proved unusual.
+_EVIDENCE_KEPT, _PRIOR_EVIDENCE, _PRIOR_WIDTH = 0.99, 5.0, 0.6
 _SURE = 0.999
 
 
@@ -78,7 +79,8 @@ class AcceptanceModel:
                 kind, error = _kind(node), (node is right) - node.conditional
                 variance = node.conditional * (1 - node.conditional)
                 evidence[kind] = _EVIDENCE_KEPT * evidence[kind] + variance
-                biases[kind] += error / (_PRIOR_EVIDENCE + evidence[kind])
+                prior = _PRIOR_EVIDENCE / (1 + (biases[kind] / _PRIOR_WIDTH) ** 2)
+                biases[kind] += error / max(1.0, prior + evidence[kind])
                 step = _SHARED_RATE * error
                 weights[kind] = [
                     w + step * x for w, x in zip(weights[kind], node.features, strict=True)

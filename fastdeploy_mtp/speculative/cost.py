@@ -12,6 +12,8 @@ _LARGEST_ERROR = 0.3
 _DRIFT_RATE = 0.2
 _FIRST_RATE, _SETTLED_RATE = 0.25, 0.03
 _PASSES_PER_TABLE = 8
+# With fewer rows, the kernels' tiles show as steps in the cost.
+_SMOOTH_FROM_ROWS = 24
 # A cost that is too high is never run, so never corrected. Under light load such costs fade.
 _LIGHT_LOAD = 4
 _FADING, _VISITS_KEPT = 0.997, 0.9
@@ -43,6 +45,7 @@ class PassCost:
     ) -> None:
         """It is not convex with experts: the first rows wake new ones, which later rows share."""
         self.per_row_key = self.per_cached_key = per_row_key
+        self._is_convex = is_convex
         self._counts = row_counts(max(2, max_rows))
         self._seconds = _smooth(seconds_by_rows, self._counts, is_convex)
         self._visits = [0.0] * len(self._counts)
@@ -75,6 +78,8 @@ class PassCost:
             self._visits[knot] += share
             rate = max(_SETTLED_RATE, 1 / (1 / _FIRST_RATE + self._visits[knot]))
             self._seconds[knot] *= exp(rate * share * error * self._seconds[knot] / expected)
+        if self._is_convex and counts[upper - 1] >= _SMOOTH_FROM_ROWS:
+            self._keep_slope_after(upper - 1)
         self._count_pass()
         return error
 
@@ -85,6 +90,13 @@ class PassCost:
             self._seconds[knot] = base + (self._seconds[knot] - base) * _FADING
             self._visits[knot] *= _VISITS_KEPT
         self._count_pass()
+
+    def _keep_slope_after(self, knot: int) -> None:
+        """Under heavy load few steps reach the next count, and further rows would look cheap."""
+        counts, seconds = self._counts, self._seconds
+        slope = _slope((counts[knot - 2], seconds[knot - 2]), (counts[knot], seconds[knot]))
+        least = seconds[knot] + slope * (counts[knot + 1] - counts[knot])
+        seconds[knot + 1] = max(seconds[knot + 1], least)
 
     def _count_pass(self) -> None:
         self._passes += 1

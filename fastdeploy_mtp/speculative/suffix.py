@@ -16,6 +16,8 @@ from fastdeploy_mtp.speculative.tree import Subject, Tree
 # Earlier outputs are indexed by runs of these lengths, and each run keeps its newest places. The
 # longer finds a long match that commoner text has pushed out of the shorter's places.
 _KEY_LENGTHS, _PLACES_PER_KEY = (3, 12), 4
+# Most matches are short. Where a draft needs such a chance, they only take time to rate.
+_HIGH_FLOOR, _SHORTEST_THEN = 0.6, 4
 
 
 class Match(NamedTuple):
@@ -113,14 +115,17 @@ class SuffixProposer:
     def propose(self, trees: Sequence[Tree], budget: Budget, model: AcceptanceModel) -> None:
         if budget.floor >= 1:
             return
+        shortest, longest = self._sizes
+        if budget.floor > _HIGH_FLOOR:
+            shortest = min(max(shortest, _SHORTEST_THEN), longest)
         for tree in trees:
             subject = tree.subject
             text = self._texts.get(subject, "")
             text = self._texts[subject] = text + _as_text(subject.token_ids[len(text) :])
-            matches = [find_in_itself(text, *self._sizes, tree.max_nodes)]
+            matches = [find_in_itself(text, shortest, longest, tree.max_nodes)]
             if self._cache:
                 salt = subject.request.salt_digest
-                matches.append(self._cache.find(salt, text, *self._sizes, tree.max_nodes))
+                matches.append(self._cache.find(salt, text, shortest, longest, tree.max_nodes))
             for match in filter(None, matches):
                 parent, tokens = tree.root, list(map(ord, match.following))
                 if subject.guide:
