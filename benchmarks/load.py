@@ -23,6 +23,7 @@ from fastdeploy_mtp.text.tokenizer import Tokenizer
 
 STREAMS = (1, 2, 4, 8, 16, 32)
 LONGEST_PROMPT = 90  # Prefill is not what is timed.
+TOKENS_PER_STREAM = 160  # With a quarter of this, ratios under load vary by a tenth.
 
 
 def fixed(length: int) -> dict[str, object]:
@@ -35,7 +36,7 @@ CONFIGS = {"plain": {"method": "none"}, "auto": {}, **{f"fixed {n}": fixed(n) fo
 def compare(
     label: str, engines: dict[str, Engine], jobs: Sequence[Job], streams: int
 ) -> dict[str, float]:
-    race(list(engines.values()), jobs, streams, tokens=max(400, 40 * streams))
+    race(list(engines.values()), jobs, streams, tokens=max(400, TOKENS_PER_STREAM * streams))
     plain, auto = engines["plain"], engines["auto"]
     ratios = {name: engine.speed / plain.speed for name, engine in engines.items()}
     shown = ", ".join(f"{name} {ratio:.2f}" for name, ratio in ratios.items() if name != "plain")
