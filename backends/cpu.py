@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import math
 import mmap
 import weakref
@@ -18,6 +19,7 @@ from fastdeploy_mtp.backend import (
     CacheShape,
     KvScales,
     MaskInputs,
+    Meeting,
     Norm,
     Routing,
     Rows,
@@ -30,6 +32,7 @@ from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.ipc.messages import Clipping
 from fastdeploy_mtp.native import run_op
 
+from . import ranks
 from .sampler_inputs import SamplerInputs
 
 ISAS = ["plain", "avx2", "avx512"]  # in the order of enum Isa in custom_ops/cpu/isa.h
@@ -188,6 +191,16 @@ class CpuBackend:
 
     def reset_clipping(self) -> None:
         self._tally.write([0, 0])
+
+    def join_ranks(self, meeting: Meeting) -> None:
+        ranks.join(meeting)
+        self._num_ranks = meeting.size
+
+    def sum_over_ranks(self, rows: int, x: Buffer) -> None:
+        own = x.read(rows)
+        parts = np.empty((self._num_ranks, *own.shape), own.dtype)
+        ranks.gather(SharedBuffer(own).tensor, SharedBuffer(parts.reshape(-1, own.shape[1])).tensor)
+        x.write(functools.reduce(np.add, parts))
 
     def record(self, run_pass: Callable[[], None]) -> Callable[[], None]:
         library = self._library

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import paddle
 
-from fastdeploy_mtp import native
+from fastdeploy_mtp import host, native
 from fastdeploy_mtp.backend import Backend, create_backend
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.errors import InputError
@@ -28,7 +28,7 @@ class Build(NamedTuple):
         return self.is_installed and getattr(paddle.device, self.backend).device_count() > 0
 
     def select_device(self) -> str:
-        """Makes the first visible device current, and returns its name."""
+        """Makes the visible device that is this worker's current, and returns its name."""
         if not self.is_installed:
             raise InputError(
                 f"the {self.backend} backend needs {self.package}, and this Paddle was not built "
@@ -40,7 +40,12 @@ class Build(NamedTuple):
                 f"{self.package} finds no device. Install its driver, check {self.visible_devices} "
                 f"(now {os.environ.get(self.visible_devices)!r}), or pass --backend cpu"
             )
-        paddle.set_device(place := f"{self.place}:0")
+        if host.seat.device >= (count := getattr(paddle.device, self.backend).device_count()):
+            raise InputError(
+                f"each of the {host.seat.workers} workers on this machine needs a device, but "
+                f"{self.package} finds {count}"
+            )
+        paddle.set_device(place := f"{self.place}:{host.seat.device}")
         return place
 
 

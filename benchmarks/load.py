@@ -5,24 +5,18 @@ Targets: never below 0.97x plain, nor 0.95x the best fixed length. A lone reques
 """
 
 import argparse
-import random
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from unittest import mock
 
-from stepping import Engine, Job, race, share_weights
+from stepping import Engine, Job, race, share_weights, short_jobs
 
 from fastdeploy_mtp.ipc.messages import Sampling
-from fastdeploy_mtp.models.files import locate
 from fastdeploy_mtp.speculative import drafter
 from fastdeploy_mtp.speculative.budget import AdaptiveBudget, Tip
-from fastdeploy_mtp.text.chat_template import ChatTemplate
-from fastdeploy_mtp.text.prompt_file import read_prompts
-from fastdeploy_mtp.text.tokenizer import Tokenizer
 
 STREAMS = (1, 2, 4, 8, 16, 32)
-LONGEST_PROMPT = 90  # Prefill is not what is timed.
 TOKENS_PER_STREAM = 160  # With a quarter of this, ratios under load vary by a tenth.
 
 
@@ -100,12 +94,7 @@ def main() -> int:
     parser.add_argument("--plot", type=Path, help="an image file to write; needs matplotlib")
     args = parser.parse_args()
 
-    tokenizer = Tokenizer(folder := locate(args.model))
-    template = ChatTemplate(folder, tokenizer)
-    prompts = [template.encode(chat)[1] for chat in read_prompts(args.prompts)]
-    random.Random(0).shuffle(prompts)
-    greedy = Sampling(128, stop_token_ids=frozenset(filter(None, [template.eos_token_id])))
-    jobs = [(prompt, greedy) for prompt in prompts if len(prompt) <= LONGEST_PROMPT]
+    jobs = short_jobs(args.model, args.prompts)
     noise = [(job[0], Sampling(128, temperature=100.0, seed=n)) for n, job in enumerate(jobs)]
 
     share_weights()

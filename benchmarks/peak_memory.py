@@ -5,12 +5,12 @@ import re
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 from fastdeploy_mtp.backend import create_backend
 from fastdeploy_mtp.config import EngineConfig
-from fastdeploy_mtp.models.rows import Limits
-from fastdeploy_mtp.worker.model_files import ModelFiles
-from fastdeploy_mtp.worker.weights import load_weights, mebibytes
+from fastdeploy_mtp.worker.blueprint import Blueprint
+from fastdeploy_mtp.worker.holding import Holding, mebibytes
 
 
 def memory(field: str) -> int:
@@ -23,10 +23,11 @@ def main() -> int:
     parser.add_argument("--quantization", choices=["wint8"])
     args = parser.parse_args()
 
-    config = EngineConfig(args.model, backend="cpu")
-    backend, files = create_backend(config), ModelFiles(config)
+    small: dict[str, Any] = {"max_model_len": 64, "max_num_batched_tokens": 8}
+    blueprint = Blueprint(EngineConfig(args.model, "cpu", quantization=args.quantization, **small))
+    create_backend(blueprint.config)  # Paddle belongs to the runtime.
     runtime, started = memory("VmRSS"), time.perf_counter()
-    load_weights(backend, files, Limits(8, 8, 8, 64, 16), bool(args.quantization), ())
+    backend = Holding(blueprint).backend
     ratio = (memory("VmHWM") - runtime) / backend.weight_bytes
     print(
         f"{mebibytes(backend.weight_bytes)} of weights in {time.perf_counter() - started:.1f} s, "

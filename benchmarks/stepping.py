@@ -2,9 +2,11 @@
 
 import gc
 import itertools
+import random
 import time
 import zlib
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -13,10 +15,24 @@ import numpy as np
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.engine.scheduler import Scheduler
 from fastdeploy_mtp.ipc.messages import Request, Sampling
+from fastdeploy_mtp.models.files import locate
+from fastdeploy_mtp.text.chat_template import ChatTemplate
+from fastdeploy_mtp.text.prompt_file import read_prompts
+from fastdeploy_mtp.text.tokenizer import Tokenizer
 from fastdeploy_mtp.worker.loading import load_runner
 from fastdeploy_mtp_backends.cpu import CpuBackend
 
 Job = tuple[list[int], Sampling]
+_LONGEST_PROMPT = 90  # Prefill is not what is timed.
+
+
+def short_jobs(model: str, prompt_file: Path) -> list[Job]:
+    tokenizer = Tokenizer(folder := locate(model))
+    template = ChatTemplate(folder, tokenizer)
+    prompts = [template.encode(chat)[1] for chat in read_prompts(prompt_file)]
+    random.Random(0).shuffle(prompts)
+    greedy = Sampling(128, stop_token_ids=frozenset(filter(None, [template.eos_token_id])))
+    return [(prompt, greedy) for prompt in prompts if len(prompt) <= _LONGEST_PROMPT]
 
 
 def share_weights() -> None:

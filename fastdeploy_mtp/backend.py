@@ -8,7 +8,7 @@ Activations are float32.
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from importlib import metadata
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -306,6 +306,27 @@ class Backend(Protocol):
         self, count: Buffer, sampled_rows: Buffer, samples: Samples, rows: Rows, next_tokens: Buffer
     ) -> None:
         """Sets each sampled row's next token: its sample, or REJECTED for a draft that fell."""
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """Where the workers that share a layer find each other."""
+
+    rank: int
+    size: int
+    own_host: str
+    first_host: str
+    port: int  # It is free on the first rank's host.
+
+
+@runtime_checkable
+class Collectives(Protocol):
+    """What a back end adds to allow tensor parallelism."""
+
+    def join_ranks(self, meeting: Meeting) -> None: ...
+
+    def sum_over_ranks(self, rows: int, x: Buffer) -> None:
+        """In place, and in order of rank, so that no row's bits depend on where it lies."""
 
 
 def create_backend(config: EngineConfig) -> Backend:

@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,7 @@ from fastdeploy_mtp.errors import InputError
 MAX_SPECULATIVE_TOKENS = 64
 BLOCK_SIZE_UNIT = 16
 INT8, FP8 = KV_QUANT_TYPES = ("int8", "float8_e4m3fn")
+_LONGEST_LINK_TIMEOUT = 3600
 
 
 def option(default: Any, description: str) -> Any:
@@ -51,6 +53,10 @@ class SpeculativeConfig:
     quantization: str = "wint8"
     verify_strategy: str = "target_match"
     benchmark_mode: bool = False
+    # Between pipeline stages
+    prune: bool | None = None
+    probe: str | None = None
+    prune_below: float | None = None
 
     def __post_init__(self) -> None:
         methods = ["auto", "mtp", *_SUFFIX_METHODS, *_OFF_METHODS]
@@ -81,6 +87,18 @@ class SpeculativeConfig:
             raise InputError(f'suffix_cache_tokens does nothing with method "{self.method}"')
         if self.model is not None and not self.uses_head:
             raise InputError(f'speculative_config names a model, but its method is "{self.method}"')
+        if self.probe is not None and not self.probe.strip():
+            raise InputError("probe is empty; give a file or a folder")
+        if self.prune_below is not None and not 0 < self.prune_below < 1:
+            raise InputError(f"prune_below must be between 0 and 1, not {self.prune_below}")
+        if self.asks_for_pruning and self.prune is False:
+            raise InputError('probe and prune_below do nothing while "prune" is false')
+        if self.asks_for_pruning and not self.max_drafts:
+            raise InputError(f'method "{self.method}" has no drafts to prune')
+
+    @property
+    def asks_for_pruning(self) -> bool:
+        return bool(self.prune or self.probe or self.prune_below)
 
     @property
     def uses_head(self) -> bool:
@@ -133,6 +151,15 @@ class EngineConfig:
     reasoning_parser: str | None = option(
         None, "think splits off <think> text; also auto or none (default: auto in the server)"
     )
+    pipeline_parallel_size: int = option(1, "stages, each with some of the layers")
+    pipeline_layers: str | None = option(
+        None, "each stage's number of layers, such as 11,19 (default: equal memory)"
+    )
+    tensor_parallel_size: int = option(1, "workers that share each layer")
+    distributed_executor_backend: str = option(
+        "mp", "mp starts the workers on this machine, ray on a Ray cluster"
+    )
+    link_timeout: float = option(10.0, "seconds after which a silent worker counts as lost")
 
     def __post_init__(self) -> None:
         if not self.model.strip():
@@ -163,6 +190,38 @@ class EngineConfig:
             raise InputError("kv_cache_scales is empty; give a file or a folder")
         if self.kv_cache_scales and self.kv_cache_quant_type == "none":
             raise InputError('kv_cache_scales is given, but kv_cache_quant_type is "none"')
+        self._check_split()
+
+    def _check_split(self) -> None:
+        executor, stages = self.distributed_executor_backend, self.pipeline_parallel_size
+        refuse_unknown("distributed_executor_backend", [executor], ["mp", "ray"])
+        if executor == "ray" and self.num_workers == 1:
+            raise InputError("ray needs pipeline_parallel_size or tensor_parallel_size above 1")
+        if not 1 <= self.link_timeout <= _LONGEST_LINK_TIMEOUT:
+            raise InputError(f"link_timeout must be from 1 to {_LONGEST_LINK_TIMEOUT} seconds")
+        if self.stage_sizes and len(self.stage_sizes) != stages:
+            raise InputError(
+                f"pipeline_layers {self.pipeline_layers} needs one number for each stage, and "
+                f"pipeline_parallel_size is {stages}"
+            )
+        if self.speculative_config.asks_for_pruning and stages == 1:
+            raise InputError("drafts are pruned between stages, so set pipeline_parallel_size")
+
+    @property
+    def num_workers(self) -> int:
+        return self.pipeline_parallel_size * self.tensor_parallel_size
+
+    @property
+    def stage_sizes(self) -> list[int]:
+        if self.pipeline_layers is None:
+            return []
+        words = [word.strip() for word in self.pipeline_layers.split(",")]
+        if not all(re.fullmatch("[1-9][0-9]{0,5}", word) for word in words):
+            raise InputError(
+                "pipeline_layers must be numbers above 0, such as 11,19, not "
+                f"{self.pipeline_layers!r:.200}"
+            )
+        return list(map(int, words))
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "EngineConfig":
@@ -171,6 +230,8 @@ class EngineConfig:
         values = _plain_values(options)
         if isinstance(values.get("quantization"), dict):
             values["quantization"] = json.dumps(values["quantization"], default=repr)
+        if isinstance(values.get("pipeline_layers"), list | tuple):
+            values["pipeline_layers"] = ",".join(map(str, values["pipeline_layers"]))
         speculative = values.get("speculative_config", {})
         if isinstance(speculative, str):
             try:

@@ -4,9 +4,21 @@ import contextlib
 import ctypes
 import math
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+
+@dataclass
+class Seat:
+    """This process among the workers of one engine on this machine."""
+
+    device: int = 0  # among the visible cards
+    workers: int = 1  # They take equal shares of the cores and the memory.
+
+
+seat = Seat()
 
 
 def _cgroup_folders(root: Path, controller: str) -> list[Path]:
@@ -31,7 +43,7 @@ def _words(*files: Path) -> list[str]:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """The least of the physical cores, the affinity mask and the CPU quota."""
+    """A share of the least of the physical cores, the affinity mask and the CPU quota."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
@@ -41,7 +53,7 @@ def usable_cores(root: Path = Path("/")) -> int:
         )
         if len(quota) == 2 and quota[0].isdigit():
             limits.append(math.floor(int(quota[0]) / int(quota[1])))
-    return max(1, min(limits))
+    return max(1, min(limits) // seat.workers)
 
 
 def return_freed_memory() -> None:
@@ -63,4 +75,4 @@ def available_memory(root: Path = Path("/")) -> int:
         stat = dict(zip(words[::2], words[1::2], strict=False))
         cached = sum(int(stat.get(name, 0)) for name in ("active_file", "inactive_file"))
         limits.append(int(limit[0]) - int(usage[0]) + cached)
-    return max(0, min(limits))
+    return max(0, min(limits) // seat.workers)

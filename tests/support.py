@@ -5,7 +5,7 @@ import json
 import subprocess
 import sys
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 
 import numpy as np
 import psutil
@@ -24,6 +24,7 @@ from fastdeploy_mtp.speculative.cost import PassCost, StepCosts, row_counts
 from fastdeploy_mtp.training.head import TrainableHead
 from fastdeploy_mtp.worker.loading import load_runner
 from fastdeploy_mtp.worker.scoring import score
+from fastdeploy_mtp.worker.split.team import Team
 
 CYCLE = "one two three four five six " * 3 + "one two"
 COMMAND = [sys.executable, "-m", "fastdeploy_mtp"]
@@ -79,9 +80,9 @@ def is_gone(process):
     return True
 
 
-def write_random_head(folder, model_folder):
+def write_random_head(folder, model_folder, tapped_layers=(0,)):
     model = read_model_config(model_folder)
-    head = TrainableHead(model, np.ones(model.layer.hidden_size), context=512, tapped_layers=[0])
+    head = TrainableHead(model, np.ones(model.layer.hidden_size), 512, tapped_layers)
     rng = np.random.default_rng(1)
     # Large enough that attention, and so the head's cache, decides the drafts.
     for name in ("copying_qkv", "free_qkv", "output", "taps"):
@@ -125,27 +126,34 @@ class InProcess:
 
     def __init__(self, model, **options):
         config = EngineConfig.from_options({"model": model, **options})
-        self.runner, ready = load_runner(config)
+        self.team = Team(config) if config.num_workers > 1 else None
+        self._stages, self.steps = config.pipeline_parallel_size, deque()
+        try:
+            self.runner, ready = load_runner(config, team=self.team)
+        except BaseException:
+            self.close()
+            raise
         self.ready = ready
         self.scheduler = Scheduler(config, ready.num_blocks, ready.max_drafts)
         self.deltas = defaultdict(list)
         self.branched = 0  # how many trees did
         self.drafts = defaultdict(dict)  # request id -> position of the first draft -> tokens
 
+    def close(self):
+        if self.team:
+            self.team.close()
+
     def step(self):
-        plan = self.scheduler.schedule()
-        result = self.runner.step(plan)
-        row, rows = 0, self.runner.target.rows
-        for run, outcome in zip(plan.runs, result.results, strict=True):
-            row += run.num_tokens + outcome.num_drafted
-            if outcome.num_drafted:
-                tokens = rows.token_ids.read(row)[-outcome.num_drafted :]
-                parents = rows.parents.read(row)[-outcome.num_drafted :]
-                self.branched += len(set(parents)) < len(parents)
-                self.drafts[run.request_id][run.start + 1] = tokens.tolist()
-        for delta in self.scheduler.commit(plan, result):
-            self.deltas[delta.request_id].append(delta)
-        return plan
+        self.steps.append(begun := self.runner.begin(self.scheduler.schedule()))
+        for run, drafts in zip(begun.runs, begun.batch.drafts, strict=True):
+            if drafts:
+                self.branched += len({node.parent for node in drafts}) < len(drafts)
+                self.drafts[run.request_id][run.start + 1] = [node.path[-1] for node in drafts]
+        if len(self.steps) == self._stages:
+            oldest = self.steps.popleft()
+            for delta in self.scheduler.commit(oldest.plan, self.runner.finish(oldest)):
+                self.deltas[delta.request_id].append(delta)
+        return begun.plan
 
     def finish(self, *requests):
         for request in requests:

@@ -20,6 +20,7 @@ from fastdeploy_mtp.models.head_files import open_head
 from fastdeploy_mtp.training.corpus import Corpus
 from fastdeploy_mtp.training.head import TrainableHead
 from fastdeploy_mtp.training.self_chat import SelfChat
+from fastdeploy_mtp.worker.blueprint import Blueprint
 from fastdeploy_mtp.worker.model_files import ModelFiles
 from fastdeploy_mtp.worker.scoring import prefill
 from tests import tiny
@@ -103,6 +104,17 @@ def test_training_survives_ctrl_c_resumes_and_gives_a_head_that_drafts(tiny_mode
         delta.num_drafted for delta in deltas
     )
     assert served == pytest.approx(rates[0], abs=0.15)
+
+    # The probe is found beside the head, and is better than none.
+    pruned = re.search(r"after 1 layers: (\d+)% of [\d,]+ \((\d+)%", done.stdout)
+    assert int(pruned[1]) > int(pruned[2]) + 10
+    drafts = {"model": str(tmp_path), "prune": True}
+    blueprint = Blueprint(
+        EngineConfig.from_options(
+            {"model": tiny_model, "pipeline_parallel_size": 2, "speculative_config": drafts}
+        )
+    )
+    assert list(blueprint.probes) == [0]
 
     other = tiny.write_model(tmp_path / "other", seed=1)
     assert "another model" in command("train-mtp", "--model", other, "--output", tmp_path).stderr

@@ -75,6 +75,11 @@ def test_random_traffic_on_a_tight_pool(tiny_model, tiny_head, tiny_scales, devi
         set_costs(busy, free_rows=64)
         compact = busy.runner.target.compact
         busy.runner.target.compact = lambda *args: (moves.extend(args[1]), compact(*args))
+    check_random_traffic(rng, requests, solo, busy)
+    assert shape == "chains" or (busy.branched > 50 and len(moves) > 20)
+
+
+def check_random_traffic(rng, requests, solo, busy):
     arrivals, aborted = requests[::-1], set()
     while arrivals or busy.scheduler.has_work:
         while arrivals and rng.random() < 0.15:
@@ -94,7 +99,6 @@ def test_random_traffic_on_a_tight_pool(tiny_model, tiny_head, tiny_scales, devi
     assert final.used_blocks == 0
     # Otherwise the run proves nothing.
     assert aborted and final.preemptions
-    assert shape == "chains" or (busy.branched > 50 and len(moves) > 20)
     assert sum(map(busy.accepted, range(len(requests)))) > 100
     assert any(delta.num_cached_tokens for deltas in busy.deltas.values() for delta in deltas)
 

@@ -14,13 +14,12 @@ from fastdeploy_mtp import LLM, InputError
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.ipc.messages import Request, Sampling
 from fastdeploy_mtp.models.families import read_model_config
-from fastdeploy_mtp.models.mtp_head import MtpHead
-from fastdeploy_mtp.models.rows import Limits
+from fastdeploy_mtp.models.mtp_head import head_loader
 from fastdeploy_mtp.models.weights import checkpoint
 from fastdeploy_mtp.speculative.cost import PassCost
 from fastdeploy_mtp.training.run import train_head
-from fastdeploy_mtp.worker import weights
-from fastdeploy_mtp.worker.model_files import ModelFiles
+from fastdeploy_mtp.worker import holding
+from fastdeploy_mtp.worker.blueprint import Blueprint
 from fastdeploy_mtp.worker.scoring import prefill
 from tests import tiny
 from tests.support import InProcess, edit_json, fixed_drafts, run, set_costs, write_scales
@@ -77,7 +76,7 @@ def draft_errors(model, **options):
 @pytest.mark.parametrize("family", WITH_HEADS)
 def test_draft_logits(model, monkeypatch):
     assert np.median(draft_errors(model)) < 0.03
-    monkeypatch.setattr(weights, "MtpHead", functools.partial(MtpHead, int8=False))
+    monkeypatch.setattr(holding, "head_loader", functools.partial(head_loader, int8=False))
     assert draft_errors(model, backend="portable").max() < 3e-4
 
 
@@ -110,7 +109,7 @@ def test_exactness_with_speculation_c8_and_wint8(model, tmp_path, family):
 def test_a_head_can_be_trained_and_takes_precedence(model, tmp_path):
     train_head(EngineConfig(str(model)), output := tmp_path / "head", None, None, max_minutes=0.02)
     engine = InProcess(model, speculative_config=fixed_drafts(2, output))
-    assert engine.runner.drafter.proposers[0]._head.cache_shape.kv_heads == 2
+    assert engine.runner.drafter.proposers[0]._head.layer.cache_shape.kv_heads == 2
     engine.finish(Request(0, [1, 2, 3], Sampling(40, logit_bias={70: 50.0})))
     assert engine.accepted(0) > 20
 
@@ -142,7 +141,7 @@ def test_stored_scales_list_channels_as_the_checkpoint_does(model, tmp_path, fam
     (path := tmp_path / "scales.json").write_text(json.dumps(scales))
     runner = InProcess(model, kv_cache_scales=path, **SOLO, backend="portable").runner
     prefill(runner, list(range(20)))
-    keys = runner.backend.read_kv(runner.target.caches[0], np.arange(20))[:, 0]
+    keys = runner.backend.read_kv(runner.target.layers.caches[0], np.arange(20))[:, 0]
     assert np.flatnonzero(~keys.any((0, 1))).tolist() == [cached]
 
 
@@ -199,6 +198,6 @@ def test_exactly_the_tensors_of_a_published_index_are_read(tmp_path, monkeypatch
     monkeypatch.setattr(checkpoint.Checkpoint, "tensor", zeros)
     monkeypatch.setattr(checkpoint.Checkpoint, "check_all_read", lambda _: None)
     backend = MagicMock(float_bytes=2, available_memory=lambda: 2**30)
-    files = ModelFiles(EngineConfig(str(tmp_path)))
-    weights.load_weights(backend, files, Limits(4, 4, 4, 16, 16), False, ())
+    monkeypatch.setattr(holding, "create_backend", lambda _: backend)
+    holding.Holding(Blueprint(EngineConfig(str(tmp_path), max_model_len=16)))
     assert read == names

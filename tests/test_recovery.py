@@ -23,14 +23,14 @@ FAULTS = """
 import os, sys, time
 if "fastdeploy_mtp.worker" in sys.orig_argv:
     from fastdeploy_mtp.worker.runner import StepRunner
-    step = StepRunner.step
-    def faulty(self, plan):
+    finish = StepRunner.finish
+    def faulty(self, step):
         time.sleep(0.01)
-        result = step(self, plan)
+        result = finish(self, step)
         if any(s.sampling.seed == 666 and len(s.token_ids) > 30 for s in self._sequences.values()):
             os.abort()
         return result
-    StepRunner.step = faulty
+    StepRunner.finish = faulty
 """
 LONG = {"model": "m", "prompt": "abc", "max_tokens": 150, "extra_body": {"ignore_eos": True}}
 
@@ -78,6 +78,21 @@ def test_streams_go_on_with_the_same_tokens_after_deaths_and_hangs(faulty):
         with pytest.raises(openai.APIError, match="killed by signal 9, after 4 restarts"):
             list(stream)
         assert health(url) == 503
+
+
+def test_a_dead_or_silent_stage_is_handled_like_a_dead_worker(faulty):
+    with faulty("-pp", "2", "--link-timeout", "1", "--max-restarts", "1") as (client, url, process):
+        expected, streams = undisturbed(client), [begin(client), begin(client)]
+        assert read_metrics(url)["pipeline_sent_bytes_total"] > 150 * 2 * 72 * 4
+        (follower := child(process, "worker.split")).suspend()
+        wait_until(lambda: health(url) == 503, 5)
+        assert [logprobs([*first, *rest]) for rest, first in streams] == [expected] * 2
+        assert is_gone(follower)
+
+        stream, _ = begin(client)
+        child(process, "worker.split").kill()
+        with pytest.raises(openai.APIError, match=r"\(stage 1\) process was killed by signal 9"):
+            list(stream)
 
 
 def test_a_request_that_kills_the_worker_twice_fails_alone(faulty):

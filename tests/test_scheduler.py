@@ -50,12 +50,14 @@ def make_scheduler(blocks, drafts=3, **options):
     return Scheduler(EngineConfig("unused", block_size=16, **options), blocks, drafts)
 
 
+@pytest.mark.parametrize("stages", [1, 2, 4])
 @pytest.mark.parametrize("seed", range(20))
-def test_every_request_ends_with_its_own_kv_and_returns_its_blocks(seed):
+def test_every_request_ends_with_its_own_kv_and_returns_its_blocks(seed, stages):
     rng = random.Random(seed)
     rows, seats = rng.choice([10, 11, 32]), rng.choice([1, 4, 16])
-    scheduler = make_scheduler(rng.randint(6, 14), max_num_batched_tokens=rows, max_num_seqs=seats)
-    worker, lengths, unfinished = SlotKeeper(rng), {}, {}
+    options = {"max_num_batched_tokens": rows, "max_num_seqs": seats}
+    scheduler = make_scheduler(rng.randint(6, 14), **options, pipeline_parallel_size=stages)
+    worker, lengths, unfinished, under_way = SlotKeeper(rng), {}, {}, []
     for step in range(10_000):
         if step < 200 and rng.random() < 0.2:
             prompt = [0] * rng.randint(1, 50) + rng.choices(range(2), k=rng.randint(0, 3))
@@ -73,7 +75,11 @@ def test_every_request_ends_with_its_own_kv_and_returns_its_blocks(seed):
         plan = scheduler.schedule()
         assert sum(run.num_tokens + run.max_drafts for run in plan.runs) <= rows
         assert len(plan.runs) <= seats
-        for delta in scheduler.commit(plan, worker.step(plan)):
+        # A block's KV is moved, and the head's is written, only after the step has come back.
+        busy = {b for each, _ in under_way for r in each.runs for b in r.block_ids[r.start // 16 :]}
+        assert busy.isdisjoint(block for run in plan.runs for block in run.block_ids)
+        under_way.append((plan, worker.step(plan)))
+        for delta in scheduler.commit(*under_way.pop(0)) if len(under_way) == stages else ():
             lengths[delta.request_id] += len(delta.token_ids)
             if delta.finish_reason:
                 assert lengths[delta.request_id] == unfinished.pop(delta.request_id)
@@ -81,6 +87,20 @@ def test_every_request_ends_with_its_own_kv_and_returns_its_blocks(seed):
             break
     assert not unfinished and not worker.tokens
     assert scheduler.stats().used_blocks == 0
+
+
+def test_requests_settle_into_even_micro_batches():
+    scheduler, worker = make_scheduler(99, pipeline_parallel_size=3), SlotKeeper(random.Random(0))
+    for request_id in range(8):
+        scheduler.add(Request(request_id, [0], Sampling(99)))
+    under_way, members = [], []
+    for _ in range(12):
+        under_way.append((plan := scheduler.schedule(), worker.step(plan)))
+        members.append([run.request_id for run in plan.runs])
+        if len(under_way) == 3:
+            scheduler.commit(*under_way.pop(0))
+    # A request that changes its micro-batch goes without drafts for a step.
+    assert members[-3:] == members[-6:-3] and sorted(map(len, members[-3:])) == [2, 3, 3]
 
 
 def test_drafts_shrink_rather_than_preempt():

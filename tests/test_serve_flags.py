@@ -35,7 +35,7 @@ def test_fastdeploys_quick_start(caplog):
     "line",
     [
         "--model M --max-model-len 32768 --port 9904",
-        f"--model M --tensor-parallel-size 1 --speculative-config '{HYBRID}'",
+        f"--model M -tp 8 --speculative-config '{HYBRID}'",
         """--model M --speculative-config '{"method":"naive","num_speculative_tokens":1}'""",
         '--model M --max-num-seqs 64 --quantization "wint8" --gpu-memory-utilization 0.9',
         f"{PORTS} --cache-queue-port 8183 --no-enable-prefix-caching --max-num-batched-tokens 8192"
@@ -51,7 +51,7 @@ def test_published_command_lines_are_taken(line):
 @pytest.mark.parametrize(
     "line,named",
     [
-        ("--model M --port 8188 --tensor-parallel-size 8", "--tensor-parallel-size 8"),
+        ("--model M --port 8188 --data-parallel-size 8", "--data-parallel-size 8"),
         (f"{PORTS} --workers 2 --splitwise-role prefill", "--splitwise-role prefill"),
         (f"{PORTS} --enable-early-stop", "--enable-early-stop"),
         (f"{PORTS} --enable-mm", "--enable-mm"),

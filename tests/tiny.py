@@ -112,10 +112,10 @@ THINKER_TEMPLATE = (
 THINK, END_THINK, CALL, END_CALL = range(252, 256)
 
 
-def write_model(folder, family="llama", seed=0, thinker=False):
+def write_model(folder, family="llama", seed=0, thinker=False, **changes):
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(CONFIGS[family]))
-    save_file(make_weights(CONFIGS[family], seed), folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config := CONFIGS[family] | changes))
+    save_file(make_weights(config, seed), folder / "model.safetensors", {"format": "pt"})
     return write_tokenizer(folder, thinker)
 
 

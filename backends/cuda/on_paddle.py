@@ -45,7 +45,7 @@ def create(config: EngineConfig) -> "CudaBackend":
                 f"the cuda backend needs {module} ({error}). Install it with:\n  "
                 'pip install "triton>=3.9,<3.10" "cuda-bindings>=12.8,<13"'
             ) from None
-    from .adapter import CudaBackend
+    from .collectives import CollectiveCudaBackend
 
     framework = PaddleFramework(place)
     device: Device
@@ -57,4 +57,4 @@ def create(config: EngineConfig) -> "CudaBackend":
         framework.allocate(1)  # This makes Paddle's context current.
         paddle.device.cuda.empty_cache()  # What an earlier model freed would count as used.
         device = Gpu(paddle.device.current_stream().stream_base.cuda_stream)
-    return CudaBackend(framework, device)
+    return CollectiveCudaBackend(framework, device)

@@ -16,6 +16,7 @@ from fastdeploy_mtp.backend import (
     CacheShape,
     KvScales,
     MaskInputs,
+    Meeting,
     Norm,
     Routing,
     Rows,
@@ -27,6 +28,7 @@ from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.ipc.messages import Clipping
 from fastdeploy_mtp.quantization.weights import quantize_int8
 
+from .. import ranks
 from . import attention, bookkeeping
 from .buffers import HostBuffer, TensorBuffer
 from .cache import Cache
@@ -134,6 +136,12 @@ class PortableBackend:
 
     def reset_clipping(self) -> None:
         self._written, self._clipped = 0, paddle.zeros([], "int64")
+
+    def join_ranks(self, meeting: Meeting) -> None:
+        ranks.join(meeting)
+
+    def sum_over_ranks(self, rows: int, x: Buffer) -> None:
+        x.tensor = ranks.ordered_sum(x.leading(rows))
 
     def record(self, run_pass: Callable[[], None]) -> Callable[[], None]:
         return run_pass

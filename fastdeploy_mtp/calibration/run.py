@@ -25,7 +25,8 @@ from fastdeploy_mtp.quantization.kv_scales import name_scales, reorder_keys
 from fastdeploy_mtp.quantization.settings import refuse_kv_settings
 from fastdeploy_mtp.speculative.mtp import MtpProposer
 from fastdeploy_mtp.text.prompt_file import read_prompts
-from fastdeploy_mtp.worker.loading import choose_context, load_runner
+from fastdeploy_mtp.worker.blueprint import choose_context
+from fastdeploy_mtp.worker.loading import load_runner
 from fastdeploy_mtp.worker.model_files import ModelFiles
 from fastdeploy_mtp.worker.runner import StepRunner
 from fastdeploy_mtp.worker.scoring import Comparison, logits_in_parts, prefill, score
@@ -147,7 +148,7 @@ def _fit(
 
     layers: list[tuple[str, KVCache, AttentionConfig]] = [
         (layer_prefix(index), cache, files.config.attention)
-        for index, cache in enumerate(runner.target.caches)
+        for index, cache in enumerate(runner.target.layers.caches)
     ]
     if files.head and runner.drafter:
         [mtp] = [each for each in runner.drafter.proposers if isinstance(each, MtpProposer)]

@@ -26,10 +26,8 @@ from fastdeploy_mtp.ipc.messages import (
     Stats,
     Submit,
 )
-from fastdeploy_mtp.ipc.process import Child
+from fastdeploy_mtp.ipc.process import SINGLE_THREADED, Child
 
-# The kernels bring their own threads; idle ones from these libraries would only spin against them.
-_SINGLE_THREADED = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 _TICK_SECONDS = 0.2
 _RESTARTS_REMEMBERED_SECONDS = 3600
 
@@ -213,6 +211,6 @@ class Connection:
 
 
 def _launch(config: EngineConfig) -> Child:
-    engine = Child("engine", "fastdeploy_mtp.engine", Ready | Progress | Stats, _SINGLE_THREADED)
+    engine = Child("engine", "fastdeploy_mtp.engine", Ready | Progress | Stats, SINGLE_THREADED)
     engine.channel.send(Start(config))
     return engine

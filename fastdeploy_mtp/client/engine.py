@@ -84,6 +84,11 @@ class Generation:
         return piece
 
 
+def _absolute(path: str | None) -> str | None:
+    """The worker runs in a folder of its own."""
+    return path and os.path.abspath(os.path.expanduser(path))
+
+
 class EngineClient:
     def __init__(self, config: EngineConfig, recovery: Recovery | None = None) -> None:
         # A model that would be refused is refused before its weights are downloaded.
@@ -99,14 +104,13 @@ class EngineClient:
         speculative = config.speculative_config
         if speculative.model:
             speculative = dataclasses.replace(speculative, model=str(locate(speculative.model)))
-        # The worker runs in a folder of its own.
-        scales = config.kv_cache_scales
+        speculative = dataclasses.replace(speculative, probe=_absolute(speculative.probe))
         self.connection = Connection(
             dataclasses.replace(
                 config,
                 model=str(locate(config.model)),
                 speculative_config=speculative,
-                kv_cache_scales=scales and os.path.abspath(os.path.expanduser(scales)),
+                kv_cache_scales=_absolute(config.kv_cache_scales),
             ),
             recovery or Recovery(),
         )

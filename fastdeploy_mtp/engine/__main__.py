@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from collections import deque
 
 import zmq
 
@@ -13,6 +14,7 @@ from fastdeploy_mtp.ipc.messages import (
     Progress,
     Ready,
     Start,
+    StepPlan,
     StepResult,
     Submit,
 )
@@ -32,21 +34,23 @@ def obey(command: Submit | Abort | Inspect, scheduler: Scheduler, front_end: Cha
         front_end.send(scheduler.stats())
 
 
-def step_forever(scheduler: Scheduler, front_end: Channel, worker: Child) -> None:
+def step_forever(scheduler: Scheduler, front_end: Channel, worker: Child, stages: int) -> None:
+    """The worker answers a plan once it has begun one for each stage, however empty they are."""
     idle = zmq.Poller()
     idle.register(front_end.receiver, zmq.POLLIN)
     idle.register(worker.exit_fd, zmq.POLLIN)
     deltas: list[Delta] = []
+    plans: deque[StepPlan] = deque()
     while True:
         while front_end.has_message():
             obey(front_end.receive(), scheduler, front_end)
         plan = scheduler.schedule() if scheduler.has_work else None
         if plan:
             worker.channel.send(plan)
+            plans.append(plan)
         # After the plan, so that the worker does not wait for the front end's share of the cores.
-        stepping = [run.request_id for run in plan.runs] if plan else []
-        front_end.send(Progress(deltas, scheduler.stats(), stepping))
-        deltas = scheduler.commit(plan, worker.receive()) if plan else []
+        front_end.send(Progress(deltas, scheduler.stats(), sorted(scheduler.under_way)))
+        deltas = scheduler.commit(plans.popleft(), worker.receive()) if len(plans) == stages else []
         if not plan and worker.exit_fd in dict(idle.poll()):
             worker.receive()  # Raises, with the cause.
 
@@ -61,7 +65,8 @@ def serve(front_end: Channel) -> None:
         worker.channel.send(start)
         ready: Ready = worker.receive()
         front_end.send(ready)
-        step_forever(Scheduler(start.config, ready.num_blocks, ready.max_drafts), front_end, worker)
+        scheduler = Scheduler(start.config, ready.num_blocks, ready.max_drafts)
+        step_forever(scheduler, front_end, worker, start.config.pipeline_parallel_size)
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         worker.process.kill()  # It has nothing to save, and Paddle reports SIGTERM as a crash.

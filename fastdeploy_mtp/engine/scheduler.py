@@ -19,20 +19,28 @@ from fastdeploy_mtp.ipc.messages import (
     Stats,
     StepPlan,
     StepResult,
+    Traffic,
 )
 
 
 class Scheduler:
-    """Requests must fit the pool with their max_tokens; the front end sees to that."""
+    """Requests must fit the pool with their max_tokens; the front end sees to that.
+
+    A pipeline has several plans under way. A request is in one at most, and keeps its blocks until
+    that one is committed.
+    """
 
     def __init__(self, config: EngineConfig, num_blocks: int, max_drafts: int) -> None:
         self.pool = BlockPool(num_blocks)
         self.clipping = Clipping()
+        self._traffic = Traffic()
         self._config = config
         self._max_drafts = max_drafts
         # Both are in order of arrival.
         self._waiting: OrderedDict[int, RequestState] = OrderedDict()
         self._running: dict[int, RequestState] = {}
+        self.under_way: set[int] = set()
+        self._aborted_under_way: set[int] = set()
         self._released: list[int] = []
         self._preemptions = 0
         self._reset_worker = False
@@ -45,7 +53,7 @@ class Scheduler:
     def stats(self) -> Stats:
         used_blocks = self.pool.num_blocks - self.pool.num_free
         running, waiting = len(self._running), len(self._waiting)
-        return Stats(running, waiting, used_blocks, self._preemptions, self.clipping)
+        return Stats(running, waiting, used_blocks, self._preemptions, self.clipping, self._traffic)
 
     def reset_caches(self) -> None:
         self.pool.forget_prefixes()
@@ -56,15 +64,17 @@ class Scheduler:
 
     def abort(self, request_id: int) -> None:
         self._waiting.pop(request_id, None)
-        if request_id in self._running:
+        if request_id in self.under_way:
+            self._aborted_under_way.add(request_id)
+        elif request_id in self._running:
             self._release(request_id)
 
     def schedule(self) -> StepPlan:
         """Rows go to decoding requests, then to prompts, then to drafts."""
         rows = self._config.max_num_batched_tokens
-        preemptions = self._preemptions
         promised, self._rows_promised = self._rows_promised, 0
-        decoding = self._make_room_to_decode()[: rows - promised]
+        decoding, had_room = self._make_room_to_decode()
+        decoding = decoding[: min(rows - promised, self._micro_batch_size())]
         runs = [self._run(state, 1) for state in decoding]
         rows -= len(runs)
 
@@ -75,7 +85,7 @@ class Scheduler:
             if pair[0].request.sampling.speculative
         ]
         kept_for_drafts = min(len(drafting) * self._max_drafts, rows // 2, rows - promised)
-        chunks, admitted = self._prefill(rows - kept_for_drafts, preemptions == self._preemptions)
+        chunks, admitted = self._prefill(rows - kept_for_drafts, had_room)
         rows -= sum(chunk.num_tokens for chunk in chunks)
 
         for index, (state, run) in enumerate(drafting):
@@ -84,10 +94,11 @@ class Scheduler:
             rows -= run.max_drafts
         released, self._released = self._released, []
         reset, self._reset_worker = self._reset_worker, False
+        self.under_way.update(run.request_id for run in runs + chunks)
         return StepPlan(released, admitted, runs + chunks, reset)
 
     def commit(self, plan: StepPlan, result: StepResult) -> list[Delta]:
-        self.clipping = result.clipping
+        self.clipping, self._traffic = result.clipping, result.traffic
         pairs = zip(plan.runs, result.results, strict=True)
         return [delta for run, outcome in pairs if (delta := self._commit_run(run, outcome))]
 
@@ -104,17 +115,30 @@ class Scheduler:
         state.block_ids.extend(self.pool.allocate() for _ in range(taken))
         return taken == missing
 
-    def _make_room_to_decode(self) -> list[RequestState]:
-        decoding = []
-        for request_id, state in list(self._running.items()):
+    def _idle(self) -> list[tuple[int, RequestState]]:
+        return [pair for pair in self._running.items() if pair[0] not in self.under_way]
+
+    def _micro_batch_size(self) -> int:
+        """Stages overlap only if the decoding requests are spread over as many plans."""
+        decoding = sum(state.is_decoding for state in self._running.values())
+        return -(-decoding // self._config.pipeline_parallel_size)
+
+    def _make_room_to_decode(self) -> tuple[list[RequestState], bool]:
+        """Also says whether the free blocks were enough."""
+        decoding: list[RequestState] = []
+        had_room = True
+        for request_id, state in self._idle():
             while request_id in self._running and not self._grow(state, len(state.token_ids)):
+                had_room = False
+                if next(reversed(self._running)) in self.under_way:
+                    return decoding, False
                 self._preempt_newest()
             if request_id in self._running and state.is_decoding:
                 decoding.append(state)
-        return decoding
+        return decoding, had_room
 
     def _prefill(self, rows: int, may_admit: bool) -> tuple[list[Run], list[Admission]]:
-        unfinished = iter([state for state in self._running.values() if not state.is_decoding])
+        unfinished = iter([state for _, state in self._idle() if not state.is_decoding])
         chunks: list[Run] = []
         admitted: list[Admission] = []
         while rows:
@@ -172,6 +196,11 @@ class Scheduler:
 
     def _commit_run(self, run: Run, result: RunResult) -> Delta | None:
         state = self._running[run.request_id]
+        self.under_way.remove(run.request_id)
+        if run.request_id in self._aborted_under_way:
+            self._aborted_under_way.remove(run.request_id)
+            self._release(run.request_id)
+            return None
         if result.postponed:
             return None
         if result.error:

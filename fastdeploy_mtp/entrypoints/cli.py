@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Collection, Sequence
 from importlib import metadata
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fastdeploy_mtp.config import INT8, KV_QUANT_TYPES, EngineConfig
 from fastdeploy_mtp.entrypoints import terminal
@@ -17,7 +18,11 @@ from fastdeploy_mtp.entrypoints.flags import Parser, add_engine_flags, flag, giv
 from fastdeploy_mtp.entrypoints.llm import LLM
 from fastdeploy_mtp.entrypoints.openai.command import add_serve_flags
 from fastdeploy_mtp.errors import EngineError, InputError
+from fastdeploy_mtp.models.files import PROBE_FILE
 from fastdeploy_mtp.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from fastdeploy_mtp.training.probe import ProbeReport
 
 _DEVICE_OPTIONS = ["backend", "cpu_isa", "num_threads"]
 _TRAINING_OPTIONS = ["model", *_DEVICE_OPTIONS, "quantization"]
@@ -71,12 +76,13 @@ def _train_mtp(args: argparse.Namespace) -> None:
 
     config = EngineConfig.from_options(given(args))
     prepare_process(config.num_threads)
-    from fastdeploy_mtp.training.run import train_head
+    from fastdeploy_mtp.training.run import train_head, train_only_probes
 
+    job = config, args.output, args.prompts, args.init, args.max_minutes
+    if args.probe_only:
+        return _report_probes(train_only_probes(*job), args.output)
     try:
-        acceptance, before = train_head(
-            config, args.output, args.prompts, args.init, args.max_minutes
-        )
+        acceptance, before, probes = train_head(*job)
     except KeyboardInterrupt:
         print("\nStopped. Run the same command again to resume.", file=sys.stderr)
         raise
@@ -87,6 +93,19 @@ def _train_mtp(args: argparse.Namespace) -> None:
         print(f"  depth {depth}: {rate:.1%}{was}")
     if acceptance.positions < _FEW_POSITIONS:
         print("That is too few to trust. A larger --max-minutes continues this run.")
+    return _report_probes(probes, args.output)
+
+
+def _report_probes(reports: Sequence["ProbeReport"], folder: Path) -> None:
+    if reports:
+        print(
+            f"Wrote {folder / PROBE_FILE}. Held-out drafts pruned while 95% of the accepted stay:"
+        )
+    for each in reports:
+        print(
+            f"  after {each.layer + 1} layers: {each.pruned:.0%} of {each.drafts:,} "
+            f"({each.pruned_by_priors:.0%} by their priors alone)"
+        )
 
 
 def _calibrate(args: argparse.Namespace) -> None:
@@ -174,6 +193,18 @@ def build_parser() -> argparse.ArgumentParser:
         type=float,
         default=60,
         help="the time budget, earlier runs into the same folder included (default: 60)",
+    )
+    train.add_argument(
+        "--pipeline-parallel-size",
+        type=int,
+        default=2,
+        help="fit probes that prune drafts between this many stages; 1 fits none (default: 2)",
+    )
+    train.add_argument("--pipeline-layers", help="the stages' numbers of layers, as for serve")
+    train.add_argument(
+        "--probe-only",
+        action="store_true",
+        help="train no head: fit probes for --init, or else for the model's own drafts",
     )
 
     scales = command("calibrate", _calibrate, "Find 8-bit KV scales.", _CALIBRATION_OPTIONS)

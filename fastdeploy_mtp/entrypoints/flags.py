@@ -16,6 +16,7 @@ from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.models.files import read_text
 
 ENGINE_OPTIONS = [field.name for field in dataclasses.fields(EngineConfig)]
+_SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"]}
 
 
 def flag(name: str) -> str:
@@ -81,6 +82,7 @@ def add_flags(
         shown_default = isinstance(field.default, str | int | float)
         group.add_argument(
             flag(field.name),
+            *_SHORT_FLAGS.get(field.name, ()),
             required=field.name in required,
             help=field.metadata["help"] + f" (default: {field.default})" * shown_default,
             **({"action": argparse.BooleanOptionalAction} if kind is bool else how),

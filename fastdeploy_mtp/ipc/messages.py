@@ -75,6 +75,13 @@ class Clipping(msgspec.Struct, frozen=True, array_like=True):
         return self.clipped / self.written if self.written else 0.0
 
 
+class Traffic(msgspec.Struct, frozen=True, array_like=True):
+    """What has passed between pipeline stages."""
+
+    sent_bytes: int = 0
+    pruned_drafts: int = 0
+
+
 # Starting and failing
 
 
@@ -136,7 +143,9 @@ class Stats(Message):
     waiting: int = 0
     used_blocks: int = 0
     preemptions: int = 0
-    clipping: Clipping = Clipping()  # since the start
+    # Since the start
+    clipping: Clipping = Clipping()
+    traffic: Traffic = Traffic()
 
 
 class Delta(Message):
@@ -159,7 +168,7 @@ class Progress(Message):
 
     deltas: list[Delta]
     stats: Stats
-    stepping: list[int]  # the requests in the step that has now begun
+    stepping: list[int]  # the requests in the steps that are under way
 
 
 # Engine and worker
@@ -196,4 +205,6 @@ class RunResult(Message):
 
 class StepResult(Message):
     results: list[RunResult]  # one for each of the plan's runs
-    clipping: Clipping = Clipping()  # since the start
+    # Since the start
+    clipping: Clipping = Clipping()
+    traffic: Traffic = Traffic()

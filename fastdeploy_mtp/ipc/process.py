@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import traceback
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
@@ -19,7 +20,9 @@ import zmq
 from fastdeploy_mtp.errors import EngineError, InputError
 from fastdeploy_mtp.ipc.messages import Failure, Message
 
-_MAX_SOCKET_FOLDER_BYTES = 60  # a socket's whole path must fit about 100 bytes
+# The kernels bring their own threads; idle ones from these libraries would only spin against them.
+SINGLE_THREADED = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+_MAX_SOCKET_FOLDER_BYTES = 50  # a socket's whole path must fit about 100 bytes
 _EXIT_SECONDS = 5
 _LAST_WORDS_MS = 200
 
@@ -77,9 +80,7 @@ class Child:
     ) -> None:
         self._role = role
         self._leads_group = parent_folder is None
-        short_enough = len(os.fsencode(tempfile.gettempdir())) <= _MAX_SOCKET_FOLDER_BYTES
-        within = parent_folder or (None if short_enough else "/tmp")
-        self._folder = tempfile.mkdtemp(prefix="fdmtp-", dir=within)
+        self._folder = socket_folder(parent_folder)
         self.channel = Channel(self._folder, incoming | Failure, is_parent=True)
         # Each side sees the other die as the end of a pipe.
         self.exit_fd, held_by_child = os.pipe()
@@ -136,6 +137,11 @@ class Child:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
+def socket_folder(within: str | None) -> str:
+    short_enough = len(os.fsencode(tempfile.gettempdir())) <= _MAX_SOCKET_FOLDER_BYTES
+    return tempfile.mkdtemp(prefix="fdmtp-", dir=within or (None if short_enough else "/tmp"))
+
+
 def import_path() -> str:
     entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     return os.pathsep.join(os.path.abspath(entry) for entry in entries if entry)
@@ -149,6 +155,13 @@ def _exit_with_parent(folder: str, parent: int) -> NoReturn:
     if os.getpgrp() == os.getpid():
         os.killpg(os.getpid(), signal.SIGKILL)
     os._exit(0)
+
+
+def abandon(channel: Channel, error: Exception) -> NoReturn:
+    """Ends a child from any thread, whatever its main one is stuck in."""
+    channel.send(Failure(str(error), bad_input=isinstance(error, InputError)))
+    time.sleep(_LAST_WORDS_MS / 1000)
+    os._exit(1)
 
 
 def run_child(incoming: Any, serve: Callable[[Channel], None]) -> None:

@@ -1,5 +1,6 @@
 """A model's architecture, in the same terms for every family. Nothing here needs Paddle."""
 
+import re
 from collections.abc import Container
 from dataclasses import dataclass
 from typing import Annotated
@@ -146,3 +147,8 @@ class ModelConfig:
 
 def layer_prefix(index: int) -> str:
     return f"model.layers.{index}"
+
+
+def layer_of(tensor_name: str, num_layers: int) -> int | None:
+    found = re.match(r"model\.layers\.([0-9]{1,9})\.", tensor_name)
+    return int(found[1]) if found and int(found[1]) < num_layers else None

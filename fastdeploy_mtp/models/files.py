@@ -11,6 +11,7 @@ from fastdeploy_mtp.errors import InputError
 
 FASTDEPLOY_SCALES = "kv_cache_scale.json"
 MTP_FOLDER = "mtp"
+PROBE_FILE = "probe.safetensors"
 SENTENCEPIECE_FILES = ("tokenizer.model", "sentencepiece.bpe.model")
 TOKENIZER_FILES = ("tokenizer.json", *SENTENCEPIECE_FILES, "vocab.json")  # by preference
 _WEIGHT_FILES = ("model.safetensors", "model_state.pdparams")  # likewise
@@ -23,6 +24,7 @@ _SETTINGS_FILES = [
     "special_tokens_map.json",
     "chat_template.j*",
     FASTDEPLOY_SCALES,
+    PROBE_FILE,
     "model*.index.json",
     f"{MTP_FOLDER}/*.json",
 ]
@@ -60,7 +62,12 @@ def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
 
 def weight_files(folder: Path) -> list[Path]:
     listed = _listed_weight_files(folder)
-    return listed or sorted(folder.glob("*.safetensors")) or sorted(folder.glob("model*.pdparams"))
+    return listed or _loose_weight_files(folder)
+
+
+def _loose_weight_files(folder: Path) -> list[Path]:
+    found = [path for path in folder.glob("*.safetensors") if path.name != PROBE_FILE]
+    return sorted(found or folder.glob("model*.pdparams"))
 
 
 def _listed_weight_files(folder: Path) -> list[Path]:

@@ -1,7 +1,7 @@
 """The MTP head: row i pairs a hidden state at position i with token i+1, and predicts token i+2."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -11,24 +11,51 @@ from fastdeploy_mtp.models.layers import DecoderLayer
 from fastdeploy_mtp.models.layers.parts import Projection, WeightLoader, Workspace
 from fastdeploy_mtp.models.native_head import NativeHead
 from fastdeploy_mtp.models.rows import Limits
+from fastdeploy_mtp.models.sharding import Ranks
 from fastdeploy_mtp.models.vocabulary import Vocabulary
 
 HeadSource = HeadFiles | NativeHead
 
 
+class HeadLayer:
+    """The part of a head that ranks share out."""
+
+    def __init__(self, load: WeightLoader, source: HeadSource, limits: Limits) -> None:
+        self.shard = load.shard
+        self.before_run: Callable[[Rows, Buffer], None] = lambda rows, num_drafting: None
+        self.cache_shape = load.shard.cache_shape(source.attention, limits.block_size)
+        space, layout = Workspace(load, limits), source.layout
+        self.residual = space.residual
+        width = 2 * source.attention.shape.hidden_size
+        self.joined = load.backend.buffer((limits.rows, width), "float32")
+        self.reads_joined = layout.attends_to_joined
+        joined = self.joined if self.reads_joined else None
+        self._layer = DecoderLayer(load, layout.layer, space, source.experts, joined)
+
+    def run(self, rows: Rows, num_drafting: Buffer, cache: KVCache) -> None:
+        """Stores K and V for all rows; only the first `num_drafting` go further."""
+        self.before_run(rows, num_drafting)
+        self._layer.attention.store_kv(rows, cache)
+        self._layer.attention.attend(dataclasses.replace(rows, count=num_drafting), cache)
+        self._layer.feed_forward.run(num_drafting)
+
+
+def head_loader(
+    backend: Backend, source: HeadSource, ranks: Ranks | None = None, int8: bool = True
+) -> WeightLoader:
+    """A head's precision cannot change the output, and its size is its cost."""
+    # A trained head's two attention heads may be fewer than the ranks. It then stays whole.
+    if ranks and ranks.shard.size > source.attention.shape.num_attention_heads:
+        ranks = None
+    return WeightLoader(backend, source.checkpoint, source.attention, int8, ranks)
+
+
 class MtpHead:
     def __init__(
-        self,
-        backend: Backend,
-        source: HeadSource,
-        vocabulary: Vocabulary,
-        limits: Limits,
-        int8: bool = True,  # A head's precision cannot change the output, and its size is its cost.
+        self, load: WeightLoader, source: HeadSource, vocabulary: Vocabulary, limits: Limits
     ) -> None:
         self._layout = layout = source.layout
-        hidden_size = source.attention.shape.hidden_size
-        load = WeightLoader(backend, source.checkpoint, source.attention, int8)
-        self.cache_shape = source.attention.cache_shape(limits.block_size)
+        backend, int8, hidden_size = load.backend, load.int8, source.attention.shape.hidden_size
         self.vocab_size = vocabulary.size
         self._backend = backend
         self._embedding = vocabulary.embedding
@@ -45,11 +72,7 @@ class MtpHead:
         if layout.hidden_first:
             projection = np.roll(projection, hidden_size, 1)
         self._projection = backend.matrix(projection, int8=int8)
-        space = Workspace(backend, source.attention, limits)
-        self._residual = space.residual
-        self._joined = backend.buffer((limits.rows, 2 * hidden_size), "float32")
-        joined = self._joined if layout.attends_to_joined else None
-        self._layer = DecoderLayer(load, layout.layer, space, source.experts, joined)
+        self.layer = HeadLayer(load, source, limits)
         self._norm = load.norm(layout.norm)
         self.hidden = backend.buffer((limits.sampled_rows, hidden_size), "float32")
 
@@ -74,7 +97,7 @@ class MtpHead:
         self, rows: Rows, num_drafting: Buffer, hidden: Buffer, hidden_rows: Buffer, cache: KVCache
     ) -> None:
         """Stores K and V for all rows; only the first `num_drafting` go on to logits."""
-        backend, residual, layer = self._backend, self._residual, self._layer
+        backend, residual, layer = self._backend, self.layer.residual, self.layer
         backend.embed(rows.count, self._embedding, rows.token_ids, residual)
         backend.mtp_norm_concat(
             rows.count,
@@ -83,12 +106,10 @@ class MtpHead:
             hidden,
             hidden_rows,
             self._hidden_norm,
-            self._joined,
+            layer.joined,
         )
-        projected = num_drafting if self._layout.attends_to_joined else rows.count
-        backend.linear(projected, self._joined, self._projection, residual)
-        layer.attention.store_kv(rows, cache)
-        layer.attention.attend(dataclasses.replace(rows, count=num_drafting), cache)
-        layer.feed_forward.run(num_drafting)
+        projected = num_drafting if layer.reads_joined else rows.count
+        backend.linear(projected, layer.joined, self._projection, residual)
+        layer.run(rows, num_drafting, cache)
         backend.rms_norm(num_drafting, residual, self._norm, self.hidden)
         backend.linear(num_drafting, self.hidden, self._lm_head, self.logits)

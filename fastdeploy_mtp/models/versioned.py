@@ -36,9 +36,11 @@ class FileFormat(Generic[Contents]):
         except msgspec.ValidationError as error:
             raise InputError(f"{path}: {error}") from None
 
+    def settings(self, contents: Contents) -> dict[str, Any]:
+        return {"format": self.name, "format_version": self.version} | msgspec.to_builtins(contents)
+
     def write(self, path: Path, contents: Contents) -> None:
-        header = {"format": self.name, "format_version": self.version}
-        write_whole(path, _layout(header | msgspec.to_builtins(contents)) + b"\n")
+        write_whole(path, _layout(self.settings(contents)) + b"\n")
 
 
 def _layout(value: object, indent: bytes = b"\n") -> bytes:

@@ -25,6 +25,12 @@ def _table_names(checkpoint: Checkpoint, config: ModelConfig) -> tuple[str, str]
     return names[0], names[0]
 
 
+def spare_table_size(checkpoint: Checkpoint, config: ModelConfig) -> int:
+    """The weights in a stored copy of a tied table, which is not loaded."""
+    has_both = {EMBEDDING, LM_HEAD} <= checkpoint.tensors.keys()
+    return checkpoint.tensors[LM_HEAD].size if config.tie_word_embeddings and has_both else 0
+
+
 def _read(checkpoint: Checkpoint, config: ModelConfig, name: str) -> np.ndarray:
     return checkpoint.weight(name, config.vocab_size, config.layer.hidden_size)
 

@@ -85,7 +85,7 @@ class AdaptiveBudget:
         self._price = speed_up * load.decoding.rows / costs.target.of(load.decoding)
         self._key_price = self._price * costs.target.per_row_key
         self.floor = max(_LEAST_CHANCE, min(self._row_price(0, rows) for rows in (1, 2, 4, 8)))
-        self.head_seconds = 0.0
+        self.head_seconds = self.last_row_price = 0.0
 
     def choose_to_extend(self, tips: Sequence[Tip]) -> list[Tip]:
         head = self._costs.head
@@ -117,7 +117,9 @@ class AdaptiveBudget:
 
     def choose_to_verify(self) -> None:
         by_tree: dict[Tree, list[Node]] = {}
-        for _, tree, node in self._select():
+        chosen = self._select()
+        self.last_row_price = self._row_price(max(0, len(chosen) - 2), 4)
+        for _, tree, node in chosen:
             by_tree.setdefault(tree, []).append(node)
         for tree, nodes in by_tree.items():
             tree.choose(nodes)

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from tqdm import tqdm
+
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.models.versioned import FileFormat
 
@@ -74,3 +76,14 @@ def deferred_interrupt() -> Iterator[threading.Event]:
             signal.signal(number, handler)
     if interrupted.is_set():
         raise KeyboardInterrupt
+
+
+def time_bar(phase: str, seconds: float) -> tqdm:
+    layout = "{desc}: {percentage:3.0f}%|{bar}| {n:.0f}/{total:.0f} s{postfix}"
+    return tqdm(desc=phase, total=seconds, bar_format=layout, mininterval=1, miniters=0)
+
+
+def show(bar: tqdm, seconds: float, note: str) -> None:
+    bar.set_postfix_str(note, refresh=False)
+    bar.n = min(seconds, bar.total)
+    bar.update(0)

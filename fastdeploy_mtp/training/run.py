@@ -1,6 +1,7 @@
 """`fastdeploy-mtp train-mtp`: generate chats, distil a head from them, and report on it."""
 
 import contextlib
+import dataclasses
 import fcntl
 import hashlib
 import json
@@ -10,9 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import paddle
-from tqdm import tqdm
 
-from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.config import EngineConfig, SpeculativeConfig
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.host import available_memory
 from fastdeploy_mtp.models.files import locate
@@ -22,12 +22,21 @@ from fastdeploy_mtp.quantization.settings import refuse_kv_settings
 from fastdeploy_mtp.text.prompt_file import read_prompts
 from fastdeploy_mtp.training.corpus import Corpus, count_tokens
 from fastdeploy_mtp.training.head import layers_to_tap
-from fastdeploy_mtp.training.progress import Progress, Stopwatch, deferred_interrupt, resume
+from fastdeploy_mtp.training.probe import ProbeReport, in_one_piece, train_probes
+from fastdeploy_mtp.training.progress import (
+    Progress,
+    Stopwatch,
+    deferred_interrupt,
+    resume,
+    show,
+    time_bar,
+)
 from fastdeploy_mtp.training.self_chat import SelfChat
 from fastdeploy_mtp.training.trainer import RECIPE, Acceptance, Trainer
+from fastdeploy_mtp.worker.blueprint import split_layers
 from fastdeploy_mtp.worker.model_files import ModelFiles
 
-GENERATION_SHARE = 0.45
+GENERATION_SHARE, PROBE_SHARE = 0.45, 0.1
 _SAVE_SECONDS = 120
 _MAX_CONCURRENCY = 32
 _CORPUS_MEMORY_SHARE = 0.5
@@ -36,6 +45,7 @@ _CORPUS_MEMORY_SHARE = 0.5
 class Outcome(NamedTuple):
     acceptance: Acceptance
     before: Acceptance | None  # of the head that training began with
+    probes: list[ProbeReport]
 
 
 def train_head(
@@ -46,20 +56,58 @@ def train_head(
     max_minutes: float,
 ) -> Outcome:
     """Spends what is left of the budget, writes the head, and returns its acceptance."""
+    seconds = _check(config, max_minutes)
+    probe_share = PROBE_SHARE if config.pipeline_parallel_size > 1 else 0
+    run = TrainingRun(config, output, prompt_file, init)
+    with _exclusive(output / "state"):
+        run.generate(seconds * (1 - probe_share) * GENERATION_SHARE)
+        outcome = run.distil(seconds * (1 - probe_share) * (1 - GENERATION_SHARE))
+        if not probe_share:
+            return outcome
+        del run  # The corpus makes way.
+        head, minutes = str(output.absolute()), max_minutes * probe_share
+        return outcome._replace(
+            probes=train_only_probes(config, output, prompt_file, head, minutes)
+        )
+
+
+def train_only_probes(
+    config: EngineConfig,
+    output: Path,
+    prompt_file: Path | None,
+    head: str | None,
+    max_minutes: float,
+) -> list[ProbeReport]:
+    """For the named head, or else for the drafts that the model has by itself."""
+    seconds = _check(config, max_minutes)
+    if config.pipeline_parallel_size == 1:
+        raise InputError("a probe is for a --pipeline-parallel-size above 1")
+    speculative = SpeculativeConfig(model=None if head == "bundled" else head)
+    prompts = read_prompts(prompt_file) if prompt_file else None
+    _make_folder(output)
+    config = dataclasses.replace(config, speculative_config=speculative)
+    return train_probes(config, prompts, seconds, output)
+
+
+def _check(config: EngineConfig, max_minutes: float) -> float:
     if not 0 < max_minutes < math.inf:
         raise InputError(f"--max-minutes must be above 0, not {max_minutes}")
     refuse_kv_settings(config, "train-mtp")
-    run = TrainingRun(config, output, prompt_file, init)
-    with _exclusive(output / "state"):
-        run.generate(60 * max_minutes * GENERATION_SHARE)
-        return run.distil(60 * max_minutes * (1 - GENERATION_SHARE))
+    return 60 * max_minutes
+
+
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}") from None
 
 
 class TrainingRun:
     def __init__(
         self, config: EngineConfig, output: Path, prompt_file: Path | None, init: str | None
     ) -> None:
-        self._config = config
+        self._config = in_one_piece(config)
         self._output = output
         self._state = output / "state"
         self._prompts = read_prompts(prompt_file) if prompt_file else None
@@ -71,11 +119,9 @@ class TrainingRun:
                 raise InputError(f"training would replace {output / name}; choose another --output")
         self._files = ModelFiles(config)
         self._model = self._files.config
+        split_layers(config, self._files)  # A split that the probe would refuse is refused now.
         self._initial = _find_initial_head(init, self._files) if init is not None else None
-        try:
-            self._state.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"cannot write to {output}: {error.strerror}") from None
+        _make_folder(self._state)
         digest = self._prompts and hashlib.sha256(json.dumps(self._prompts).encode()).hexdigest()
         fresh = Progress(
             self._files.fingerprint,
@@ -116,11 +162,11 @@ class TrainingRun:
         # On a short budget, a large batch would end with every chat just begun.
         concurrency = min(_MAX_CONCURRENCY, 2 + int(seconds - progress.generation_seconds) // 4)
         stopwatch, saved_at = Stopwatch(), progress.generation_seconds
-        with _bar("generating", seconds) as bar, deferred_interrupt() as interrupted:
+        with time_bar("generating", seconds) as bar, deferred_interrupt() as interrupted:
             while not (is_enough() or interrupted.is_set()):
                 corpus.chats += chat.step(max(2, concurrency))
                 progress.generation_seconds += stopwatch.lap()
-                _show(bar, progress.generation_seconds, f"{count_tokens(corpus.chats):,} tokens")
+                show(bar, progress.generation_seconds, f"{count_tokens(corpus.chats):,} tokens")
                 if progress.generation_seconds > saved_at + _SAVE_SECONDS:
                     saved_at = progress.generation_seconds
                     save()
@@ -143,7 +189,7 @@ class TrainingRun:
             progress.save(self._state)
 
         stopwatch, saved_at = Stopwatch(), progress.training_seconds
-        with _bar("training", seconds) as bar, deferred_interrupt() as interrupted:
+        with time_bar("training", seconds) as bar, deferred_interrupt() as interrupted:
             while progress.training_seconds < seconds and not interrupted.is_set():
                 tokens, agreement = trainer.step(
                     progress.steps, progress.training_seconds / seconds
@@ -152,7 +198,7 @@ class TrainingRun:
                 progress.trained_tokens += tokens
                 progress.training_seconds += stopwatch.lap()
                 note = f"step {progress.steps}, first draft right {agreement:.0%}"
-                _show(bar, progress.training_seconds, note)
+                show(bar, progress.training_seconds, note)
                 if progress.training_seconds > saved_at + _SAVE_SECONDS:
                     saved_at = progress.training_seconds
                     save()
@@ -181,7 +227,7 @@ class TrainingRun:
             tapped_layers=progress.tapped_layers,
         )
         write_head(self._output, config, trainer.head.export(), trainer.draft_token_ids)
-        return Outcome(acceptance, before)
+        return Outcome(acceptance, before, [])
 
 
 def _find_initial_head(name: str, model: ModelFiles) -> HeadFiles:
@@ -200,14 +246,3 @@ def _exclusive(folder: Path) -> Iterator[None]:
         except BlockingIOError:
             raise InputError(f"another train-mtp is using {folder.parent}") from None
         yield
-
-
-def _bar(phase: str, seconds: float) -> tqdm:
-    layout = "{desc}: {percentage:3.0f}%|{bar}| {n:.0f}/{total:.0f} s{postfix}"
-    return tqdm(desc=phase, total=seconds, bar_format=layout, mininterval=1, miniters=0)
-
-
-def _show(bar: tqdm, seconds: float, note: str) -> None:
-    bar.set_postfix_str(note, refresh=False)
-    bar.n = min(seconds, bar.total)
-    bar.update(0)

@@ -35,6 +35,7 @@ _HOLD_OUT_EVERY = 30
 _LONG_EVERY, _LONG_CHAT = 29, 2000
 _BLOCK_SIZE = 16
 _POOL_MEMORY_SHARE = 0.1  # Chats are short, and the corpus needs the room.
+_NO_SPECULATION = SpeculativeConfig("none")
 
 
 @dataclass
@@ -67,11 +68,15 @@ class SelfChat:
         tapped_layers: Sequence[int] = (),
         for_training: bool = True,
         shorten_prompts_to: int | None = None,
+        speculative: SpeculativeConfig = _NO_SPECULATION,
     ) -> None:
-        """Only chats `for_training` are sometimes held out or long."""
+        """Only chats `for_training` are sometimes held out or long.
+
+        A chat's states are right only without speculation.
+        """
         folder, model = files.folder, files.config
         self.chats_begun = chats_begun
-        self._for_training = for_training
+        self._for_training, self._tapped_layers = for_training, tapped_layers
         self._request_ids = itertools.count()
         self._tokenizer = Tokenizer(folder)
         self._template = ChatTemplate(folder, self._tokenizer)
@@ -82,13 +87,13 @@ class SelfChat:
 
         config = dataclasses.replace(
             config,
-            speculative_config=SpeculativeConfig("none"),
+            speculative_config=speculative,
             kv_cache_quant_type="none",
             max_model_len=min(MAX_CONTEXT, model.max_position_embeddings),
             block_size=_BLOCK_SIZE,
             gpu_memory_utilization=_POOL_MEMORY_SHARE,
         )
-        self._runner, ready = load_runner(config, tapped_layers)
+        self.runner, ready = load_runner(config, tapped_layers)
         self._context = ready.max_model_len
         self._prompts = [
             self._encode_given(number, chat, shorten_prompts_to)
@@ -99,7 +104,7 @@ class SelfChat:
             0,
             *np.random.default_rng(0).permutation(range(1, len(self._prompts))),
         ]
-        self._scheduler = Scheduler(config, ready.num_blocks, max_drafts=0)
+        self._scheduler = Scheduler(config, ready.num_blocks, ready.max_drafts)
         # Kept by slot, so that a prefix hit finds its states too.
         slots, size = ready.num_blocks * _BLOCK_SIZE, model.layer.hidden_size
         self._hidden = np.zeros((slots, size), np.float16)
@@ -110,13 +115,14 @@ class SelfChat:
         while len(self._turns) < concurrency:
             self._begin_chat()
         plan = self._scheduler.schedule()
-        deltas = self._scheduler.commit(plan, self._runner.step(plan))
+        self.last_step = self.runner.begin(plan)
+        deltas = self._scheduler.commit(plan, self.runner.finish(self.last_step))
         count = sum(run.num_tokens for run in plan.runs)
-        target = self._runner.target
+        target = self.runner.target
         slots = target.rows.slots.read(count)
         self._hidden[slots] = target.model.hidden.read(count)
-        for index, tap in enumerate(target.model.taps.values()):
-            self._taps[slots, index] = tap.read(count)
+        for index, layer in enumerate(self._tapped_layers):
+            self._taps[slots, index] = target.model.taps[layer].read(count)
         for request_id in plan.released:
             if request_id in self._turns:
                 self._turns[request_id].block_ids = []

@@ -1,12 +1,13 @@
 """Finds and checks the files that an engine's options name, before any weights are loaded."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from fastdeploy_mtp.config import EngineConfig, SpeculativeConfig
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.models.families import read_model_config
-from fastdeploy_mtp.models.files import hub_name, locate
+from fastdeploy_mtp.models.files import PROBE_FILE, hub_name, locate
 from fastdeploy_mtp.models.head_files import (
     HeadFiles,
     find_bundled_head,
@@ -15,7 +16,10 @@ from fastdeploy_mtp.models.head_files import (
 )
 from fastdeploy_mtp.models.mtp_head import HeadSource
 from fastdeploy_mtp.models.native_head import find_native_head, open_native_head, take_mtp_tensors
+from fastdeploy_mtp.models.probe import Probe, read_probes
 from fastdeploy_mtp.models.weights.checkpoint import Checkpoint
+
+_PROBE_ADVICE = "Fit one with `fastdeploy-mtp train-mtp --probe-only`"
 
 
 class ModelFiles:
@@ -36,6 +40,28 @@ class ModelFiles:
         if self._speculative.model:
             return f"the head in {self._speculative.model}"
         return "the bundled head" if isinstance(self.head, HeadFiles) else "the model's own layer"
+
+    def probes(self, layers: Sequence[int]) -> dict[int, Probe]:
+        """For those of the layers that have one: the named probes, or else the head's."""
+        speculative = self._speculative
+        if not layers or speculative.prune is False or not speculative.max_drafts:
+            return {}
+        beside = self.head.checkpoint.folder if self.head else self.folder
+        path = Path(speculative.probe) if speculative.probe else beside
+        path = path / PROBE_FILE if path.is_dir() else path
+        if not path.exists() and not speculative.probe:
+            if speculative.asks_for_pruning:
+                raise InputError(f"pruning needs a probe, and {beside} holds none. {_PROBE_ADVICE}")
+            return {}
+        config, probes = read_probes(path)
+        if config.hidden_size != self.config.layer.hidden_size:
+            raise InputError(f"{path} is for {config.base_model}, which has another hidden size")
+        if speculative.asks_for_pruning and probes.keys().isdisjoint(layers):
+            ends, wanted = ([layer + 1 for layer in each] for each in (probes, layers))
+            raise InputError(
+                f"{path} is for stages that end after {ends} layers, not {wanted}. {_PROBE_ADVICE}"
+            )
+        return {layer: probes[layer] for layer in layers if layer in probes}
 
     def head_warnings(self) -> Iterator[str]:
         head, config = self.head, self.config

@@ -3,18 +3,31 @@
 import time
 from collections.abc import Sequence
 from concurrent import futures
+from typing import NamedTuple
 
 from fastdeploy_mtp.backend import REJECTED, Backend
 from fastdeploy_mtp.ipc.messages import Run, RunResult, StepPlan, StepResult
-from fastdeploy_mtp.models.rows import Limits
+from fastdeploy_mtp.models.rows import Limits, slot_of
 from fastdeploy_mtp.speculative.budget import Load
 from fastdeploy_mtp.speculative.cost import Work
-from fastdeploy_mtp.speculative.drafter import Drafter
-from fastdeploy_mtp.speculative.tree import Node, Tree
-from fastdeploy_mtp.worker.batch import Batch, Sampled
+from fastdeploy_mtp.speculative.drafter import Drafter, Spending
+from fastdeploy_mtp.speculative.tree import Tree
+from fastdeploy_mtp.worker.batch import Batch
 from fastdeploy_mtp.worker.grammar import PATIENCE_SECONDS, GrammarState, Matchers
 from fastdeploy_mtp.worker.sequence import SequenceState
 from fastdeploy_mtp.worker.target import Target
+
+
+class Step(NamedTuple):
+    """One that has begun."""
+
+    plan: StepPlan
+    left_out: dict[int, RunResult]
+    runs: list[Run]
+    trees: dict[int, Tree]  # by the index of their run
+    load: Load
+    spending: Spending
+    batch: Batch
 
 
 class StepRunner:
@@ -37,39 +50,55 @@ class StepRunner:
         self._follows_a_pass = False
 
     def step(self, plan: StepPlan) -> StepResult:
+        return self.finish(self.begin(plan))
+
+    def begin(self, plan: StepPlan) -> Step:
+        """A pipeline begins one step for each stage, and then one after each that it finishes.
+
+        So the head always catches up on a finished pass before its buffers are written again.
+        """
         self._update_sequences(plan)
         left_out = self._await_grammars(plan.runs)
-        results = iter(self._compute([run for run in plan.runs if run.request_id not in left_out]))
-        return StepResult(
-            [left_out.get(run.request_id) or next(results) for run in plan.runs],
-            self.backend.clipping(),
-        )
-
-    def _compute(self, runs: Sequence[Run]) -> list[RunResult]:
-        for table, run in enumerate(runs):
-            self.target.rows.block_tables.write_row(table, run.block_ids)
-        load, trees = _load(runs), self._plant_trees(runs)
+        runs = [run for run in plan.runs if run.request_id not in left_out]
+        self.target.set_block_tables([run.block_ids for run in runs])
+        load, trees, spending = _load(runs), self._plant_trees(runs), Spending()
         if self.drafter and self._follows_a_pass:
-            self.drafter.draft(list(trees.values()), load)
+            spending = self.drafter.draft(list(trees.values()), load)
         for tree in trees.values():
             if (guide := tree.subject.guide) and not guide.prepare([n.path for n in tree.chosen]):
                 tree.chosen = []
-        self._last_rows = {}
-        self._follows_a_pass = bool(runs)
-        if not runs:
-            return []
+        self._last_rows, self._follows_a_pass = {}, False
 
-        started = time.perf_counter()
-        drafts = [trees[table].chosen if table in trees else [] for table in range(len(runs))]
-        results = self._verify(runs, drafts)
-        if self.drafter:
+        started, batch = time.perf_counter(), Batch(self.limits.block_size, spending.least_chance)
+        for table, run in enumerate(runs):
+            drafts = trees[table].chosen if table in trees else []
+            batch.add(run, self._sequences[run.request_id], drafts)
+        if runs:
+            self.target.begin(batch)
+        batch.seconds += time.perf_counter() - started
+        return Step(plan, left_out, runs, trees, load, spending, batch)
+
+    def finish(self, step: Step) -> StepResult:
+        started, results = time.perf_counter(), []
+        if step.runs:
+            results = self._verify(step.runs, step.batch)
+            self._follows_a_pass = True
+        for table, tree in step.trees.items():
+            results[table].num_drafted = len(tree.chosen)
+        if self.drafter and results:
             outcomes = [
                 (tree, results[table].token_ids)
-                for table, tree in trees.items()
+                for table, tree in step.trees.items()
                 if not results[table].error
             ]
-            self.drafter.learn(outcomes, load, time.perf_counter() - started)
-        return results
+            seconds = step.batch.seconds + time.perf_counter() - started
+            self.drafter.learn(outcomes, step.load, step.spending, seconds)
+        computed, layers = iter(results), self.target.layers
+        return StepResult(
+            [step.left_out.get(run.request_id) or next(computed) for run in step.plan.runs],
+            layers.clipping(),
+            layers.traffic,
+        )
 
     def _update_sequences(self, plan: StepPlan) -> None:
         for request_id in plan.released:
@@ -122,17 +151,15 @@ class StepRunner:
             if run.max_drafts and run.request_id in self._last_rows
         }
 
-    def _verify(self, runs: Sequence[Run], drafts: Sequence[Sequence[Node]]) -> list[RunResult]:
-        batch, to_score = Batch(self.limits.block_size), {}
-        for run, nodes in zip(runs, drafts, strict=True):
+    def _verify(self, runs: Sequence[Run], batch: Batch) -> list[RunResult]:
+        to_score = {}
+        for run in runs:
             sequence, end = self._sequences[run.request_id], run.start + run.num_tokens
-            batch.add(run, sequence, nodes)
             to_score[run.request_id] = sequence.prompt_tokens_to_score(run.start, end)
-        next_tokens = self.target.run(batch)
+        next_tokens = self.target.finish(batch)
         moves: list[tuple[int, int]] = []
         results = [
-            self._accept(run, sampled, nodes, next_tokens, moves)
-            for run, sampled, nodes in zip(runs, batch.sampled, drafts, strict=True)
+            self._accept(run, batch, index, next_tokens, moves) for index, run in enumerate(runs)
         ]
         if moves:
             self.target.compact(batch, moves)
@@ -146,19 +173,22 @@ class StepRunner:
     def _accept(
         self,
         run: Run,
-        sampled: Sampled,
-        drafts: Sequence[Node],
+        batch: Batch,
+        index: int,
         next_tokens: list[int],
         moves: list[tuple[int, int]],
     ) -> RunResult:
         """Adds to `moves` the accepted rows that are not where a chain would have had them."""
+        sampled, drafts = batch.sampled[index], batch.drafts[index]
         if not sampled.size:
             return RunResult([])
         root = sampled.first_row
         path = [at for at in range(sampled.size) if next_tokens[root + at] != REJECTED]
         token_ids = [next_tokens[root + at] for at in path]
-        if path[-1] >= len(path):
-            moves += [(root + at, root + depth) for depth, at in enumerate(path) if at != depth]
+        for position, at in enumerate(path[1:], run.start + run.num_tokens):
+            slot = slot_of(run.block_ids, self.limits.block_size, position)
+            if slot != batch.slots[root + at]:
+                moves.append((root + at, slot))
         sequence = self._sequences[run.request_id]
         if error := sequence.grammar_error(token_ids):
             return RunResult([], error=error)
@@ -167,9 +197,7 @@ class StepRunner:
         logprobs = None
         if (num_top := sequence.sampling.num_logprobs) is not None:
             logprobs = self.target.logprobs([sampled.first_sample + at for at in path], num_top)
-        return RunResult(
-            token_ids, logprobs, len(drafts), [drafts[at - 1].source for at in path[1:]]
-        )
+        return RunResult(token_ids, logprobs, accepted=[drafts[at - 1].source for at in path[1:]])
 
 
 def _load(runs: Sequence[Run]) -> Load:

@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 
-from fastdeploy_mtp.backend import REJECTED, Backend, KVCache, Samples, SampleSpec
+import numpy as np
+
+from fastdeploy_mtp.backend import REJECTED, Backend, Rows, Samples, SampleSpec
 from fastdeploy_mtp.ipc.messages import TokenLogprobs
 from fastdeploy_mtp.models.decoder import Decoder
-from fastdeploy_mtp.models.rows import Limits, Visibility, make_rows
+from fastdeploy_mtp.models.rows import Limits, Visibility
 from fastdeploy_mtp.sampling_params import MAX_LOGPROBS
 from fastdeploy_mtp.worker.batch import Batch
+from fastdeploy_mtp.worker.layers import Layers
 from fastdeploy_mtp.worker.logit_edits import only
 
 
@@ -16,53 +19,51 @@ class Target:
         self,
         backend: Backend,
         model: Decoder,
+        rows: Rows,
+        layers: Layers,
         limits: Limits,
-        caches: Sequence[KVCache],
         reject_drafts: bool = False,
     ) -> None:
-        self.model = model
-        self.caches = caches
-        self.rows = rows = make_rows(backend, limits)
+        self.model, self.rows, self.layers = model, rows, layers
+        self.block_ids: list[list[int]] = []
         self.next_tokens = backend.buffer((limits.rows,), "int32")
         self._backend = backend
         self._reject_drafts = reject_drafts
         self._max_sampled = limits.sampled_rows
         self._visibility = Visibility(backend, rows, limits)
-        self._num_sampled, self._num_moves = (backend.buffer((1,), "int32") for _ in range(2))
-        self._sampled_rows, self._sources, self._destinations = (
-            backend.buffer((limits.sampled_rows,), "int32") for _ in range(3)
-        )
+        self._num_sampled = backend.buffer((1,), "int32")
+        self._sampled_rows = backend.buffer((limits.sampled_rows,), "int32")
         shape = (limits.sampled_rows, 1 + MAX_LOGPROBS)
         self._samples = Samples(backend.buffer(shape, "int32"), backend.buffer(shape, "float32"))
 
         def logits() -> None:
             model.compute_logits(self._num_sampled, self._sampled_rows)
 
-        def forward() -> None:
-            model.forward(rows, caches)
+        def conclude() -> None:
+            model.normalize(rows.count)
             logits()
 
-        def move() -> None:
-            for cache in caches:
-                backend.move_kv(self._num_moves, cache, self._sources, self._destinations)
+        self._logits, self._conclude = map(backend.record, (logits, conclude))
 
-        self._logits, self._forward, self._move = map(backend.record, (logits, forward, move))
+    def set_block_tables(self, block_ids: list[list[int]]) -> None:
+        """For the next batch, and for the head's passes before it."""
+        self.block_ids = block_ids
+        for table, blocks in enumerate(block_ids):
+            self.rows.block_tables.write_row(table, blocks)
 
-    def run(self, batch: Batch) -> list[int]:
-        """Returns each row's next token, or REJECTED."""
-        rows = self.rows
-        rows.count.write([len(batch.token_ids)])
-        rows.token_ids.write(batch.token_ids)
-        rows.positions.write(batch.positions)
-        rows.slots.write(batch.slots)
-        rows.parents.write(batch.parents)
-        rows.table_of_row.write(batch.table_of_row)
+    def begin(self, batch: Batch) -> None:
+        batch.describe(self.rows)
         self._visibility.update(batch.spans)
+        self.layers.begin(batch)
+
+    def finish(self, batch: Batch) -> list[int]:
+        """Returns each row's next token, or REJECTED. The batch may have lost drafts."""
+        rows = self.rows
+        self.layers.finish(batch)
         self.next_tokens.write(batch.next_tokens)
         self._num_sampled.write([len(batch.sampled_rows)])
         self._sampled_rows.write(batch.sampled_rows)
-
-        self._forward()
+        self._conclude()
         if batch.sampled_rows:
             self._backend.sample(self.model.logits, batch.sample_specs, self._samples)
             self._backend.verify_drafts(
@@ -75,15 +76,16 @@ class Target:
             self.next_tokens.write(next_tokens)
         return next_tokens
 
+    def sampled_tokens(self, count: int) -> np.ndarray:
+        """Those after rejected drafts too."""
+        return self._samples.token_ids.read(count)[:, 0]
+
     def compact(self, batch: Batch, moves: Sequence[tuple[int, int]]) -> None:
-        """Gives each accepted row the slot of the row paired with it, and moves its KV there."""
+        """Gives each row the slot that is paired with it, and moves its KV there."""
         slots = list(batch.slots)
-        for row, replaced in moves:
-            slots[row] = batch.slots[replaced]
-        self._num_moves.write([len(moves)])
-        self._sources.write([batch.slots[row] for row, _ in moves])
-        self._destinations.write([slots[row] for row, _ in moves])
-        self._move()
+        for row, slot in moves:
+            slots[row] = slot
+        self.layers.move_kv([(batch.slots[row], slot) for row, slot in moves])
         self.rows.slots.write(slots)  # The head catches up into these.
 
     def score(self, first_row: int, token_ids: Sequence[int], num_top: int) -> list[TokenLogprobs]:

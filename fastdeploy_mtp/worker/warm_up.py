@@ -77,7 +77,7 @@ def _measure_head(runner: StepRunner, mtp: MtpProposer, target: PassCost) -> Pas
 def _time_target(runner: StepRunner, rows: int, context: int) -> float:
     sequence = SequenceState(Admission(Request(0, [0] * (context + 1), Sampling(rows)), []))
     blocks = [0] * -(-(context + rows) // runner.limits.block_size)
-    runner.target.rows.block_tables.write_row(0, blocks)
+    runner.target.set_block_tables([blocks])
     chain = [Node(None, ())]
     # Different tokens wake different experts, which is most of what a row costs in such a model.
     vocab_size = runner.target.model.config.vocab_size
@@ -86,5 +86,6 @@ def _time_target(runner: StepRunner, rows: int, context: int) -> float:
     started = time.perf_counter()
     batch = Batch(runner.limits.block_size)
     batch.add(Run(0, context, 1, rows - 1, blocks), sequence, chain[1:])
-    runner.target.run(batch)
-    return time.perf_counter() - started
+    runner.target.begin(batch)
+    runner.target.finish(batch)
+    return time.perf_counter() - started + batch.seconds

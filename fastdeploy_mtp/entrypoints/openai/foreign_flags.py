@@ -22,7 +22,10 @@ _MEANINGLESS = {
         "graph_optimization_config",
         "enforce_eager",
     ],
-    "there is one worker": ["enable_custom_all_reduce", "disable_custom_all_reduce"],
+    "ranks are always summed by paddle.distributed": [
+        "enable_custom_all_reduce",
+        "disable_custom_all_reduce",
+    ],
     "one process serves HTTP": ["workers"],
     "there is one loader": ["load_choices"],
     "no code from a model folder is run": ["trust_remote_code"],
@@ -37,8 +40,6 @@ _MEANINGLESS = {
 _SWITCH_WORDS = ("enable", "disable", "enforce", "trust", "cudagraph")
 # At these values they ask for what happens anyway.
 _ONLY = {
-    "tensor_parallel_size": ["1"],
-    "pipeline_parallel_size": ["1"],
     "data_parallel_size": ["1"],
     "splitwise_role": ["mixed"],
     "scheduler_name": ["local"],
@@ -55,8 +56,7 @@ def add_foreign_flags(parser: argparse.ArgumentParser) -> None:
     for name in [*_ONLY, "tokenizer", *(each for names in _MEANINGLESS.values() for each in names)]:
         is_switch = any(word in name.split("_") for word in _SWITCH_WORDS)
         action = argparse.BooleanOptionalAction if is_switch else "store"
-        short = ["-tp"] if name == "tensor_parallel_size" else []
-        parser.add_argument(flag(name), *short, action=action, help=argparse.SUPPRESS)
+        parser.add_argument(flag(name), action=action, help=argparse.SUPPRESS)
 
 
 def check_foreign_flags(args: argparse.Namespace) -> None:

@@ -95,6 +95,9 @@ class ServerMetrics(Collector):
         yield _counter("kv_cache_values", "Values written to an 8-bit cache", cache.values_written)
         yield _counter("kv_cache_clipped_values", "Those out of range", cache.values_clipped)
         yield _gauge("kv_cache_clip_rate", "The share clipped since the start", cache.clip_rate)
+        sent, pruned = stats.traffic.sent_bytes, stats.traffic.pruned_drafts
+        yield _counter("pipeline_sent_bytes", "Bytes sent between stages, on all links", sent)
+        yield _counter("pipeline_pruned_drafts", "Drafts dropped between stages", pruned)
         yield from self._speculation()
 
     def _speculation(self) -> Iterator[Metric]:

@@ -6,6 +6,7 @@ import numpy as np
 
 from fastdeploy_mtp.backend import Buffer, KVCache, Norm, Rows, filled_buffer
 from fastdeploy_mtp.models.layers.parts import Projection, WeightLoader, Workspace
+from fastdeploy_mtp.models.sharding import channels
 
 _LATENT_NORM_EPSILON = 1e-6  # whatever the config says, as in transformers
 
@@ -20,20 +21,23 @@ class GroupedQueryAttention:
         self._backend, self._space = load.backend, space
         self._input = joined or space.residual
         self._norm = None if joined else load.norm(f"{prefix}.input_layernorm")
+        heads = load.shard.heads(shape)
+        queries, keys = (channels(each, shape.head_dim) for each in heads)
         parts = [
-            Projection(f"{name}.q_proj", shape.query_size, order),
-            Projection(f"{name}.k_proj", shape.kv_size, order),
-            Projection(f"{name}.v_proj", shape.kv_size),
+            Projection(f"{name}.q_proj", shape.query_size, order, queries),
+            Projection(f"{name}.k_proj", shape.kv_size, order, keys),
+            Projection(f"{name}.v_proj", shape.kv_size, None, keys),
         ]
         self._to_qkv = load.matrix(parts, shape.hidden_size * (2 if joined else 1), shape.qkv_bias)
         self._qk_norm = None
         if config.qk_norm:
             both = [load.gain(f"{name}.{part}_norm", shape.head_dim)[order] for part in "qk"]
-            gains = np.repeat(both, [shape.num_attention_heads, shape.num_key_value_heads], 0)
+            gains = np.repeat(both, [len(heads.queries), len(heads.keys)], 0)
             self._qk_norm = Norm(filled_buffer(load.backend, gains), shape.rms_norm_eps)
         output = [Projection(f"{name}.o_proj", shape.hidden_size)]
-        self._output = load.matrix(output, shape.query_size, shape.output_bias)
-        self._qkv, self._attended = space.borrow(sum(p.outputs for p in parts), shape.query_size)
+        self._output = load.matrix(output, shape.query_size, shape.output_bias, kept_inputs=queries)
+        query_size, kv_size = (len(each) * shape.head_dim for each in heads)
+        self._qkv, self._attended = space.borrow(query_size + 2 * kv_size, query_size)
 
     def store_kv(self, rows: Rows, cache: KVCache) -> None:
         """All that a row needs if only its K and V are wanted."""
@@ -44,9 +48,10 @@ class GroupedQueryAttention:
         backend.rope_and_cache(rows, self._qkv, self._space.rope_table, cache)
 
     def attend(self, rows: Rows, cache: KVCache) -> None:
-        backend, residual = self._backend, self._space.residual
+        backend, space = self._backend, self._space
         backend.attention(rows, self._qkv, cache, self._attended)
-        backend.linear(rows.count, self._attended, self._output, residual, accumulate=True)
+        backend.linear(rows.count, self._attended, self._output, space.update, accumulate=True)
+        space.apply_update(rows.count)
 
 
 class LatentAttention:
@@ -56,7 +61,9 @@ class LatentAttention:
         config, backend, name = load.attention, load.backend, f"{prefix}.self_attn"
         shape, sizes = config.shape, config.low_rank
         assert sizes
-        hidden, heads = shape.hidden_size, shape.num_attention_heads
+        hidden, all_heads = shape.hidden_size, shape.num_attention_heads
+        own = load.shard.heads(shape).queries
+        heads = len(own)
         self._backend, self._space = backend, space
         self._rotated_dim = config.rotated_dim
         self._query_dim = config.rotated_dim + sizes.unrotated_dim
@@ -76,16 +83,19 @@ class LatentAttention:
             self._narrow = load.matrix([narrow], hidden, shape.qkv_bias)
             self._query_norm, part = latent_norm("q", sizes.query_rank), "q_b"
         order = config.channel_order(self._query_dim)
-        to_query = Projection(f"{name}.{part}_proj", heads * self._query_dim, order)
+        kept = channels(own, self._query_dim)
+        to_query = Projection(f"{name}.{part}_proj", all_heads * self._query_dim, order, kept)
         self._to_query = load.matrix([to_query], sizes.query_rank or hidden)
 
-        expand = Projection(f"{name}.kv_b_proj", heads * (sizes.unrotated_dim + sizes.value_dim))
+        width = sizes.unrotated_dim + sizes.value_dim
+        expand = Projection(f"{name}.kv_b_proj", all_heads * width, None, channels(own, width))
         by_head = load.weight([expand], sizes.kv_rank).reshape(heads, -1, sizes.kv_rank)
         keys, values = np.split(by_head, [sizes.unrotated_dim], 1)
         self._absorb = backend.matrix_stack(self._absorbing(keys), heads, int8=load.int8)
         self._to_values = backend.matrix_stack(iter(values), heads, int8=load.int8)
         output = [Projection(f"{name}.o_proj", hidden)]
-        self._output = load.matrix(output, heads * sizes.value_dim, shape.output_bias)
+        inputs, kept = all_heads * sizes.value_dim, channels(own, sizes.value_dim)
+        self._output = load.matrix(output, inputs, shape.output_bias, kept_inputs=kept)
 
         self._heads = space.every_head(heads)
         per_head = self._query_dim, shape.head_dim, sizes.kv_rank, sizes.value_dim
@@ -117,4 +127,5 @@ class LatentAttention:
         backend.grouped_linear(count, self._query, self._absorb, self._heads, self._absorbed)
         backend.attention(rows, self._absorbed, cache, self._attended)
         backend.grouped_linear(count, self._attended, self._to_values, self._heads, self._values)
-        backend.linear(count, self._values, self._output, residual, accumulate=True)
+        backend.linear(count, self._values, self._output, self._space.update, accumulate=True)
+        self._space.apply_update(count)

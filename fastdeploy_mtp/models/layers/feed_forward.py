@@ -7,8 +7,12 @@ from fastdeploy_mtp.models.config import Experts
 from fastdeploy_mtp.models.layers.parts import Projection, WeightLoader, Workspace
 
 
-def _gate_up(name: str, size: int) -> list[Projection]:
-    return [Projection(f"{name}.gate_proj", size), Projection(f"{name}.up_proj", size)]
+def _gate_up(name: str, size: int, kept: slice) -> list[Projection]:
+    return [Projection(f"{name}.{part}_proj", size, None, kept) for part in ("gate", "up")]
+
+
+def _own_size(load: WeightLoader, size: int) -> int:
+    return len(range(size)[load.shard.inner(size)])
 
 
 def _down(name: str, hidden_size: int) -> list[Projection]:
@@ -17,28 +21,33 @@ def _down(name: str, hidden_size: int) -> list[Projection]:
 
 def _load_mlp(load: WeightLoader, name: str, size: int) -> tuple[Matrix, Matrix]:
     hidden, bias = load.attention.shape.hidden_size, load.attention.shape.mlp_bias
-    gate_up = load.matrix(_gate_up(name, size), hidden, bias, gated=True)
-    return gate_up, load.matrix(_down(name, hidden), size, bias)
+    kept = load.shard.inner(size)
+    gate_up = load.matrix(_gate_up(name, size, kept), hidden, bias, gated=True)
+    return gate_up, load.matrix(_down(name, hidden), size, bias, kept_inputs=kept)
 
 
 class Dense:
     def __init__(self, load: WeightLoader, prefix: str, space: Workspace) -> None:
         size = load.attention.shape.intermediate_size
-        self._backend, self._residual = load.backend, space.residual
+        self._backend, self._space = load.backend, space
         self._norm = load.norm(f"{prefix}.post_attention_layernorm")
         self._gate_up, self._down = _load_mlp(load, f"{prefix}.mlp", size)
-        [self._inner] = space.borrow(size)
+        [self._inner] = space.borrow(_own_size(load, size))
 
     def run(self, count: Buffer) -> None:
-        self._backend.linear(count, self._residual, self._gate_up, self._inner, norm=self._norm)
-        self._backend.linear(count, self._inner, self._down, self._residual, accumulate=True)
+        backend, space = self._backend, self._space
+        backend.linear(count, space.residual, self._gate_up, self._inner, norm=self._norm)
+        backend.linear(count, self._inner, self._down, space.update, accumulate=True)
+        space.apply_update(count)
 
 
 class MixtureOfExperts:
+    """Each rank holds a part of every expert, so all have the same work whatever is chosen."""
+
     def __init__(self, load: WeightLoader, prefix: str, space: Workspace, experts: Experts) -> None:
         backend, mlp, hidden = load.backend, f"{prefix}.mlp", load.attention.shape.hidden_size
         count, size, chosen = experts.count, experts.size, experts.per_token
-        self._backend, self._residual, self._routing = backend, space.residual, experts.routing
+        self._backend, self._space, self._routing = backend, space, experts.routing
         self._norm = load.norm(f"{prefix}.post_attention_layernorm")
         # Never 8-bit: it is small, and its errors would change which experts run.
         router = load.weight([Projection(f"{mlp}.gate", count)], hidden)
@@ -50,9 +59,10 @@ class MixtureOfExperts:
         self._bias = filled_buffer(backend, bias)
 
         names = [f"{mlp}.experts.{index}" for index in range(count)]
-        gate_ups = (load.weight(_gate_up(name, size), hidden) for name in names)
+        kept = load.shard.inner(size)
+        gate_ups = (load.weight(_gate_up(name, size, kept), hidden) for name in names)
         self._gate_ups = backend.matrix_stack(gate_ups, count, int8=load.int8, gated=True)
-        downs = (load.weight(_down(name, hidden), size) for name in names)
+        downs = (load.weight(_down(name, hidden), size, kept) for name in names)
         self._downs = backend.matrix_stack(downs, count, int8=load.int8)
         shared_size = experts.num_shared * size
         self._shared = (
@@ -60,24 +70,21 @@ class MixtureOfExperts:
         )
 
         [self._chosen] = space.borrow(chosen, dtype="int32")
+        inner, shared_inner = chosen * _own_size(load, size), _own_size(load, shared_size)
         self._normed, self._logits, self._weights, self._inner, self._parts, self._shared_inner = (
-            space.borrow(hidden, count, chosen, chosen * size, chosen * hidden, shared_size or 1)
+            space.borrow(hidden, count, chosen, inner, chosen * hidden, shared_inner or 1)
         )
 
     def run(self, count: Buffer) -> None:
-        backend, residual, normed, chosen = (
-            self._backend,
-            self._residual,
-            self._normed,
-            self._chosen,
-        )
-        backend.rms_norm(count, residual, self._norm, normed)
+        backend, space, normed, chosen = self._backend, self._space, self._normed, self._chosen
+        backend.rms_norm(count, space.residual, self._norm, normed)
         backend.linear(count, normed, self._router, self._logits)
         backend.route(count, self._logits, self._bias, self._routing, chosen, self._weights)
         backend.grouped_linear(count, normed, self._gate_ups, chosen, self._inner)
         backend.grouped_linear(count, self._inner, self._downs, chosen, self._parts)
-        backend.add_weighted(count, self._parts, self._weights, residual)
+        backend.add_weighted(count, self._parts, self._weights, space.update)
         if self._shared:
             gate_up, down = self._shared
             backend.linear(count, normed, gate_up, self._shared_inner)
-            backend.linear(count, self._shared_inner, down, residual, accumulate=True)
+            backend.linear(count, self._shared_inner, down, space.update, accumulate=True)
+        space.apply_update(count)

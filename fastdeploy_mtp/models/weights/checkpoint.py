@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar, TypeVar
 
@@ -46,6 +46,15 @@ class Checkpoint:
         if config and is_paddle_layout(tensors, config.layer.hidden_size):
             tensors = dict(from_paddle_layout(tensors, config))
         return cls(folder, tensors, scales, config.quantization.fp8_block if config else None)
+
+    @property
+    def size(self) -> int:
+        return sum(tensor.size for tensor in self.tensors.values())
+
+    def select(self: _Kind, is_kept: Callable[[str], bool]) -> _Kind:
+        """Some of the tensors, of which none counts as read."""
+        kept = {name: stored for name, stored in self.tensors.items() if is_kept(name)}
+        return replace(self, tensors=kept, _read=set())
 
     def tensor(self, name: str, *shape: int, dtypes: tuple[str, ...] = _FLOATS) -> np.ndarray:
         stored = self._find(name)

@@ -1,0 +1,47 @@
+"""Sums over the workers that share a layer, through paddle.distributed."""
+
+import os
+
+import paddle
+import psutil
+
+from fastdeploy_mtp.backend import Meeting
+
+_LIBRARIES = {"cpu": "gloo", "gpu": "nccl", "xpu": "bkcl"}
+
+
+def join(meeting: Meeting) -> None:
+    """Uses the library of Paddle's current device."""
+    kind, _, index = paddle.get_device().partition(":")
+    first = f"{meeting.first_host}:{meeting.port}"
+    for name in ("MASTER_ADDR", "MASTER_PORT"):  # A launcher's would override ours.
+        os.environ.pop(name, None)
+    os.environ.update(
+        {
+            "PADDLE_DISTRI_BACKEND": _LIBRARIES.get(kind, "xccl"),
+            "PADDLE_TRAINER_ID": str(meeting.rank),
+            "PADDLE_TRAINERS_NUM": str(meeting.size),
+            "PADDLE_MASTER": first,
+            "PADDLE_TRAINER_ENDPOINTS": first,
+            "PADDLE_CURRENT_ENDPOINT": f"{meeting.own_host}:0",
+            f"FLAGS_selected_{kind}s": index,
+        }
+    )
+    # Each would otherwise choose an interface by the host's name, or by a rule of its own.
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(each.address == meeting.own_host for each in addresses):
+            for library in _LIBRARIES.values():
+                os.environ.setdefault(f"{library.upper()}_SOCKET_IFNAME", interface)
+    paddle.distributed.init_parallel_env()
+
+
+def gather(own: paddle.Tensor, everyones: paddle.Tensor) -> None:
+    """An all-reduce would add in an order that depends on where a value lies."""
+    paddle.distributed.stream.all_gather(everyones, own)
+
+
+def ordered_sum(own: paddle.Tensor) -> paddle.Tensor:
+    size = paddle.distributed.get_world_size()
+    gather(own, everyones := paddle.empty([size * own.shape[0], *own.shape[1:]], own.dtype))
+    first, *others = everyones.split(size)
+    return sum(others, first)

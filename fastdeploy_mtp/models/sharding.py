@@ -1,0 +1,78 @@
+"""Which heads and MLP channels each of the workers that share a layer holds."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from fastdeploy_mtp.backend import Buffer, CacheShape, KvScales
+from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.models.config import AttentionConfig, Experts, LayerShape
+
+# Cuts fall between the products' groups of inputs, unless that would make the parts uneven.
+_GROUP, _GROUPS_PER_PART = 64, 4
+
+
+class Heads(NamedTuple):
+    queries: range
+    keys: range
+
+
+def _share(total: int, index: int, count: int) -> range:
+    """The first get the smaller parts, since the very first worker has other work."""
+    return range(total * index // count, total * (index + 1) // count)
+
+
+def channels(heads: range, width: int) -> slice:
+    return slice(heads.start * width, heads.stop * width)
+
+
+@dataclass(frozen=True)
+class Shard:
+    rank: int = 0
+    size: int = 1
+
+    def heads(self, shape: LayerShape) -> Heads:
+        """With more ranks than KV heads, several hold the same one and share out its queries."""
+        kv_heads = shape.num_key_value_heads
+        group = shape.num_attention_heads // kv_heads
+        if self.size <= kv_heads:
+            keys = _share(kv_heads, self.rank, self.size)
+            return Heads(range(keys.start * group, keys.stop * group), keys)
+        holders = [_share(self.size, key, kv_heads) for key in range(kv_heads)]
+        key = next(key for key, ranks in enumerate(holders) if self.rank in ranks)
+        own = _share(group, holders[key].index(self.rank), len(holders[key]))
+        return Heads(range(key * group + own.start, key * group + own.stop), range(key, key + 1))
+
+    def inner(self, size: int) -> slice:
+        """Of an MLP's or an expert's channels."""
+        unit = _GROUP if size >= _GROUP * _GROUPS_PER_PART * self.size else 1
+        units = _share(-(-size // unit), self.rank, self.size)
+        return slice(units.start * unit, min(size, units.stop * unit))
+
+    def cache_shape(self, attention: AttentionConfig, block_size: int) -> CacheShape:
+        kv_heads = len(self.heads(attention.shape).keys)
+        return dataclasses.replace(attention.cache_shape(block_size), kv_heads=kv_heads)
+
+    def scales(self, attention: AttentionConfig, whole: KvScales | None) -> KvScales | None:
+        keys = channels(self.heads(attention.shape).keys, 1)
+        return whole and KvScales(
+            whole.quant_type, whole.steps[:, keys], whole.zero_points[:, keys]
+        )
+
+
+def check_divisible(ranks: int, shape: LayerShape, experts: Experts | None) -> None:
+    parts = {"attention heads": shape.num_attention_heads, "MLP channels": shape.intermediate_size}
+    if experts:
+        parts["channels in an expert"] = experts.size
+    for name, count in parts.items():
+        if ranks > count:
+            raise InputError(f"tensor_parallel_size {ranks} is above the model's {count} {name}")
+
+
+class Ranks(Protocol):
+    """This worker's place among those that share its layers."""
+
+    shard: Shard
+
+    def add_up(self, count: Buffer, x: Buffer) -> None:
+        """Replaces x by its sum over the ranks. It may be part of a recorded pass."""

@@ -1,0 +1,124 @@
+"""Streams one worker's part of a model and head onto its device, after checking that it fits."""
+
+from tqdm import tqdm
+
+from fastdeploy_mtp.backend import KVCache, KvScales, create_backend
+from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.ipc.stage_messages import LEADER, Room
+from fastdeploy_mtp.models.config import layer_of
+from fastdeploy_mtp.models.decoder import Decoder
+from fastdeploy_mtp.models.layers.parts import WeightLoader
+from fastdeploy_mtp.models.mtp_head import HeadLayer, MtpHead, head_loader
+from fastdeploy_mtp.models.stack import Stack
+from fastdeploy_mtp.models.vocabulary import Vocabulary, spare_table_size
+from fastdeploy_mtp.worker.blueprint import Blueprint
+from fastdeploy_mtp.worker.split.ranks import RankGroup
+from fastdeploy_mtp.worker.split.wiring import Wiring
+
+_QUIET_SECONDS = 5
+
+
+def mebibytes(size: int) -> str:
+    return f"{round(size / 2**20):,} MiB"
+
+
+class Holding:
+    """Only the leader has a `model` and a `head`. Its other ranks have their `head_layer`."""
+
+    def __init__(self, blueprint: Blueprint, wiring: Wiring | None = None) -> None:
+        self._blueprint, files = blueprint, blueprint.files
+        self._place = place = wiring.place if wiring else LEADER
+        self.backend, self.ranks = create_backend(blueprint.config), None
+        if wiring and wiring.meeting.size > 1:
+            self.ranks = RankGroup(self.backend, wiring.meeting, wiring.alarm)
+            self.backend = self.ranks.backend
+
+        own = files.checkpoint.select(self._holds)
+        self._load = WeightLoader(
+            self.backend, own, files.config.attention, blueprint.wint8, self.ranks
+        )
+        self._load_head = None
+        if files.head and place.stage == 0:
+            load_head = head_loader(self.backend, files.head, self.ranks)
+            self._load_head = load_head if place == LEADER or load_head.ranks else None
+        self._check_fit()
+        self.model: Decoder | None = None
+        self.head: MtpHead | None = None
+        self.head_layer: HeadLayer | None = None
+        checkpoints = [load.checkpoint for load in (self._load, self._load_head) if load]
+        with tqdm(
+            desc="loading",
+            total=sum(each.size for each in checkpoints),
+            unit=" weights",
+            unit_scale=True,
+            delay=_QUIET_SECONDS,
+            mininterval=1,
+            disable=place != LEADER,
+        ) as bar:
+            for each in checkpoints:
+                each.on_read = bar.update
+            self._read_weights()
+        own.check_all_read()
+
+    def room(self) -> Room:
+        quant_type = self._blueprint.scales.quant_type
+        shapes = [self.stack.cache_shape] * len(self.stack.indices)
+        shapes += [self.head_layer.cache_shape] if self.head_layer else []
+        block_bytes = sum(self.backend.kv_block_bytes(shape, quant_type) for shape in shapes)
+        return Room(self.backend.available_memory(), block_bytes)
+
+    def allocate(self, num_blocks: int) -> tuple[list[KVCache], KVCache | None]:
+        """The layers' caches, and the head's."""
+        scales, block_size = self._blueprint.scales, self._blueprint.limits.block_size
+
+        def cache(load: WeightLoader, whole: KvScales | None) -> KVCache:
+            shape = load.shard.cache_shape(load.attention, block_size)
+            return self.backend.kv_cache(
+                shape, num_blocks, load.shard.scales(load.attention, whole)
+            )
+
+        layers = [scales.layers[i] if scales.layers else None for i in self.stack.indices]
+        caches = [cache(self._load, each) for each in layers]
+        return caches, cache(self._load_head, scales.head) if self._load_head else None
+
+    def _holds(self, name: str) -> bool:
+        layer = layer_of(name, self._blueprint.files.config.num_hidden_layers)
+        if layer is None:
+            return self._place == LEADER
+        return layer in self._blueprint.stages[self._place.stage]
+
+    def _read_weights(self) -> None:
+        blueprint, load, vocabulary = self._blueprint, self._load, None
+        config, source, limits = blueprint.files.config, blueprint.files.head, blueprint.limits
+        # The largest tensors come first, while there is most room to hold one twice.
+        if self._place == LEADER:
+            vocabulary = Vocabulary(self.backend, load.checkpoint, config, limits, load.int8)
+        if source and self._load_head and vocabulary:
+            self.head = MtpHead(self._load_head, source, vocabulary, limits)
+            self.head_layer = self.head.layer
+        elif source and self._load_head:
+            self.head_layer = HeadLayer(self._load_head, source, limits)
+        layers = blueprint.stages[self._place.stage]
+        self.stack = Stack(load, config, limits, layers, blueprint.tapped_layers)
+        if vocabulary:
+            self.model = Decoder(load, config, vocabulary, self.stack, limits)
+
+    def _check_fit(self) -> None:
+        files, load, count = self._blueprint.files, self._load, len(self._blueprint.stages)
+        layers = files.config.num_hidden_layers
+        target = sum(
+            tensor.size // (1 if layer_of(name, layers) is None else load.shard.size)
+            for name, tensor in load.checkpoint.tensors.items()
+        )
+        target -= spare_table_size(load.checkpoint, files.config)
+        head = (
+            self._load_head.checkpoint.size // self._load_head.shard.size if self._load_head else 0
+        )
+        needed = head + target * (1 if load.int8 else self.backend.float_bytes)
+        if needed > (available := self.backend.available_memory()):
+            whose = files.name + f" for {self._place}" * (count * load.shard.size > 1)
+            advice = f". With quantization wint8 they need {mebibytes(head + target)}"
+            raise InputError(
+                f"the weights of {whose} need {mebibytes(needed)}, but {self.backend.description} "
+                f"has {mebibytes(available)} available{advice * (not load.int8)}"
+            )

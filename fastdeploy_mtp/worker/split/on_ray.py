@@ -1,0 +1,144 @@
+"""Followers on a Ray cluster. Each is a child of an actor, which relays orders and reports.
+
+Hidden states and secret keys never pass through Ray. When the leader's process ends, Ray ends its
+actors, and their children follow.
+"""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.errors import EngineError, InputError
+from fastdeploy_mtp.host import Seat
+from fastdeploy_mtp.ipc.process import SINGLE_THREADED
+from fastdeploy_mtp.ipc.stage_messages import Order, Place, Report
+from fastdeploy_mtp.worker.split.members import LocalMember, Member, Placement
+
+_PLACING_SECONDS, _STARTING_SECONDS = 20, 60
+_SLIVER = 0.001  # of a node's own resource, which pins a bundle to it
+
+
+class _Site(NamedTuple):
+    host: str
+    cards: dict[str, str]  # the variables through which Ray has given the actor a card
+
+
+class _Relay:
+    def locate(self) -> _Site:
+        names = [name for name in os.environ if name.endswith("_VISIBLE_DEVICES")]
+        cards = {name: os.environ[name] for name in names if ray.get_gpu_ids()}
+        return _Site(ray.util.get_node_ip_address(), cards)
+
+    def start(self, place: Place) -> None:
+        os.environ.update(SINGLE_THREADED)
+        self._member = LocalMember(place, None)
+
+    def send(self, order: Order) -> None:
+        self._member.send(order)
+
+    def receive(self) -> Report:
+        return self._member.receive()
+
+
+class _RayMember:
+    def __init__(self, place: Place, host: str, actor: Any) -> None:
+        self._where, self._actor = f"{place} on {host}", actor
+        self._call(actor.start, place)
+
+    def send(self, order: Order) -> None:
+        self._call(self._actor.send, order)
+
+    def receive(self) -> Report:
+        return self._call(self._actor.receive)
+
+    def kill(self) -> None:
+        ray.kill(self._actor)
+
+    def close(self) -> None:
+        """Ray clears up."""
+
+    def _call(self, method: Any, *arguments: object) -> Any:
+        with _explained(self._where):
+            return ray.get(method.remote(*arguments))
+
+
+@contextlib.contextmanager
+def _explained(where: str) -> Iterator[None]:
+    try:
+        yield
+    except RayTaskError as error:
+        kind = InputError if isinstance(error.cause, InputError) else EngineError
+        raise kind(f"{where}: {error.cause}") from None
+    except RayError as error:
+        lines = [line for line in str(error).splitlines() if line.strip()]
+        raise EngineError(f"Ray lost {where}: {lines[-1].strip() if lines else ''}") from None
+
+
+def place_on_ray(config: EngineConfig, places: list[Place]) -> Placement:
+    """The leader stays on this node, where an actor only reserves its share."""
+    try:
+        ray.init("auto", logging_level=logging.ERROR, ignore_reinit_error=True)
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise InputError(
+            f"this machine is no node of a running Ray cluster; see `ray start --help` ({error})"
+        ) from None
+    has_cards = "GPU" in ray.cluster_resources() and config.backend != "cpu" and not config.cpu_isa
+    need = {"CPU": config.num_threads or 1} | ({"GPU": 1} if has_cards else {})
+    per_bundle = _workers_per_bundle(config, need)
+    group = _reserve(need, per_bundle, len(places) // per_bundle)
+    relay: Any = ray.remote(_Relay)
+    actors = [
+        relay.options(
+            num_cpus=need["CPU"],
+            num_gpus=need.get("GPU", 0),
+            max_concurrency=2,  # One call is always waiting for a report.
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, index // per_bundle),
+        ).remote()
+        for index in range(len(places))
+    ]
+    with _explained("a worker that was starting"):
+        sites = ray.get([actor.locate.remote() for actor in actors], timeout=_STARTING_SECONDS)
+    os.environ.update(sites[0].cards)
+    hosts = [site.host for site in sites]
+    seats = [
+        Seat(0 if has_cards else hosts[:index].count(host), hosts.count(host))
+        for index, host in enumerate(hosts)
+    ]
+    members: dict[Place, Member] = {
+        place: _RayMember(place, host, actor)
+        for place, host, actor in list(zip(places, hosts, actors, strict=True))[1:]
+    }
+    return Placement(
+        dict(zip(places, hosts, strict=True)), dict(zip(places, seats, strict=True)), members
+    )
+
+
+def _workers_per_bundle(config: EngineConfig, need: dict[str, int]) -> int:
+    """A stage's ranks talk twice in every layer, so they share a node if the nodes allow it."""
+    ranks = config.tensor_parallel_size
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    stages = sum(min(node.get(name, 0) // (ranks * need[name]) for name in need) for node in nodes)
+    return ranks if 1 < config.pipeline_parallel_size <= stages else 1
+
+
+def _reserve(need: dict[str, int], per_bundle: int, count: int) -> Any:
+    host = ray.util.get_node_ip_address()
+    bundle = {name: float(amount * per_bundle) for name, amount in need.items()}
+    bundles = [bundle | {f"node:{host}": _SLIVER}] + [bundle] * (count - 1)
+    group = ray.util.placement_group(bundles, "SPREAD")
+    if not group.wait(_PLACING_SECONDS):
+        ray.util.remove_placement_group(group)
+        free = ray.available_resources()
+        each = " and ".join(f"{amount} {name}" for name, amount in need.items())
+        raise EngineError(
+            f"Ray could not place {count * per_bundle} workers with {each} each, the first on "
+            f"{host}. Free in the cluster: {', '.join(f'{free.get(n, 0):g} {n}' for n in need)}"
+        )
+    return group

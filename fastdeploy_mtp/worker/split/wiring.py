@@ -1,0 +1,46 @@
+"""What one worker of a split model is connected to."""
+
+import socket
+
+from fastdeploy_mtp.backend import Meeting
+from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.ipc.links import Alarm, Links, encode
+from fastdeploy_mtp.ipc.stage_messages import Load, Place, RingMessage
+
+_LOOPBACK = "127.0.0.1"
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((_LOOPBACK, 0))
+        return probe.getsockname()[1]
+
+
+class Wiring:
+    """Each stage's first rank is in the ring, and hands what reaches it to the stage's others."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        place: Place,
+        own_host: str | None,
+        links: Links,
+        alarm: Alarm,
+        load: Load,
+    ) -> None:
+        self.place, self.alarm, self.receive = place, alarm, links.receive
+        self.num_stages = config.pipeline_parallel_size
+        self.is_in_ring = load.next_stage is not None
+        self._to_next = links.connect(load.next_stage) if load.next_stage else None
+        self._to_peers = [links.connect(address) for address in load.peers]
+        hosts = own_host or _LOOPBACK, load.first_host or _LOOPBACK
+        self.meeting = Meeting(place.rank, config.tensor_parallel_size, *hosts, load.first_port)
+
+    def send_on(self, message: RingMessage) -> None:
+        if self._to_next:
+            self._to_next(encode(message))
+
+    def tell_peers(self, message: RingMessage) -> None:
+        data = encode(message) if self._to_peers else b""
+        for send in self._to_peers:
+            send(data)
