@@ -114,6 +114,7 @@ class CpuBackend:
             raise InputError(f"num_threads must be at most {_MAX_THREADS}")
         self._library.fdmtp_set_threads(threads)
         self.description = f"cpu ({isa}, {threads} thread{'s' * (threads > 1)})"
+        self.arithmetic = f"cpu ({isa})"
         self._isa = ISAS.index(isa)
         self._arena = np.empty(0, np.uint8)
         self.weight_bytes = self.buffer_bytes = 0

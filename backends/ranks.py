@@ -1,6 +1,9 @@
 """Sums over the workers that share a layer, through paddle.distributed."""
 
+import contextlib
+import io
 import os
+import time
 
 import paddle
 import psutil
@@ -8,6 +11,8 @@ import psutil
 from fastdeploy_mtp.backend import Meeting
 
 _LIBRARIES = {"cpu": "gloo", "gpu": "nccl", "xpu": "bkcl"}
+_MEETING_SECONDS = 120
+_HEAD_START_SECONDS = 0.2  # A rank that comes before the first sleeps for 3 s.
 
 
 def join(meeting: Meeting) -> None:
@@ -24,6 +29,7 @@ def join(meeting: Meeting) -> None:
             "PADDLE_MASTER": first,
             "PADDLE_TRAINER_ENDPOINTS": first,
             "PADDLE_CURRENT_ENDPOINT": f"{meeting.own_host}:0",
+            "FLAGS_stop_check_timeout": str(_MEETING_SECONDS),
             f"FLAGS_selected_{kind}s": index,
         }
     )
@@ -32,7 +38,9 @@ def join(meeting: Meeting) -> None:
         if any(each.address == meeting.own_host for each in addresses):
             for library in _LIBRARIES.values():
                 os.environ.setdefault(f"{library.upper()}_SOCKET_IFNAME", interface)
-    paddle.distributed.init_parallel_env()
+    time.sleep(_HEAD_START_SECONDS * bool(meeting.rank))
+    with contextlib.redirect_stderr(io.StringIO()):  # It prints a banner about its flags.
+        paddle.distributed.init_parallel_env()
 
 
 def gather(own: paddle.Tensor, everyones: paddle.Tensor) -> None:

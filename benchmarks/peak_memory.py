@@ -27,7 +27,8 @@ def main() -> int:
     blueprint = Blueprint(EngineConfig(args.model, "cpu", quantization=args.quantization, **small))
     create_backend(blueprint.config)  # Paddle belongs to the runtime.
     runtime, started = memory("VmRSS"), time.perf_counter()
-    backend = Holding(blueprint).backend
+    (held := Holding(blueprint)).load()
+    backend = held.backend
     ratio = (memory("VmHWM") - runtime) / backend.weight_bytes
     print(
         f"{mebibytes(backend.weight_bytes)} of weights in {time.perf_counter() - started:.1f} s, "

@@ -1,6 +1,7 @@
-"""Two pipeline stages of one thread each, over links of given delay and bandwidth.
+"""Two pipeline stages, over links of given delay and bandwidth.
 
-pruning: 8 streams. Target: a setting prunes 40% of its drafts and keeps 95% of the accepted.
+pruning: 8 streams and a thread for each stage. Target: a setting prunes 40% of its drafts and
+keeps 95% of the accepted.
 latency: one stream, with 20 ms on each link. Target: speculation is 2x as fast as none.
 model: plain decoding against the cost model of docs/scaling.md, and each stage's weights.
 """
@@ -18,11 +19,12 @@ from pipeline_engine import Counts, Pipeline
 from slow_link import Link, slowed
 from stepping import Job, short_jobs
 
+from fastdeploy_mtp.host import usable_cores
 from fastdeploy_mtp.models.families import read_model_config
 from fastdeploy_mtp.models.files import locate
 
 Options = dict[str, Any]
-PLAIN = {"speculative_config": {"method": "none"}}
+PLAIN: Options = {"speculative_config": {"method": "none"}}
 LINKS = Link(), Link(20), Link(20, 20)
 
 
@@ -52,7 +54,9 @@ def take_turns(
         for engine in engines.values():
             if turn == 1:  # The first lets the budget learn its costs.
                 engine.counts = Counts()
-            engine.run(jobs[turn * streams : (turn + 1) * streams], tokens)
+            # One worker is given what one of the two stages has at a time.
+            count = streams if engine.stages > 1 else -(-streams // 2)
+            engine.run(jobs[turn * streams :][:count], tokens)
     return {name: engine.counts for name, engine in engines.items()}
 
 
@@ -84,14 +88,16 @@ def pruning(common: Options, jobs: Sequence[Job], turns: int) -> bool:
 
 
 def latency(common: Options, jobs: Sequence[Job], turns: int) -> bool:
-    ratios = []
+    # With one stream the stages take turns, so each can have the cores that its own machine would.
+    common, ratios = common | {"num_threads": usable_cores()}, []
     for link in LINKS[:2]:
         with pipelines(common, {"plain": PLAIN, "default": {}}, link) as engines:
             plain, default = take_turns(engines, jobs, 1, 3 * turns, tokens=96).values()
         ratios.append(default.speed / plain.speed)
         print(
             f"{link}: plain {plain.speed:.1f} tokens/s, default {default.speed:.1f}, "
-            f"{ratios[-1]:.2f}x, with {default.drafts / default.rounds:.1f} drafts a step",
+            f"{ratios[-1]:.2f}x, with {default.drafts / default.rounds:.1f} drafts and "
+            f"{default.tokens / default.rounds:.2f} tokens a step",
             flush=True,
         )
     return ratios[-1] >= 2
@@ -106,15 +112,14 @@ def weight_shares(engine: Pipeline) -> list[float]:
 def model(common: Options, jobs: Sequence[Job], turns: int) -> bool:
     config = read_model_config(locate(common["model"]))
     layers, row_bytes = config.num_hidden_layers, 4 * config.layer.hidden_size
-    settings = {"whole": PLAIN | {"pipeline_parallel_size": 1}, "even": PLAIN}
+    settings: dict[str, Options] = {"whole": PLAIN | {"pipeline_parallel_size": 1}, "even": PLAIN}
     settings["lopsided"] = PLAIN | {"pipeline_layers": [layers - 4, 4]}
     errors = []
     for link in LINKS:
         with pipelines(common, settings, link) as engines:
-            whole = engines.pop("whole")
             for streams, rows in (1, 1), (8, 4):
-                alone = take_turns({"": whole}, jobs, rows, turns, tokens=16)[""]
-                results = take_turns(engines, jobs, streams, turns, tokens=16)
+                results = take_turns(engines, jobs, streams, 2 * turns, tokens=12)
+                alone = results.pop("whole")
                 compute, sending = rows / alone.speed, link.seconds_to_send(rows * row_bytes)
                 for name, measured in results.items():
                     ring = compute + 2 * (link.delay_ms / 1000 + sending)

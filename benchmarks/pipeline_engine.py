@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepping import Job
+from threadpoolctl import threadpool_limits
 
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.engine.scheduler import Scheduler
@@ -38,12 +39,13 @@ class Counts:
 
 class Pipeline:
     def __init__(self, **options: Any) -> None:
-        config = EngineConfig.from_options({**options, "num_threads": 1, "max_model_len": 512})
+        config = EngineConfig.from_options({"num_threads": 1, "max_model_len": 512, **options})
+        threadpool_limits(1)  # as in a worker, where the probe's product wakes no other thread
         self._team = Team(config) if config.num_workers > 1 else None
         self.runner, self.ready = load_runner(config, team=self._team)
         self.counts = Counts()
         self._scheduler = Scheduler(config, self.ready.num_blocks, self.ready.max_drafts)
-        self._stages = config.pipeline_parallel_size
+        self.stages = config.pipeline_parallel_size
         self._steps: deque[Step] = deque()
         self._request_ids = itertools.count()
         self._texts: dict[int, list[int]] = {}
@@ -79,7 +81,7 @@ class Pipeline:
 
     def _step(self, counts: Counts) -> None:
         self._steps.append(self.runner.begin(self._scheduler.schedule()))
-        if len(self._steps) < self._stages:
+        if len(self._steps) < self.stages:
             return
         step, before = self._steps.popleft(), self.runner.target.layers.traffic
         result = self.runner.finish(step)

@@ -161,6 +161,8 @@ class Samples:
 
 class Backend(Protocol):
     description: str
+    arithmetic: str
+    """Workers of one engine must agree on this."""
     exact: bool
     """Whether a row's bits are independent of the batch, the chunking and the thread count."""
     checks_first_runs: bool

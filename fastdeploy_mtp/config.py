@@ -101,6 +101,12 @@ class SpeculativeConfig:
         return bool(self.prune or self.probe or self.prune_below)
 
     @property
+    def may_prune(self) -> bool:
+        """The budget leaves out by itself most of what a probe would, at less cost."""
+        by_default = self.prune is None and not self.adaptive and self.max_drafts > 0
+        return self.asks_for_pruning or by_default
+
+    @property
     def uses_head(self) -> bool:
         return self.method in ("auto", "mtp")
 

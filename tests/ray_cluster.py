@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -24,6 +25,8 @@ class Cluster:
         self.environment = {
             **os.environ,
             "RAY_ADDRESS": f"{HOSTS[0]}:6379",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_TMPDIR": self._folder,
             "TMPDIR": self._folder,

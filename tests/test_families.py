@@ -54,9 +54,12 @@ def test_logits_in_wint8_with_c8(model, tmp_path):
 
 
 def draft_errors(model, **options):
+    return head_errors(InProcess(model, **options, speculative_config=fixed_drafts(1)), model)
+
+
+def head_errors(engine, model):
     """Each prefix is a request of its own, whose first head pass gives that row's logits."""
     expected = np.load(model / "expected.npz")
-    engine = InProcess(model, **options, speculative_config=fixed_drafts(1))
     head, found = engine.runner.drafter.proposers[0]._head, []
     rank_drafts = engine.runner.backend.rank_drafts
     engine.runner.backend.rank_drafts = lambda *args: (
@@ -199,5 +202,5 @@ def test_exactly_the_tensors_of_a_published_index_are_read(tmp_path, monkeypatch
     monkeypatch.setattr(checkpoint.Checkpoint, "check_all_read", lambda _: None)
     backend = MagicMock(float_bytes=2, available_memory=lambda: 2**30)
     monkeypatch.setattr(holding, "create_backend", lambda _: backend)
-    holding.Holding(Blueprint(EngineConfig(str(tmp_path), max_model_len=16)))
+    holding.Holding(Blueprint(EngineConfig(str(tmp_path), max_model_len=16))).load()
     assert read == names

@@ -27,23 +27,25 @@ def links():
 
 
 class Tap:
-    """Sits on one connection, and keeps what it forwards."""
+    """Sits on a link's two connections, and keeps what it forwards."""
 
     def __init__(self, address):
         self.seen, self.is_cut = b"", False
         self._server = socket.create_server(("127.0.0.1", 0))
         endpoint = f"tcp://127.0.0.1:{self._server.getsockname()[1]}"
         self.address = msgspec.structs.replace(address, endpoint=endpoint)
-        port = int(address.endpoint.rpartition(":")[2])
-        threading.Thread(target=self._forward, args=(port,), daemon=True).start()
+        self._far = "127.0.0.1", int(address.endpoint.rpartition(":")[2])
+        for _ in range(2):
+            threading.Thread(target=self._forward, daemon=True).start()
 
-    def _forward(self, port):
-        with self._server, self._server.accept()[0] as near:
-            with socket.create_connection(("127.0.0.1", port)) as far:
-                while data := (source := select.select([near, far], [], [])[0][0]).recv(1 << 16):
-                    if not self.is_cut:
-                        self.seen += data
-                        (far if source is near else near).sendall(data)
+    def _forward(self):
+        with self._server.accept()[0] as near, socket.create_connection(self._far) as far:
+            while not self.is_cut:
+                for source in select.select([near, far], [], [], 0.05)[0]:
+                    data = source.recv(1 << 16)
+                    self.seen += data
+                    (far if source is near else near).sendall(data)
+            time.sleep(5)
 
 
 def test_only_the_named_sender_gets_in(links):
@@ -64,13 +66,15 @@ def test_the_wire_shows_nothing_and_a_silent_one_sounds_the_alarm(links):
     losses = []
     receiver, sender = links(1), links(0, Alarm(losses.append))
     tap = Tap(receiver.listen(sender.public_key))
-    sender.connect(tap.address)(encode(Ping(b"hidden state" * 100)))
+    send = sender.connect(tap.address)
+    send(encode(Ping(b"hidden state" * 100)))
     assert receiver.receive()[0].filler.startswith(b"hidden")
     assert len(tap.seen) > 1200 and b"hidden" not in tap.seen
     time.sleep(1.6)
     assert not losses  # An idle link is not a silent one.
 
     tap.is_cut, started = True, time.monotonic()
+    send(encode(Ping(bytes(32 << 20))))  # It will stick, and must not stop the heartbeats.
     with pytest.raises(
         EngineError, match=r"the link from stage 0 to stage 1 at tcp://\S+ was lost"
     ):

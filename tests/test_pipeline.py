@@ -15,6 +15,8 @@ from fastdeploy_mtp.ipc.messages import Request, Sampling
 from fastdeploy_mtp.models.probe import Probe, ProbeConfig, write_probes
 from fastdeploy_mtp.speculative.pruning import survivors
 from fastdeploy_mtp.worker.blueprint import Blueprint
+from fastdeploy_mtp.worker.holding import Holding
+from fastdeploy_mtp.worker.split.team import compare_identities
 from tests import tiny
 from tests.support import (
     InProcess,
@@ -106,8 +108,7 @@ def test_the_head_and_the_clipping_count_miss_nothing_of_other_stages(deep, tmp_
 
 def test_real_weights_through_all_processes_with_the_bundled_probe(plain):
     prompt, params = "The three largest cities of France are", {"max_tokens": 40, "logprobs": 1}
-    drafts = {**fixed_drafts(6), "prune": True}
-    with LLM(tiny.SMOLLM2, pipeline_parallel_size=2, speculative_config=drafts) as llm:
+    with LLM(tiny.SMOLLM2, pipeline_parallel_size=2, speculative_config=fixed_drafts(6)) as llm:
         result, traffic = run(llm, prompt, **params), stats(llm).traffic
         summary = llm._engine.connection.ready.summary
     assert result.outputs.logprobs == run(plain, prompt, **params).outputs.logprobs
@@ -171,6 +172,18 @@ def test_a_split_that_cannot_be_is_refused(deep, options, message):
         Blueprint(EngineConfig.from_options({"model": deep / "model", **options}))
 
 
+@pytest.mark.parametrize(
+    "drafts,prunes",
+    [({}, False), ({"prune": True}, True), (fixed_drafts(4) | {"prune": False}, False)],
+)
+@pytest.mark.parametrize("layers", [None, "15,15"])
+def test_only_a_probe_for_the_split_prunes_and_only_if_wanted(drafts, prunes, layers):
+    options = {"pipeline_parallel_size": 2, "pipeline_layers": layers, "speculative_config": drafts}
+    config = EngineConfig.from_options({"model": tiny.SMOLLM2, **options})
+    with pytest.raises(InputError) if prunes and layers else contextlib.nullcontext():
+        assert bool(Blueprint(config).probes) == prunes
+
+
 def test_a_probe_that_does_not_fit_is_refused(deep, tmp_path):
     (tmp_path / "cut").write_bytes((deep / "probe").read_bytes()[:-9])
     cases = {
@@ -186,10 +199,28 @@ def test_a_probe_that_does_not_fit_is_refused(deep, tmp_path):
             Blueprint(EngineConfig.from_options({"model": deep / "model", **options}))
 
 
+def test_machines_that_would_compute_differently_are_refused(deep):
+    def identity(**options):
+        options = {"model": deep / "model", "pipeline_parallel_size": 2, **options}
+        return Holding(Blueprint(EngineConfig.from_options(options))).identity()
+
+    compare_identities(ours := identity(cpu_isa="plain"), identity(cpu_isa="plain"), "it")
+    with pytest.raises(InputError, match=r"it would run on portable, but stage 0 on cpu \(plain"):
+        compare_identities(ours, identity(backend="portable"), "it")
+    for name, options in {
+        "mtp head": {"speculative_config": {"model": deep / "head"}},
+        "kv scales": {"kv_cache_scales": deep / "scales"},
+    }.items():
+        with pytest.raises(InputError, match=f"in its {name}"):
+            compare_identities(ours, identity(cpu_isa="plain", **options), "it")
+
+
 def test_a_fault_in_a_later_stages_weights_is_named(deep, tmp_path):
     model = shutil.copytree(deep / "model", tmp_path / "model")
     weights = tiny.make_weights(tiny.CONFIGS["llama"] | {"num_hidden_layers": 5})
     del weights["model.layers.4.mlp.up_proj.weight"]
     save_file(weights, model / "model.safetensors")
-    with pytest.raises(InputError, match=r"lack the tensor model\.layers\.4\.mlp\.up_proj"):
+    with pytest.raises(
+        InputError, match=r"stage 1: .* lack the tensor model\.layers\.4\.mlp\.up_proj"
+    ):
         LLM(model, pipeline_parallel_size=2)

@@ -16,9 +16,8 @@ PROMPT = "The history of the printing press begins"
 # The server's port is in the first node's namespace, so its client must be there too.
 CLIENT = """
 import json, sys, urllib.request
-request = urllib.request.Request(
-    "http://127.0.0.1:8000/v1/completions", sys.argv[1].encode(), {"Content-Type": "application/json"}
-)
+url, headers = "http://127.0.0.1:8000/v1/completions", {"Content-Type": "application/json"}
+request = urllib.request.Request(url, sys.argv[1].encode(), headers)
 for line in urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request):
     if line.startswith(b"data: {"):
         print(line[6:].decode().strip(), flush=True)

@@ -91,7 +91,9 @@ def test_a_dead_or_silent_stage_is_handled_like_a_dead_worker(faulty):
 
         stream, _ = begin(client)
         child(process, "worker.split").kill()
-        with pytest.raises(openai.APIError, match=r"\(stage 1\) process was killed by signal 9"):
+        with pytest.raises(
+            openai.APIError, match=r"stage 1: the worker process was killed by signal 9"
+        ):
             list(stream)
 
 

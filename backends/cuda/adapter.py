@@ -40,6 +40,7 @@ _MOST_PARTIAL_BYTES = 512 << 20
 
 
 class CudaBackend:
+    arithmetic = "cuda"
     exact = True
     checks_first_runs = True
     float_bytes = 2

@@ -17,3 +17,4 @@ class CollectiveCudaBackend(CudaBackend):
             self._device.copy(x.address, total.data_ptr(), size)
 
         self._link.enqueue(add_up, [x], [x])
+        self._link.flush()  # The others wait for this rank, which may never read a result.

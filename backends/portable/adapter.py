@@ -79,6 +79,7 @@ class PortableBackend:
 
     def __init__(self, config: EngineConfig) -> None:
         self.description = f"{config.backend} ({self.open_device(config)})"
+        self.arithmetic = config.backend
         self.weight_bytes = self.buffer_bytes = 0
         self.float_bytes = np.dtype(self.product_dtype).itemsize
         self._plan: tuple[object, attention.Plan] | None = None
@@ -89,6 +90,9 @@ class PortableBackend:
         if config.cpu_isa:
             raise InputError("cpu_isa applies only to the cpu backend")
         paddle.base.core.set_num_threads(config.num_threads or host.usable_cores())
+        kind, has_index, _ = paddle.get_device().partition(":")
+        if has_index and host.seat.device:
+            paddle.set_device(f"{kind}:{host.seat.device}")
         return paddle.get_device()
 
     def available_memory(self) -> int:

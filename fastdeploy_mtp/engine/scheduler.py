@@ -130,12 +130,19 @@ class Scheduler:
         for request_id, state in self._idle():
             while request_id in self._running and not self._grow(state, len(state.token_ids)):
                 had_room = False
-                if next(reversed(self._running)) in self.under_way:
+                if self._must_wait_to_preempt():
                     return decoding, False
                 self._preempt_newest()
             if request_id in self._running and state.is_decoding:
                 decoding.append(state)
         return decoding, had_room
+
+    def _must_wait_to_preempt(self) -> bool:
+        """For the newest request to come back, or for the blocks that drafts have borrowed."""
+        states = (self._running[request_id] for request_id in self.under_way)
+        return next(reversed(self._running)) in self.under_way or any(
+            len(state.block_ids) > self._blocks_for(len(state.token_ids)) for state in states
+        )
 
     def _prefill(self, rows: int, may_admit: bool) -> tuple[list[Run], list[Admission]]:
         unfinished = iter([state for _, state in self._idle() if not state.is_decoding])

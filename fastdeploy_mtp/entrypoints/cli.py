@@ -76,13 +76,13 @@ def _train_mtp(args: argparse.Namespace) -> None:
 
     config = EngineConfig.from_options(given(args))
     prepare_process(config.num_threads)
-    from fastdeploy_mtp.training.run import train_head, train_only_probes
+    from fastdeploy_mtp.training.run import add_probes, train_head, train_only_probes
 
     job = config, args.output, args.prompts, args.init, args.max_minutes
     if args.probe_only:
         return _report_probes(train_only_probes(*job), args.output)
     try:
-        acceptance, before, probes = train_head(*job)
+        acceptance, before = train_head(*job)
     except KeyboardInterrupt:
         print("\nStopped. Run the same command again to resume.", file=sys.stderr)
         raise
@@ -93,6 +93,7 @@ def _train_mtp(args: argparse.Namespace) -> None:
         print(f"  depth {depth}: {rate:.1%}{was}")
     if acceptance.positions < _FEW_POSITIONS:
         print("That is too few to trust. A larger --max-minutes continues this run.")
+    probes = add_probes(config, args.output, args.prompts, args.max_minutes)
     return _report_probes(probes, args.output)
 
 

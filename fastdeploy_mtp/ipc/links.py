@@ -19,6 +19,7 @@ from fastdeploy_mtp.ipc.stage_messages import Address, Place, RingMessage
 
 _TICK_MS = 100
 _HEARTBEATS_PER_TIMEOUT = 4
+_LEAST_OPENING_MS = 15_000  # Keys are checked in Python, which an import can hold up.
 # A link also breaks when a process dies, and its parent can say more about that.
 _BETTER_REASON_SECONDS = 0.5
 
@@ -87,6 +88,7 @@ class Links:
         self._inbox = self._socket(zmq.PULL)
         self._inbox.rcvtimeo = _TICK_MS
         self._authenticator: ThreadAuthenticator | None = None
+        self._outgoing: list[zmq.Socket] = []
         self._watchers: list[threading.Thread] = []
         self._closing = threading.Event()
 
@@ -112,24 +114,30 @@ class Links:
 
     def connect(self, address: Address) -> Callable[[bytes], object]:
         """Returns a function that sends there, and never waits."""
-        socket = self._socket(zmq.PUSH)
+        # Heartbeats have a connection of their own, where no large message can hold them up.
+        # ZMQ's own thread answers them, so neither can a long pass.
+        data, pulse = self._socket(zmq.PUSH), self._socket(zmq.PUSH)
+        pulse.heartbeat_ivl = interval = self._timeout_ms // _HEARTBEATS_PER_TIMEOUT
+        pulse.heartbeat_timeout = self._timeout_ms - interval
+        for socket in (data, pulse):
+            self._open(socket, address)
+        return data.send
+
+    def _open(self, socket: zmq.Socket, address: Address) -> None:
+        self._outgoing.append(socket)
         if self._host:
             socket.curve_serverkey = address.public_key
-        # ZMQ's own thread answers these, so a long pass does not delay them.
-        socket.heartbeat_ivl = self._timeout_ms // _HEARTBEATS_PER_TIMEOUT
-        socket.heartbeat_timeout = self._timeout_ms - socket.heartbeat_ivl
         events = socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
         socket.connect(address.endpoint)
         link = f"the link from {self._place} to {address.place}"
         link += f" at {address.endpoint}" * bool(self._host)
-        if not events.poll(self._timeout_ms) or (
+        if not events.poll(max(self._timeout_ms, _LEAST_OPENING_MS)) or (
             recv_monitor_message(events)["event"] != zmq.EVENT_HANDSHAKE_SUCCEEDED
         ):
             raise EngineError(f"{link} could not be opened")
         watcher = threading.Thread(target=self._watch, args=(events, link), daemon=True)
         self._watchers.append(watcher)
         watcher.start()
-        return socket.send
 
     def _watch(self, events: zmq.Socket, link: str) -> None:
         while not self._closing.is_set():

@@ -45,12 +45,31 @@ class Joined(Message):
     free_port: int
 
 
-class Load(Message):
+class Connect(Message):
     next_stage: Address | None
     peers: list[Address]  # the stage's other ranks, for its first
     first_host: str | None  # where the stage's ranks meet
     first_port: int
-    fingerprint: str | None  # of the leader's weights, if the follower reads another copy
+
+
+class Identity(Message):
+    """What each machine finds for itself, though all must find the same."""
+
+    backend: str
+    release: str
+    weights: str
+    model_config: str
+    mtp_head: str
+    kv_scales: str
+    probe: str
+
+
+class Prepared(Message):
+    identity: Identity | None  # None if all workers are on one machine
+
+
+class Load(Message):
+    pass
 
 
 class Loaded(Message):
@@ -80,8 +99,8 @@ class Tally(Message):
     clipping: Clipping
 
 
-Order = Join | Load | MeasureRoom | Allocate
-Report = Joined | Loaded | Room | Allocated | Tally
+Order = Join | Connect | Load | MeasureRoom | Allocate
+Report = Joined | Prepared | Loaded | Room | Allocated | Tally
 
 
 # Serving: from worker to worker.

@@ -68,6 +68,7 @@ class ProbeConfig:
     units: Size
     layers: tuple[int, ...]  # Each has a probe of its output.
     training: dict[str, Any]  # a record for people; nothing reads it back
+    head_fingerprint: str | None = None
 
 
 _FORMAT = FileFormat("fastdeploy-mtp-probe", 1, ProbeConfig, "train-mtp")

@@ -27,7 +27,7 @@ class Load(NamedTuple):
 
 class Budget(Protocol):
     width: int
-    """How many tokens the head should offer after a node."""
+    """The most tokens that the head should offer after a node."""
     floor: float
     """No node with a lower chance can be chosen."""
 
@@ -73,7 +73,7 @@ class SpeedUp:
 class AdaptiveBudget:
     """For one step."""
 
-    width = 3
+    width = 8
 
     def __init__(
         self, trees: Sequence[Tree], load: Load, costs: StepCosts, speed_up: float

@@ -11,7 +11,7 @@ from fastdeploy_mtp.speculative.proposer import Proposer
 from fastdeploy_mtp.speculative.tree import Subject, Tree
 
 _LATER_SHARE = 0.7  # of a row's price: roughly what pruning it still saves
-_LEAST_FIXED_CHANCE = 0.07  # Without a budget there is no price.
+_LEAST_FIXED_CHANCE = 0.04  # Without a budget there is no price.
 
 
 class Spending(NamedTuple):

@@ -33,6 +33,7 @@ from fastdeploy_mtp.speculative.cost import Work
 from fastdeploy_mtp.speculative.tree import Node, Subject, Tree
 
 _LEAST_PROBABILITY = 1e-6
+_ALWAYS_RATED = 3  # Further tokens pay only where rows are nearly free, as behind a slow link.
 
 
 class WaitingRows(NamedTuple):
@@ -101,7 +102,7 @@ class MtpProposer:
         self._first_pass()
         self._slots_used, self._slots = {}, {}
         while tips:
-            row_of_tip = self._add_children(tips, budget.width, model)
+            row_of_tip = self._add_children(tips, budget, model)
             keys = sum(tree.position for tree, _ in tips)
             work = Work(len(tips), keys, keys)
             tips = self._give_slots(budget.choose_to_extend(list(row_of_tip)))
@@ -120,7 +121,7 @@ class MtpProposer:
         """The prefix cache holds the head's KV too."""
 
     def _add_children(
-        self, tips: Sequence[Tip], width: int, model: AcceptanceModel
+        self, tips: Sequence[Tip], budget: Budget, model: AcceptanceModel
     ) -> dict[Tip, int]:
         """Returns the new nodes that may be extended, each with the row of its parent's state."""
         specs = [self._for_head(tree.subject.sample_spec(node.path)) for tree, node in tips]
@@ -130,9 +131,10 @@ class MtpProposer:
         row_of_tip = {}
         for row, (tree, parent) in enumerate(tips):
             may_extend = len(parent.path) + 1 < min(tree.max_nodes, self._max_depth)
-            for rank in range(width):
+            for rank in range(budget.width):
                 probability = exp(logprobs[row][rank])
-                if rank and probability < _LEAST_PROBABILITY:
+                is_wanted = rank < _ALWAYS_RATED or parent.chance * probability > budget.floor / 2
+                if rank and (probability < _LEAST_PROBABILITY or not is_wanted):
                     break
                 node = tree.child(parent, token_ids[row][rank])
                 node.probability = probability if probability > 0 else _LEAST_PROBABILITY

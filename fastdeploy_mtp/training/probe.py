@@ -18,6 +18,7 @@ from fastdeploy_mtp.models.probe import (
     Probe,
     ProbeConfig,
     prior_features,
+    read_probes,
     write_probes,
 )
 from fastdeploy_mtp.speculative.pruning import path_chances
@@ -49,12 +50,28 @@ def in_one_piece(config: EngineConfig) -> EngineConfig:
     return dataclasses.replace(config, pipeline_parallel_size=1, pipeline_layers=None)
 
 
+def _probed_layers(config: EngineConfig, files: ModelFiles) -> tuple[int, ...]:
+    return tuple(stage[-1] for stage in split_layers(config, files)[:-1])
+
+
+def _head_fingerprint(files: ModelFiles) -> str | None:
+    return files.head.checkpoint.fingerprint() if files.head else None
+
+
+def are_fitted(config: EngineConfig, folder: Path) -> bool:
+    if not (folder / PROBE_FILE).exists():
+        return False
+    files, (stored, _) = ModelFiles(config), read_probes(folder / PROBE_FILE)
+    wanted = _head_fingerprint(files), _probed_layers(config, files)
+    return (stored.head_fingerprint, stored.layers) == wanted
+
+
 def train_probes(
     config: EngineConfig, prompts: list[list[Message]] | None, seconds: float, output: Path
 ) -> list[ProbeReport]:
     """For the stages and the head that `config` names. The model runs in one piece."""
     files = ModelFiles(config)
-    layers = [stage[-1] for stage in split_layers(config, files)[:-1]]
+    layers = _probed_layers(config, files)
     whole = in_one_piece(config)
     samples = _sample(DraftSampler(whole, files, prompts, layers), _SAMPLING_SHARE * seconds)
     # Neighbouring steps are of the same chats, so the last are held out and not a random few.
@@ -72,7 +89,9 @@ def train_probes(
         "by_priors_alone": round(reports[0].pruned_by_priors, 3),
     }
     hidden_size = files.config.layer.hidden_size
-    stored = ProbeConfig(files.name, files.fingerprint, hidden_size, _UNITS, tuple(layers), record)
+    stored = ProbeConfig(
+        files.name, files.fingerprint, hidden_size, _UNITS, layers, record, _head_fingerprint(files)
+    )
     write_probes(output / PROBE_FILE, stored, probes)
     return reports
 

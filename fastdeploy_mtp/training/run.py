@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import fcntl
+import gc
 import hashlib
 import json
 import math
@@ -22,7 +23,7 @@ from fastdeploy_mtp.quantization.settings import refuse_kv_settings
 from fastdeploy_mtp.text.prompt_file import read_prompts
 from fastdeploy_mtp.training.corpus import Corpus, count_tokens
 from fastdeploy_mtp.training.head import layers_to_tap
-from fastdeploy_mtp.training.probe import ProbeReport, in_one_piece, train_probes
+from fastdeploy_mtp.training.probe import ProbeReport, are_fitted, in_one_piece, train_probes
 from fastdeploy_mtp.training.progress import (
     Progress,
     Stopwatch,
@@ -45,7 +46,6 @@ _CORPUS_MEMORY_SHARE = 0.5
 class Outcome(NamedTuple):
     acceptance: Acceptance
     before: Acceptance | None  # of the head that training began with
-    probes: list[ProbeReport]
 
 
 def train_head(
@@ -61,14 +61,18 @@ def train_head(
     run = TrainingRun(config, output, prompt_file, init)
     with _exclusive(output / "state"):
         run.generate(seconds * (1 - probe_share) * GENERATION_SHARE)
-        outcome = run.distil(seconds * (1 - probe_share) * (1 - GENERATION_SHARE))
-        if not probe_share:
-            return outcome
-        del run  # The corpus makes way.
-        head, minutes = str(output.absolute()), max_minutes * probe_share
-        return outcome._replace(
-            probes=train_only_probes(config, output, prompt_file, head, minutes)
-        )
+        return run.distil(seconds * (1 - probe_share) * (1 - GENERATION_SHARE))
+
+
+def add_probes(
+    config: EngineConfig, output: Path, prompt_file: Path | None, max_minutes: float
+) -> list[ProbeReport]:
+    """Spends what train_head() left for them, unless they were fitted for this very head."""
+    head = str(output.absolute())
+    if config.pipeline_parallel_size == 1 or are_fitted(_with_head(config, head), output):
+        return []
+    gc.collect()  # The trainer's model and corpus make way.
+    return train_only_probes(config, output, prompt_file, head, PROBE_SHARE * max_minutes)
 
 
 def train_only_probes(
@@ -82,11 +86,14 @@ def train_only_probes(
     seconds = _check(config, max_minutes)
     if config.pipeline_parallel_size == 1:
         raise InputError("a probe is for a --pipeline-parallel-size above 1")
-    speculative = SpeculativeConfig(model=None if head == "bundled" else head)
     prompts = read_prompts(prompt_file) if prompt_file else None
     _make_folder(output)
-    config = dataclasses.replace(config, speculative_config=speculative)
+    config = _with_head(config, None if head == "bundled" else head)
     return train_probes(config, prompts, seconds, output)
+
+
+def _with_head(config: EngineConfig, head: str | None) -> EngineConfig:
+    return dataclasses.replace(config, speculative_config=SpeculativeConfig(model=head))
 
 
 def _check(config: EngineConfig, max_minutes: float) -> float:
@@ -227,7 +234,7 @@ class TrainingRun:
             tapped_layers=progress.tapped_layers,
         )
         write_head(self._output, config, trainer.head.export(), trainer.draft_token_ids)
-        return Outcome(acceptance, before, [])
+        return Outcome(acceptance, before)
 
 
 def _find_initial_head(name: str, model: ModelFiles) -> HeadFiles:

@@ -1,12 +1,17 @@
 """Streams one worker's part of a model and head onto its device, after checking that it fits."""
 
+import hashlib
+from importlib import metadata
+
+import msgspec
 from tqdm import tqdm
 
 from fastdeploy_mtp.backend import KVCache, KvScales, create_backend
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.ipc.stage_messages import LEADER, Room
+from fastdeploy_mtp.ipc.stage_messages import LEADER, Identity, Room
 from fastdeploy_mtp.models.config import layer_of
 from fastdeploy_mtp.models.decoder import Decoder
+from fastdeploy_mtp.models.files import read_json
 from fastdeploy_mtp.models.layers.parts import WeightLoader
 from fastdeploy_mtp.models.mtp_head import HeadLayer, MtpHead, head_loader
 from fastdeploy_mtp.models.stack import Stack
@@ -20,6 +25,10 @@ _QUIET_SECONDS = 5
 
 def mebibytes(size: int) -> str:
     return f"{round(size / 2**20):,} MiB"
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(msgspec.msgpack.encode(value, order="sorted")).hexdigest()
 
 
 class Holding:
@@ -45,6 +54,24 @@ class Holding:
         self.model: Decoder | None = None
         self.head: MtpHead | None = None
         self.head_layer: HeadLayer | None = None
+
+    def identity(self) -> Identity:
+        blueprint, files = self._blueprint, self._blueprint.files
+        scales = [each for each in (*blueprint.scales.layers, blueprint.scales.head) if each]
+        return Identity(
+            backend=self.backend.arithmetic,
+            weights=files.fingerprint,
+            model_config=_digest(read_json(files.folder / "config.json")),
+            mtp_head=files.head.checkpoint.fingerprint() if files.head else "",
+            kv_scales=_digest([(s.steps.tobytes(), s.zero_points.tobytes()) for s in scales]),
+            probe=_digest([probe.inputs.tobytes() for probe in blueprint.probes.values()]),
+            release=metadata.version("fastdeploy-mtp"),
+        )
+
+    def load(self) -> None:
+        """Every rank must have come this far: nothing can interrupt their meeting."""
+        if self.ranks:
+            self.ranks.join()
         checkpoints = [load.checkpoint for load in (self._load, self._load_head) if load]
         with tqdm(
             desc="loading",
@@ -53,12 +80,12 @@ class Holding:
             unit_scale=True,
             delay=_QUIET_SECONDS,
             mininterval=1,
-            disable=place != LEADER,
+            disable=self._place != LEADER,
         ) as bar:
             for each in checkpoints:
                 each.on_read = bar.update
             self._read_weights()
-        own.check_all_read()
+        self._load.checkpoint.check_all_read()
 
     def room(self) -> Room:
         quant_type = self._blueprint.scales.quant_type

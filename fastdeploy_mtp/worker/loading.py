@@ -31,8 +31,11 @@ def load_runner(
     assert bool(team) == (config.num_workers > 1)
     blueprint = Blueprint(config, tapped_layers)
     files, scales = blueprint.files, blueprint.scales
-    wiring = team.wire(lambda: files.fingerprint) if team else None
+    wiring = team.start() if team else None
     held = Holding(blueprint, wiring)
+    if team:
+        team.begin_loading(held.identity)
+    held.load()
     loaded = team.reports() if team else {}
     rooms: dict[Place, Room] = {LEADER: held.room()} | (team.ask(MeasureRoom()) if team else {})
     num_blocks = _count_blocks(config, blueprint.limits, rooms)

@@ -30,6 +30,7 @@ class ModelFiles:
         self.checkpoint = Checkpoint.open(folder, self.config)
         self._mtp_tensors = take_mtp_tensors(self.checkpoint, self.config)
         self._speculative = speculative = config.speculative_config
+        self._probe_warnings: list[str] = []
         self.head = self._find_head(speculative) if speculative.uses_head else None
 
     @functools.cached_property
@@ -44,7 +45,7 @@ class ModelFiles:
     def probes(self, layers: Sequence[int]) -> dict[int, Probe]:
         """For those of the layers that have one: the named probes, or else the head's."""
         speculative = self._speculative
-        if not layers or speculative.prune is False or not speculative.max_drafts:
+        if not layers or not speculative.may_prune:
             return {}
         beside = self.head.checkpoint.folder if self.head else self.folder
         path = Path(speculative.probe) if speculative.probe else beside
@@ -56,6 +57,11 @@ class ModelFiles:
         config, probes = read_probes(path)
         if config.hidden_size != self.config.layer.hidden_size:
             raise InputError(f"{path} is for {config.base_model}, which has another hidden size")
+        if config.base_fingerprint != self.fingerprint:
+            self._probe_warnings.append(
+                f"{path} was fitted for other weights ({config.base_model}). Output is unchanged, "
+                "but may be slower."
+            )
         if speculative.asks_for_pruning and probes.keys().isdisjoint(layers):
             ends, wanted = ([layer + 1 for layer in each] for each in (probes, layers))
             raise InputError(
@@ -64,6 +70,7 @@ class ModelFiles:
         return {layer: probes[layer] for layer in layers if layer in probes}
 
     def head_warnings(self) -> Iterator[str]:
+        yield from self._probe_warnings
         head, config = self.head, self.config
         if isinstance(head, HeadFiles) and head.config.base_fingerprint != self.fingerprint:
             yield (

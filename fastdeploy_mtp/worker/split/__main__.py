@@ -9,7 +9,6 @@ from pathlib import Path
 from fastdeploy_mtp import host
 from fastdeploy_mtp.backend import Backend
 from fastdeploy_mtp.config import EngineConfig
-from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.ipc.links import Alarm, Links
 from fastdeploy_mtp.ipc.messages import Clipping
 from fastdeploy_mtp.ipc.process import Channel, abandon, run_child
@@ -18,10 +17,10 @@ from fastdeploy_mtp.ipc.stage_messages import (
     HeadPass,
     Join,
     Joined,
-    Load,
     Loaded,
     Order,
     Pass,
+    Prepared,
     Tally,
     WarmedUp,
 )
@@ -73,13 +72,13 @@ def serve(leader: Channel) -> None:
     alarm = Alarm(lambda error: abandon(leader, error))
     links = Links(join.place, join.host, leader.folder, config.link_timeout, alarm)
     leader.send(Joined(links.listen(join.sender_key), free_port()))
-    load: Load = leader.receive()
-    wiring = Wiring(config, join.place, join.host, links, alarm, load)
+    wiring = Wiring(config, join.place, join.host, links, alarm, leader.receive())
 
     blueprint = Blueprint(config)
-    if load.fingerprint and load.fingerprint != blueprint.files.fingerprint:
-        raise InputError(f"{blueprint.files.folder} holds other weights than the first stage's")
     held = Holding(blueprint, wiring)
+    leader.send(Prepared(held.identity() if join.host else None))
+    leader.receive()
+    held.load()
     leader.send(Loaded(held.backend.weight_bytes))
     leader.receive()
     leader.send(held.room())

@@ -2,8 +2,9 @@
 
 from typing import Any, NamedTuple, Protocol
 
+from fastdeploy_mtp.errors import EngineError, InputError
 from fastdeploy_mtp.host import Seat
-from fastdeploy_mtp.ipc.process import Child
+from fastdeploy_mtp.ipc.process import SINGLE_THREADED, Child
 from fastdeploy_mtp.ipc.stage_messages import Order, Place, Report
 
 FOLLOWER_MODULE = "fastdeploy_mtp.worker.split"
@@ -33,13 +34,17 @@ class Placement(NamedTuple):
 
 class LocalMember:
     def __init__(self, place: Place, parent_folder: str | None) -> None:
-        self._child = Child(f"worker ({place})", FOLLOWER_MODULE, Report, None, parent_folder)
+        self._place = place
+        self._child = Child("worker", FOLLOWER_MODULE, Report, SINGLE_THREADED, parent_folder)
 
     def send(self, order: Order) -> None:
         self._child.channel.send(order)
 
     def receive(self) -> Any:
-        return self._child.receive()
+        try:
+            return self._child.receive()
+        except (InputError, EngineError) as error:
+            raise type(error)(f"{self._place}: {error}") from None
 
     def kill(self) -> None:
         self._child.process.kill()

@@ -17,7 +17,6 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.errors import EngineError, InputError
 from fastdeploy_mtp.host import Seat
-from fastdeploy_mtp.ipc.process import SINGLE_THREADED
 from fastdeploy_mtp.ipc.stage_messages import Order, Place, Report
 from fastdeploy_mtp.worker.split.members import LocalMember, Member, Placement
 
@@ -37,19 +36,22 @@ class _Relay:
         return _Site(ray.util.get_node_ip_address(), cards)
 
     def start(self, place: Place) -> None:
-        os.environ.update(SINGLE_THREADED)
         self._member = LocalMember(place, None)
 
     def send(self, order: Order) -> None:
         self._member.send(order)
 
     def receive(self) -> Report:
-        return self._member.receive()
+        try:
+            return self._member.receive()
+        except (InputError, EngineError):
+            self._member.close()
+            raise
 
 
 class _RayMember:
     def __init__(self, place: Place, host: str, actor: Any) -> None:
-        self._where, self._actor = f"{place} on {host}", actor
+        self._place, self._host, self._actor = place, host, actor
         self._call(actor.start, place)
 
     def send(self, order: Order) -> None:
@@ -65,31 +67,33 @@ class _RayMember:
         """Ray clears up."""
 
     def _call(self, method: Any, *arguments: object) -> Any:
-        with _explained(self._where):
+        with _explained(str(self._place), self._host):
             return ray.get(method.remote(*arguments))
 
 
 @contextlib.contextmanager
-def _explained(where: str) -> Iterator[None]:
+def _explained(who: str, host: str) -> Iterator[None]:
     try:
         yield
     except RayTaskError as error:
         kind = InputError if isinstance(error.cause, InputError) else EngineError
-        raise kind(f"{where}: {error.cause}") from None
+        raise kind(f"on {host}, {error.cause}") from None
     except RayError as error:
         lines = [line for line in str(error).splitlines() if line.strip()]
-        raise EngineError(f"Ray lost {where}: {lines[-1].strip() if lines else ''}") from None
+        raise EngineError(
+            f"Ray lost {who} on {host}: {lines[-1].strip() if lines else ''}"
+        ) from None
 
 
 def place_on_ray(config: EngineConfig, places: list[Place]) -> Placement:
-    """The leader stays on this node, where an actor only reserves its share."""
+    """The leader stays on this node, where the placement group holds its share."""
     try:
         ray.init("auto", logging_level=logging.ERROR, ignore_reinit_error=True)
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise InputError(
             f"this machine is no node of a running Ray cluster; see `ray start --help` ({error})"
         ) from None
-    has_cards = "GPU" in ray.cluster_resources() and config.backend != "cpu" and not config.cpu_isa
+    has_cards = _uses_cards(config)
     need = {"CPU": config.num_threads or 1} | ({"GPU": 1} if has_cards else {})
     per_bundle = _workers_per_bundle(config, need)
     group = _reserve(need, per_bundle, len(places) // per_bundle)
@@ -103,7 +107,7 @@ def place_on_ray(config: EngineConfig, places: list[Place]) -> Placement:
         ).remote()
         for index in range(len(places))
     ]
-    with _explained("a worker that was starting"):
+    with _explained("a starting worker", "one of its nodes"):
         sites = ray.get([actor.locate.remote() for actor in actors], timeout=_STARTING_SECONDS)
     os.environ.update(sites[0].cards)
     hosts = [site.host for site in sites]
@@ -118,6 +122,13 @@ def place_on_ray(config: EngineConfig, places: list[Place]) -> Placement:
     return Placement(
         dict(zip(places, hosts, strict=True)), dict(zip(places, seats, strict=True)), members
     )
+
+
+def _uses_cards(config: EngineConfig) -> bool:
+    """All workers run on what this node has."""
+    own_id = ray.get_runtime_context().get_node_id()
+    [resources] = [node["Resources"] for node in ray.nodes() if node["NodeID"] == own_id]
+    return "GPU" in resources and config.backend != "cpu" and not config.cpu_isa
 
 
 def _workers_per_bundle(config: EngineConfig, need: dict[str, int]) -> int:

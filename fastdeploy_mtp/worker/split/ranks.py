@@ -18,7 +18,7 @@ class RankGroup:
     def __init__(self, backend: Backend, meeting: Meeting, alarm: Alarm) -> None:
         if not isinstance(backend, Collectives):
             raise InputError(f"{backend.description} does not support tensor_parallel_size")
-        backend.join_ranks(meeting)
+        self.join = functools.partial(backend.join_ranks, meeting)
         self.shard = Shard(meeting.rank, meeting.size)
         self.backend = cast(Backend, self)
         self._backend, self._collectives, self._alarm = backend, backend, alarm

@@ -5,14 +5,14 @@ import socket
 from fastdeploy_mtp.backend import Meeting
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.ipc.links import Alarm, Links, encode
-from fastdeploy_mtp.ipc.stage_messages import Load, Place, RingMessage
+from fastdeploy_mtp.ipc.stage_messages import Connect, Place, RingMessage
 
 _LOOPBACK = "127.0.0.1"
 
 
 def free_port() -> int:
     with socket.socket() as probe:
-        probe.bind((_LOOPBACK, 0))
+        probe.bind(("", 0))  # Paddle will listen on every interface.
         return probe.getsockname()[1]
 
 
@@ -26,15 +26,15 @@ class Wiring:
         own_host: str | None,
         links: Links,
         alarm: Alarm,
-        load: Load,
+        order: Connect,
     ) -> None:
         self.place, self.alarm, self.receive = place, alarm, links.receive
         self.num_stages = config.pipeline_parallel_size
-        self.is_in_ring = load.next_stage is not None
-        self._to_next = links.connect(load.next_stage) if load.next_stage else None
-        self._to_peers = [links.connect(address) for address in load.peers]
-        hosts = own_host or _LOOPBACK, load.first_host or _LOOPBACK
-        self.meeting = Meeting(place.rank, config.tensor_parallel_size, *hosts, load.first_port)
+        self.is_in_ring = order.next_stage is not None
+        self._to_next = links.connect(order.next_stage) if order.next_stage else None
+        self._to_peers = [links.connect(address) for address in order.peers]
+        hosts = own_host or _LOOPBACK, order.first_host or _LOOPBACK
+        self.meeting = Meeting(place.rank, config.tensor_parallel_size, *hosts, order.first_port)
 
     def send_on(self, message: RingMessage) -> None:
         if self._to_next:
