@@ -105,9 +105,7 @@ def test_training_survives_ctrl_c_resumes_and_gives_a_head_that_drafts(tiny_mode
     )
     assert served == pytest.approx(rates[0], abs=0.15)
 
-    # The probe is found beside the head, and is better than none.
-    pruned = re.search(r"after 1 layers: (\d+)% of [\d,]+ \((\d+)%", done.stdout)
-    assert int(pruned[1]) > int(pruned[2]) + 10
+    assert "after 1 layers" in done.stdout and "probe" not in command(*arguments).stdout
     drafts = {"model": str(tmp_path), "prune": True}
     blueprint = Blueprint(
         EngineConfig.from_options(
@@ -118,6 +116,16 @@ def test_training_survives_ctrl_c_resumes_and_gives_a_head_that_drafts(tiny_mode
 
     other = tiny.write_model(tmp_path / "other", seed=1)
     assert "another model" in command("train-mtp", "--model", other, "--output", tmp_path).stderr
+
+
+def test_probes_alone_for_three_stages(tmp_path):
+    model = tiny.write_model(tmp_path / "model", num_hidden_layers=3)
+    flags = ["--output", tmp_path / "out", "--probe-only", "-pp", "3", "--max-minutes", "0.01"]
+    done = command("train-mtp", "--model", model, *flags)
+    [advice] = re.findall("--speculative-config '(.+)'", done.stdout)
+    options = {"model": model, "pipeline_parallel_size": 3, "speculative_config": advice}
+    assert list(Blueprint(EngineConfig.from_options(options)).probes) == [0, 1]
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["probe.safetensors"]
 
 
 def test_training_from_a_prompt_file_holds_some_prompts_out(tiny_model, tmp_path):

@@ -9,18 +9,22 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from fastdeploy_mtp import LLM, InputError
+from fastdeploy_mtp import LLM, EngineError, InputError
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.ipc.messages import Request, Sampling
 from fastdeploy_mtp.models.probe import Probe, ProbeConfig, write_probes
 from fastdeploy_mtp.speculative.pruning import survivors
+from fastdeploy_mtp.training.draft_samples import DraftSample, join
+from fastdeploy_mtp.training.probe import _fit
 from fastdeploy_mtp.worker.blueprint import Blueprint
 from fastdeploy_mtp.worker.holding import Holding
 from fastdeploy_mtp.worker.split.team import compare_identities
 from tests import tiny
+from tests.serving import child
 from tests.support import (
     InProcess,
     fixed_drafts,
+    is_gone,
     run,
     set_costs,
     stats,
@@ -152,6 +156,22 @@ def test_a_dropped_draft_takes_its_subtree_and_nothing_else(seed):
     assert survivors(parents, judged, 0.1).tolist() == [chance(row) >= 0.1 for row in range(40)]
 
 
+def test_a_probe_learns_what_the_states_tell():
+    """A draft is right if it agrees with its parent in one channel. Another channel is huge."""
+    rng, parents = np.random.default_rng(0), np.arange(60) - 1
+    parents[::2] = -1
+
+    def sample():
+        states = rng.normal(size=(60, 16)) + np.eye(16)[5] * 30
+        is_right = (parents >= 0) & (states[:, 0] * states[parents, 0] > 0)
+        states /= np.sqrt((states**2).mean(1, keepdims=True))
+        return DraftSample(states[:, None].astype("f2"), parents, np.full(60, 0.5), is_right)
+
+    probe, fresh = _fit([sample() for _ in range(600)], 0), join([sample() for _ in range(20)])
+    judged = probe.judge(1000 * fresh.states[:, 0].astype("f4"), fresh.parents, fresh.priors)
+    assert ((judged > 0.5) == fresh.is_right)[fresh.parents >= 0].mean() > 0.9
+
+
 @pytest.mark.parametrize(
     "options,message",
     [
@@ -213,6 +233,15 @@ def test_machines_that_would_compute_differently_are_refused(deep):
     }.items():
         with pytest.raises(InputError, match=f"in its {name}"):
             compare_identities(ours, identity(cpu_isa="plain", **options), "it")
+
+
+def test_a_frozen_first_stage_is_noticed_while_idle(deep):
+    with LLM(deep / "model", pipeline_parallel_size=2, link_timeout=1) as llm:
+        connection = llm._engine.connection
+        (leader := child(connection._engine.process, "worker")).suspend()
+        wait_until(lambda: is_gone(leader), 5)
+        with pytest.raises(EngineError, match="from the engine to stage 0 was lost"):
+            run(llm, "abc")
 
 
 def test_a_fault_in_a_later_stages_weights_is_named(deep, tmp_path):

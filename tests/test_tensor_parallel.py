@@ -95,7 +95,7 @@ def test_three_ranks_are_exact_among_themselves(tmp_path):
 def test_a_silent_rank_is_noticed_from_inside_a_sum(tiny_model):
     with LLM(tiny_model, tensor_parallel_size=2, link_timeout=1) as llm:
         child(llm._engine.connection._engine.process, "worker.split").suspend()
-        with pytest.raises(EngineError, match="link from stage 0 to stage 0, rank 1 was lost"):
+        with pytest.raises(EngineError, match="link from stage 0 to rank 1 of stage 0 was lost"):
             run(llm, PROMPT, max_tokens=5)
 
 

@@ -18,7 +18,7 @@ from fastdeploy_mtp.ipc.messages import (
     StepResult,
     Submit,
 )
-from fastdeploy_mtp.ipc.process import Channel, Child, run_child
+from fastdeploy_mtp.ipc.process import Channel, Child, abandon, run_child
 
 
 def obey(command: Submit | Abort | Inspect, scheduler: Scheduler, front_end: Channel) -> None:
@@ -55,6 +55,16 @@ def step_forever(scheduler: Scheduler, front_end: Channel, worker: Child, stages
             worker.receive()  # Raises, with the cause.
 
 
+def watch_leader(worker: Child, front_end: Channel, seconds: float) -> None:
+    """A split model's first worker watches the others, but none of them could report on it."""
+    from fastdeploy_mtp.ipc.links import Alarm, Links
+    from fastdeploy_mtp.ipc.stage_messages import ENGINE, LEADER, Address
+
+    alarm = Alarm(lambda error: abandon(front_end, error))
+    links = Links(ENGINE, None, front_end.folder, seconds, alarm)
+    links.connect(Address(LEADER, worker.channel.peer_endpoint, b""))
+
+
 def serve(front_end: Channel) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     worker = Child(
@@ -64,6 +74,8 @@ def serve(front_end: Channel) -> None:
         start: Start = front_end.receive()
         worker.channel.send(start)
         ready: Ready = worker.receive()
+        if start.config.num_workers > 1:
+            watch_leader(worker, front_end, start.config.link_timeout)
         front_end.send(ready)
         scheduler = Scheduler(start.config, ready.num_blocks, ready.max_drafts)
         step_forever(scheduler, front_end, worker, start.config.pipeline_parallel_size)

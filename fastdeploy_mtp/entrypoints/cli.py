@@ -1,6 +1,7 @@
 """The `fastdeploy-mtp` command."""
 
 import argparse
+import json
 import logging
 import os
 import shlex
@@ -80,7 +81,10 @@ def _train_mtp(args: argparse.Namespace) -> None:
 
     job = config, args.output, args.prompts, args.init, args.max_minutes
     if args.probe_only:
-        return _report_probes(train_only_probes(*job), args.output)
+        _report_probes(train_only_probes(*job), args.output)
+        head = {} if args.init in (None, "bundled") else {"model": args.init}
+        setting = json.dumps(head | {"probe": str(args.output)})
+        return print(f"Serve with --speculative-config {shlex.quote(setting)}")
     try:
         acceptance, before = train_head(*job)
     except KeyboardInterrupt:
@@ -107,6 +111,8 @@ def _report_probes(reports: Sequence["ProbeReport"], folder: Path) -> None:
             f"  after {each.layer + 1} layers: {each.pruned:.0%} of {each.drafts:,} "
             f"({each.pruned_by_priors:.0%} by their priors alone)"
         )
+    if any(each.pruned <= each.pruned_by_priors for each in reports):
+        print("That is no better than the priors. Give --probe-only more minutes before pruning.")
 
 
 def _calibrate(args: argparse.Namespace) -> None:
@@ -184,7 +190,7 @@ def build_parser() -> argparse.ArgumentParser:
     bare_command("collect-env", "Print what a bug report needs.").set_defaults(run=_collect_env)
 
     train = command("train-mtp", _train_mtp, "Train an MTP head for a model.", _TRAINING_OPTIONS)
-    train.add_argument("--output", type=Path, required=True, help="the folder for the head")
+    train.add_argument("--output", type=Path, required=True, help="the folder to write to")
     train.add_argument("--prompts", type=Path, help="a file of prompts (default: the model's own)")
     train.add_argument(
         "--init", metavar="HEAD", help="tune this head: a folder, a Hugging Face name or `bundled`"
@@ -197,6 +203,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     train.add_argument(
         "--pipeline-parallel-size",
+        "-pp",
         type=int,
         default=2,
         help="fit probes that prune drafts between this many stages; 1 fits none (default: 2)",

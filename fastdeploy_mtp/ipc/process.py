@@ -36,6 +36,7 @@ class Channel:
         self._sender = self._context.socket(zmq.PUSH)
         self.receiver = self._context.socket(zmq.PULL)
         names = ("down", "up") if is_parent else ("up", "down")
+        self.peer_endpoint = f"ipc://{folder}/{names[0]}"
         for socket, name in zip((self._sender, self.receiver), names, strict=True):
             socket.hwm = 0
             socket.linger = 0

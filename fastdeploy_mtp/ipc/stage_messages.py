@@ -16,10 +16,12 @@ class Place(NamedTuple):
     rank: int = 0
 
     def __str__(self) -> str:
-        return f"stage {self.stage}" + f", rank {self.rank}" * bool(self.rank)
+        if self == ENGINE:
+            return "the engine"
+        return f"rank {self.rank} of " * bool(self.rank) + f"stage {self.stage}"
 
 
-LEADER = Place()
+LEADER, ENGINE = Place(), Place(-1)
 
 
 class Address(Message):

@@ -1,6 +1,7 @@
 """Streams one worker's part of a model and head onto its device, after checking that it fits."""
 
 import hashlib
+import os
 from importlib import metadata
 
 import msgspec
@@ -37,6 +38,8 @@ class Holding:
     def __init__(self, blueprint: Blueprint, wiring: Wiring | None = None) -> None:
         self._blueprint, files = blueprint, blueprint.files
         self._place = place = wiring.place if wiring else LEADER
+        if wiring and wiring.meeting.size > 1:
+            os.environ.setdefault("GLOG_minloglevel", "1")  # Paddle would log each connection.
         self.backend, self.ranks = create_backend(blueprint.config), None
         if wiring and wiring.meeting.size > 1:
             self.ranks = RankGroup(self.backend, wiring.meeting, wiring.alarm)

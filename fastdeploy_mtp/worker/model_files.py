@@ -19,7 +19,9 @@ from fastdeploy_mtp.models.native_head import find_native_head, open_native_head
 from fastdeploy_mtp.models.probe import Probe, read_probes
 from fastdeploy_mtp.models.weights.checkpoint import Checkpoint
 
-_PROBE_ADVICE = "Fit one with `fastdeploy-mtp train-mtp --probe-only`"
+_PROBE_ADVICE = (
+    "Fit one with `fastdeploy-mtp train-mtp --probe-only` and this split's --pipeline flags"
+)
 
 
 class ModelFiles:

@@ -44,7 +44,8 @@ class LocalMember:
         try:
             return self._child.receive()
         except (InputError, EngineError) as error:
-            raise type(error)(f"{self._place}: {error}") from None
+            is_named = f"from {self._place} to" in str(error)
+            raise type(error)(f"{self._place}: " * (not is_named) + str(error)) from None
 
     def kill(self) -> None:
         self._child.process.kill()

@@ -7,6 +7,7 @@ actors, and their children follow.
 import contextlib
 import logging
 import os
+import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -17,10 +18,11 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.errors import EngineError, InputError
 from fastdeploy_mtp.host import Seat
+from fastdeploy_mtp.ipc.links import Alarm
 from fastdeploy_mtp.ipc.stage_messages import Order, Place, Report
 from fastdeploy_mtp.worker.split.members import LocalMember, Member, Placement
 
-_PLACING_SECONDS, _STARTING_SECONDS = 20, 60
+_JOINING_SECONDS, _PLACING_SECONDS, _STARTING_SECONDS = 30, 20, 60
 _SLIVER = 0.001  # of a node's own resource, which pins a bundle to it
 
 
@@ -85,14 +87,9 @@ def _explained(who: str, host: str) -> Iterator[None]:
         ) from None
 
 
-def place_on_ray(config: EngineConfig, places: list[Place]) -> Placement:
+def place_on_ray(config: EngineConfig, places: list[Place], alarm: Alarm) -> Placement:
     """The leader stays on this node, where the placement group holds its share."""
-    try:
-        ray.init("auto", logging_level=logging.ERROR, ignore_reinit_error=True)
-    except (ConnectionError, RuntimeError, ValueError) as error:
-        raise InputError(
-            f"this machine is no node of a running Ray cluster; see `ray start --help` ({error})"
-        ) from None
+    _join_cluster(alarm)
     has_cards = _uses_cards(config)
     need = {"CPU": config.num_threads or 1} | ({"GPU": 1} if has_cards else {})
     per_bundle = _workers_per_bundle(config, need)
@@ -122,6 +119,22 @@ def place_on_ray(config: EngineConfig, places: list[Place]) -> Placement:
     return Placement(
         dict(zip(places, hosts, strict=True)), dict(zip(places, seats, strict=True)), members
     )
+
+
+def _join_cluster(alarm: Alarm) -> None:
+    # Ray itself would go on calling a cluster that is down for many minutes.
+    address = os.environ.get("RAY_ADDRESS", "the address that it last had")
+    silence = EngineError(f"Ray did not answer within {_JOINING_SECONDS} s at {address}")
+    timer = threading.Timer(_JOINING_SECONDS, alarm.sound, [silence])
+    timer.start()
+    try:
+        ray.init("auto", logging_level=logging.ERROR, ignore_reinit_error=True)
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise InputError(
+            f"could not join Ray, of whose cluster this machine must be a node: {error}"
+        ) from None
+    finally:
+        timer.cancel()
 
 
 def _uses_cards(config: EngineConfig) -> bool:

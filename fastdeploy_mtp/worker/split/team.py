@@ -47,7 +47,7 @@ class Team:
         config, later = self._config, self._clean_up.callback
         stages, ranks = config.pipeline_parallel_size, config.tensor_parallel_size
         places = [Place(stage, rank) for stage in range(stages) for rank in range(ranks)]
-        self.hosts, seats, self._members = _place(config, places, self._parent_folder)
+        self.hosts, seats, self._members = _place(config, places, self._parent_folder, self.alarm)
         later(setattr, host, "seat", host.seat)
         host.seat = seats[LEADER]
         for place, member in self._members.items():
@@ -136,7 +136,9 @@ class Team:
             self.alarm.sound(error)
 
 
-def _place(config: EngineConfig, places: list[Place], parent_folder: str | None) -> Placement:
+def _place(
+    config: EngineConfig, places: list[Place], parent_folder: str | None, alarm: Alarm
+) -> Placement:
     if config.distributed_executor_backend == "mp":
         return place_locally(places, parent_folder)
     try:
@@ -145,7 +147,7 @@ def _place(config: EngineConfig, places: list[Place], parent_folder: str | None)
         raise InputError(
             f'Ray is not installed ({error}). In the source folder, run: pip install ".[ray]"'
         ) from None
-    return place_on_ray(config, places)
+    return place_on_ray(config, places, alarm)
 
 
 def compare_identities(ours: Identity, theirs: Identity, whose: str) -> None:
