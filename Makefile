@@ -11,7 +11,7 @@ OP_SOURCES := $(shell find custom_ops -type f)
 # Every install compiles the ops, so the first one brings the tools too if they are wanted.
 DEV := $(if $(filter test lint,$(MAKECMDGOALS)),[dev])
 
-.PHONY: run test lint clean
+.PHONY: run test lint sanitize clean
 
 # Through the environment, so that neither make nor the shell rewrites the text.
 run: export QUESTION := $(value PROMPT)
@@ -25,8 +25,24 @@ lint: $(OPS) .venv/dev-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(OP_SOURCES)
+	$(BIN)/clang-format --dry-run --Werror $(OP_SOURCES) tests/sanitize.cc
 	$(BIN)/lint-imports
+
+sanitize: build/address/sanitize build/thread/sanitize
+	build/address/sanitize
+	build/thread/sanitize
+
+# The flags that matter are those of setup.py.
+SANITIZED = $(CXX) -std=c++17 -O1 -g1 -ffp-contract=off -fno-strict-aliasing -fsanitize=$*
+AVX2 := -mavx2 -mfma -mf16c
+AVX512 := $(AVX2) $(addprefix -mavx512,f bw dq vl vnni bf16)
+KERNELS := custom_ops/cpu/kernels/kernels.cc
+
+build/%/sanitize: tests/sanitize.cc $(OP_SOURCES)
+	mkdir -p $(@D)
+	$(SANITIZED) -DFDMTP_ISA_AVX2 $(AVX2) -c $(KERNELS) -o $(@D)/avx2.o
+	$(SANITIZED) -DFDMTP_ISA_AVX512 $(AVX512) -c $(KERNELS) -o $(@D)/avx512.o
+	$(SANITIZED) -pthread $< custom_ops/cpu/*.cc $(KERNELS) $(@D)/*.o -o $@
 
 clean:
 	rm -rf .venv build *.egg-info $(OPS)
