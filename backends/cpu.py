@@ -134,23 +134,23 @@ class CpuBackend:
         return SharedBuffer(_untouched_memory(size).view(dtype).reshape(shape))
 
     def matrix(
-        self, weight: np.ndarray, *, int8: bool, gated: bool = False, bias: np.ndarray | None = None
+        self, weight: np.ndarray, *, bits: int, gated: bool = False, bias: np.ndarray | None = None
     ) -> Packed:
-        packed = self._reserve(weight, 1, int8, gated)
+        packed = self._reserve(weight, 1, bits, gated)
         self._pack(packed, 0, weight, bias)
         return packed
 
     def matrix_stack(
-        self, weights: Iterable[np.ndarray], size: int, *, int8: bool, gated: bool = False
+        self, weights: Iterable[np.ndarray], size: int, *, bits: int, gated: bool = False
     ) -> Packed:
         for index, weight in enumerate(weights):
             if index == 0:
-                packed = self._reserve(weight, size, int8, gated)
+                packed = self._reserve(weight, size, bits, gated)
             self._pack(packed, index, weight, None)
         return packed
 
-    def _reserve(self, weight: np.ndarray, stack_size: int, int8: bool, gated: bool) -> Packed:
-        shape = [len(weight) // (1 + gated), weight.shape[1], int(int8), int(gated)]
+    def _reserve(self, weight: np.ndarray, stack_size: int, bits: int, gated: bool) -> Packed:
+        shape = [len(weight) // (1 + gated), weight.shape[1], bits, int(gated)]
         size = stack_size * self._library.fdmtp_matrix_bytes(self._isa, *shape)
         # Matrices share arenas, since most are smaller than a huge page.
         if size > len(self._arena):

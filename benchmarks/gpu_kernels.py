@@ -26,7 +26,7 @@ from fastdeploy_mtp import conformance
 from fastdeploy_mtp.backend import Buffer, CacheShape, Norm, Rows, Samples, SampleSpec
 from fastdeploy_mtp.config import FP8, INT8
 from fastdeploy_mtp.conformance.kv_cache import random_scales
-from fastdeploy_mtp.conformance.support import floats, ints
+from fastdeploy_mtp.conformance.support import KINDS, floats, ints
 from fastdeploy_mtp.models.rows import Limits, make_rows
 
 # The shapes of an 8B Llama.
@@ -102,10 +102,10 @@ def bandwidth() -> float:
     return max(source.nbytes / read, 2 * source.nbytes / copy)
 
 
-def products(backend: CudaBackend, outputs: int, inputs: int, int8: bool) -> Iterator[Case]:
+def products(backend: CudaBackend, outputs: int, inputs: int, bits: int) -> Iterator[Case]:
     weight = np.random.default_rng(0).standard_normal((outputs, inputs), np.float32)
     copies = range(-(-UNCACHED_BYTES // weight.size))
-    ours = [backend.matrix(weight, int8=int8) for _ in copies]
+    ours = [backend.matrix(weight, bits=bits) for _ in copies]
     theirs = [torch.randn(outputs, inputs, dtype=torch.bfloat16) for _ in copies]
 
     def case(rows: int) -> Case:
@@ -113,8 +113,8 @@ def products(backend: CudaBackend, outputs: int, inputs: int, int8: bool) -> Ite
         out = backend.buffer((rows, outputs), "float32")
         rounded = torch.randn(rows, inputs, dtype=torch.bfloat16)
         return Case(
-            f"{'wint8' if int8 else 'bf16'} product, {rows} x {inputs} x {outputs}",
-            len(copies) * weight.size * (2 - int8),
+            f"{KINDS[bits]} product, {rows} x {inputs} x {outputs}",
+            len(copies) * ours[0].tiles.size,
             our_graph(backend, lambda w: backend.linear(count, x, w, out), ours, out),
             torch_graph(lambda: [functional.linear(rounded, w) for w in theirs]),
             least_ratio=0.9 * (rows <= 16),
@@ -194,8 +194,8 @@ def light_kernels(backend: CudaBackend, streams: int = 32) -> Iterator[Case]:
 
 def cases(backend: CudaBackend) -> Iterator[Case]:
     shapes = [(HIDDEN, HIDDEN), (2 * INNER, HIDDEN), (HIDDEN, INNER)]
-    for shape, int8 in itertools.product(shapes, (False, True)):
-        yield from products(backend, *shape, int8)
+    for shape, bits in itertools.product(shapes, KINDS):
+        yield from products(backend, *shape, bits)
     for size, kv_type in itertools.product([(32, 4096), (1, 32768)], (None, INT8, FP8)):
         yield attention(backend, *size, kv_type)
     yield from light_kernels(backend)

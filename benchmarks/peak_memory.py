@@ -20,7 +20,7 @@ def memory(field: str) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)
-    parser.add_argument("--quantization", choices=["wint8"])
+    parser.add_argument("--quantization", choices=["wint8", "wint4"])
     args = parser.parse_args()
 
     small: dict[str, Any] = {"max_model_len": 64, "max_num_batched_tokens": 8}

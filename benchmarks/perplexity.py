@@ -1,19 +1,47 @@
-"""Perplexity with wint8 weights against bf16, on the texts of a prompt file. Target: within 1%."""
+"""Perplexity with quantised weights against bf16, on the texts of a prompt file.
+
+Targets: wint8 is within 1%, and wint4 no worse than weights rounded as in llama.cpp's Q4_0.
+"""
 
 import argparse
 import dataclasses
 import sys
 from pathlib import Path
+from unittest import mock
 
-from fastdeploy_mtp.config import EngineConfig, SpeculativeConfig
+import numpy as np
+
+from fastdeploy_mtp.config import WEIGHT_BITS, EngineConfig, SpeculativeConfig
 from fastdeploy_mtp.models.files import locate
+from fastdeploy_mtp.models.weights.checkpoint import Checkpoint
 from fastdeploy_mtp.text.prompt_file import read_prompts
 from fastdeploy_mtp.text.tokenizer import Tokenizer
 from fastdeploy_mtp.worker.loading import load_runner
+from fastdeploy_mtp.worker.runner import StepRunner
 from fastdeploy_mtp.worker.scoring import Comparison, score
 
 WINDOW = 512
 TARGET = 0.01
+
+
+def round_as_q4_0(weight: np.ndarray) -> np.ndarray:
+    """In blocks of 32, the value furthest from zero becomes level -8 of -8 to 7."""
+    blocks = weight.astype(np.float32).reshape(-1, 32)
+    steps = np.take_along_axis(blocks, np.abs(blocks).argmax(1, keepdims=True), 1) / -8
+    levels = np.floor(blocks / np.where(steps, steps, 1) + 0.5).clip(max=7)
+    return (levels * steps.astype(np.float16)).reshape(weight.shape)
+
+
+def load_as_q4_0(config: EngineConfig) -> StepRunner:
+    """The vocabulary and the activations stay bf16, which favours Q4_0."""
+    read = Checkpoint.weight
+
+    def weight(checkpoint: Checkpoint, name: str, outputs: int, inputs: int) -> np.ndarray:
+        values = read(checkpoint, name, outputs, inputs)
+        return round_as_q4_0(values) if ".layers." in name else values
+
+    with mock.patch.object(Checkpoint, "weight", weight):
+        return load_runner(config)[0]
 
 
 def main() -> int:
@@ -30,15 +58,22 @@ def main() -> int:
     plain = SpeculativeConfig("none")
     config = EngineConfig(args.model, cpu_isa=args.cpu_isa, speculative_config=plain)
     bf16, _ = load_runner(config)
-    wint8, _ = load_runner(dataclasses.replace(config, quantization="wint8"))
-    result = Comparison()
+    runners = {
+        name: load_runner(dataclasses.replace(config, quantization=name))[0] for name in WEIGHT_BITS
+    }
+    runners["Q4_0"] = load_as_q4_0(config)
+    results = {name: Comparison() for name in runners}
     for text in texts:
-        result.add(text, score(bf16, text), score(wint8, text))
-    print(
-        f"{result.tokens} tokens: bf16 {result.reference_perplexity:.3f}, wint8 "
-        f"{result.perplexity_change:+.2%}, same likeliest token {result.top1_agreement:.1%}"
-    )
-    return int(result.perplexity_change > TARGET)
+        reference = list(score(bf16, text))
+        for name, runner in runners.items():
+            results[name].add(text, reference, score(runner, text))
+    for name, result in results.items():
+        print(
+            f"{name}: {result.perplexity_change:+.2%} on bf16's {result.reference_perplexity:.3f}, "
+            f"divergence {result.divergence:.4f}, same likeliest token {result.top1_agreement:.1%}"
+        )
+    wint8, wint4, q4_0 = (result.perplexity_change for result in results.values())
+    return int(wint8 > TARGET or wint4 > q4_0)
 
 
 if __name__ == "__main__":

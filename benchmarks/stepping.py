@@ -40,7 +40,7 @@ def share_weights() -> None:
     pack, packed = CpuBackend.matrix, {}
 
     def matrix(backend: CpuBackend, weight: np.ndarray, **options: Any) -> Any:
-        key = weight.shape, zlib.crc32(weight.tobytes()), options["int8"]
+        key = weight.shape, zlib.crc32(weight.tobytes()), options["bits"]
         if key not in packed:
             packed[key] = pack(backend, weight, **options)
         return packed[key]

@@ -179,12 +179,12 @@ class Backend(Protocol):
         """A buffer of zeros."""
 
     def matrix(
-        self, weight: np.ndarray, *, int8: bool, gated: bool = False, bias: np.ndarray | None = None
+        self, weight: np.ndarray, *, bits: int, gated: bool = False, bias: np.ndarray | None = None
     ) -> Matrix:
-        """Packs [outputs, inputs] weights. Gated ones hold gate rows, then up rows."""
+        """Packs [outputs, inputs] weights in 16, 8 or 4 bits. Gated ones hold gate rows first."""
 
     def matrix_stack(
-        self, weights: Iterable[np.ndarray], size: int, *, int8: bool, gated: bool = False
+        self, weights: Iterable[np.ndarray], size: int, *, bits: int, gated: bool = False
     ) -> MatrixStack:
         """Packs `size` matrices of one shape, holding one unpacked at a time."""
 
@@ -207,7 +207,8 @@ class Backend(Protocol):
     def record(self, run_pass: Callable[[], None]) -> Callable[[], None]:
         """A quick way to repeat `run_pass`, which may only call the ops up to build_mtp_rows."""
 
-    def embed(self, count: Buffer, table: Matrix, token_ids: Buffer, out: Buffer) -> None: ...
+    def embed(self, count: Buffer, table: Matrix, token_ids: Buffer, out: Buffer) -> None:
+        """The table has at least 8 bits."""
 
     def linear(
         self,

@@ -16,6 +16,7 @@ from fastdeploy_mtp.errors import InputError
 MAX_SPECULATIVE_TOKENS = 64
 BLOCK_SIZE_UNIT = 16
 INT8, FP8 = KV_QUANT_TYPES = ("int8", "float8_e4m3fn")
+WEIGHT_BITS = {"wint8": 8, "wint4": 4}
 _LONGEST_LINK_TIMEOUT = 3600
 
 
@@ -131,7 +132,8 @@ class EngineConfig:
     cpu_isa: str | None = option(None, "avx512, avx2 or plain (default: the best available)")
     num_threads: int | None = option(None, "kernel threads (default: the usable physical cores)")
     quantization: str | None = option(
-        None, "wint8 for 8-bit weights, or FastDeploy's mix_quant JSON (default: bf16)"
+        None,
+        "wint8 or wint4 for 8- or 4-bit weights, or FastDeploy's mix_quant JSON (default: bf16)",
     )
     kv_cache_quant_type: str | None = option(
         None, "int8 or float8_e4m3fn for an 8-bit KV cache, or none (default: the model's, or none)"
@@ -181,9 +183,9 @@ class EngineConfig:
             )
         if not 0 < self.gpu_memory_utilization <= 1:
             raise InputError("gpu_memory_utilization must be above 0 and at most 1")
-        if self.quantization not in (None, "wint8") and "{" not in self.quantization:
+        if self.quantization not in (None, *WEIGHT_BITS) and "{" not in self.quantization:
             raise InputError(
-                f"quantization {self.quantization!r} is not supported: use 'wint8' or leave it out"
+                f"quantization {self.quantization!r} is not supported, only wint8 and wint4"
             )
         if self.kv_cache_quant_type is not None:
             refuse_unknown(

@@ -49,10 +49,11 @@ def use_every_op(backend):
     rows = make_rows(backend, Limits(128, 128, 8, 4096, 64))
     count, x = rows.count, floats(HIDDEN)
     norm = Norm(backend.buffer((HIDDEN,), "float32"), 1e-5)
-    for int8, gated in [(False, False), (True, True)]:
-        matrix = backend.matrix(np.zeros((256, HIDDEN), np.float32), int8=int8, gated=gated)
+    for bits, gated in [(16, False), (8, True), (4, False)]:
+        matrix = backend.matrix(np.zeros((256, HIDDEN), np.float32), bits=bits, gated=gated)
         backend.linear(count, x, matrix, floats(matrix.outputs), norm=norm if gated else None)
-        backend.embed(count, matrix, rows.token_ids, x)
+        if bits > 4:
+            backend.embed(count, matrix, rows.token_ids, x)
     backend.gather_rows(count, x, rows.slots, x)
     backend.mtp_norm_concat(count, x, norm, x, rows.slots, norm, floats(2 * HIDDEN))
     # The last is a trained head's.
@@ -74,8 +75,9 @@ def use_deepseeks_ops(backend, rows, floats):
     count, chosen, weights = rows.count, backend.buffer((128, 8), "int32"), floats(8)
     bias = backend.buffer((256,), "float32")
     backend.route(count, floats(256), bias, Routing(True, True, 2.5, 8, 4), chosen, weights)
-    stack = backend.matrix_stack(np.zeros((8, 256, HIDDEN), np.float32), 8, int8=True, gated=True)
-    backend.grouped_linear(count, floats(HIDDEN), stack, chosen, floats(8 * 128))
+    for bits in (8, 4):
+        stack = backend.matrix_stack(np.zeros((8, 256, HIDDEN), "f4"), 8, bits=bits, gated=True)
+        backend.grouped_linear(count, floats(HIDDEN), stack, chosen, floats(8 * 128))
     backend.add_weighted(count, floats(8 * HIDDEN), weights, floats(HIDDEN))
     backend.norm_heads(count, floats(576), Norm(backend.buffer((1, 512), "float32"), 1e-6), 64)
     cache = backend.kv_cache(CacheShape(1, 576, 64, Latent(512, 0.1)), 1)

@@ -22,18 +22,18 @@ def test_a_whole_prompt_attends_at_once(backend, kv_type):
 
 def test_larger_cases(backend):
     for gated in (False, True):
-        layers.products(backend, False, gated, rounds_twice=False)
+        layers.products(backend, 16, gated, rounds_twice=False)
     attention.extremes(backend, rows=260)
     sampling.draws(backend, each=40)
     sampling.ranking(backend, each=40)
 
 
-@pytest.mark.parametrize("int8", [False, True])
-def test_a_product_is_independent_of_other_rows_and_threads(backend, device, int8):
+@pytest.mark.parametrize("bits", [16, 8, 4])
+def test_a_product_is_independent_of_other_rows_and_threads(backend, device, bits):
     if not backend.exact:
         pytest.skip("this back end does not promise exactness")
     rng = np.random.default_rng(0)
-    matrix, x = backend.matrix(rng.normal(size=(200, 333)), int8=int8), rng.normal(size=(70, 333))
+    matrix, x = backend.matrix(rng.normal(size=(200, 333)), bits=bits), rng.normal(size=(70, 333))
     together = layers.multiply(backend, x, matrix, 200)
     for count in range(1, 15):
         threaded = create_backend(EngineConfig("unused", num_threads=1 + count % 5, **device))
@@ -53,7 +53,7 @@ def test_a_false_claim_of_exactness_fails(capsys):
     backend.multiply = lambda rows, weights: product(rows, weights) * (1 + 1e-7 * len(rows))
     assert not conformance.print_table(backend, layers.CHECKS)
     failed = [line for line in capsys.readouterr().out.splitlines() if "FAILED" in line]
-    assert len(failed) == 2 and all(line.startswith("exact: ") for line in failed)
+    assert len(failed) == 3 and all(line.startswith("exact: ") for line in failed)
 
 
 def test_collect_env_names_the_versions_and_the_back_end():

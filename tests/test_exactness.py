@@ -50,7 +50,7 @@ def test_random_traffic_on_a_tight_pool(tiny_model, tiny_head, tiny_scales, devi
     if device["backend"] == "portable":
         pytest.skip("portable does not promise exactness")
     rng = random.Random(seed)
-    common = {**device, "quantization": ["wint8", None][seed % 2]}
+    common = {**device, "quantization": ["wint8", None, "wint4"][seed % 3]}
     common["kv_cache_scales"] = tiny_scales.get([None, INT8, FP8][seed // 4])
     stem = rng.choices(range(256), k=140)
     stems = [stem, [*stem[:16], 7, *stem[17:]], [*stem[:18], 7, *stem[19:]]]

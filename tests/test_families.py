@@ -16,6 +16,7 @@ from fastdeploy_mtp.ipc.messages import Request, Sampling
 from fastdeploy_mtp.models.families import read_model_config
 from fastdeploy_mtp.models.mtp_head import head_loader
 from fastdeploy_mtp.models.weights import checkpoint
+from fastdeploy_mtp.quantization.settings import BF16
 from fastdeploy_mtp.speculative.cost import PassCost
 from fastdeploy_mtp.training.run import train_head
 from fastdeploy_mtp.worker import holding
@@ -53,6 +54,17 @@ def test_logits_in_wint8_with_c8(model, tmp_path):
     assert engine.runner.backend.clipping().rate < 0.003
 
 
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_moe"])
+def test_each_part_takes_its_own_precision(model):
+    mixed = {"quantization": "mix_quant", "dense_quant_type": "wint8", "moe_quant_type": "wint4"}
+    engines = [InProcess(model, quantization=each) for each in ("wint8", mixed, "wint4")]
+    assert "wint8 weights with wint4 experts" in engines[1].ready.summary
+    sizes = [engine.runner.backend.weight_bytes for engine in engines]
+    expected = np.load(model / "expected.npz")
+    found = [np.median(errors(engine.runner, expected, "causal")) for engine in engines]
+    assert sizes[0] > sizes[1] > sizes[2] and found[0] < found[1] < found[2] < 0.4
+
+
 def draft_errors(model, **options):
     return head_errors(InProcess(model, **options, speculative_config=fixed_drafts(1)), model)
 
@@ -79,7 +91,7 @@ def head_errors(engine, model):
 @pytest.mark.parametrize("family", WITH_HEADS)
 def test_draft_logits(model, monkeypatch):
     assert np.median(draft_errors(model)) < 0.03
-    monkeypatch.setattr(holding, "head_loader", functools.partial(head_loader, int8=False))
+    monkeypatch.setattr(holding, "head_loader", functools.partial(head_loader, precision=BF16))
     assert draft_errors(model, backend="portable").max() < 3e-4
 
 

@@ -124,7 +124,7 @@ def test_fastdeploys_keys_are_honoured(tiny_model, tiny_head):
     "keys,named",
     [
         ({"verify_strategy": "topp"}, "topp"),
-        ({"quantization": "wint4"}, "wint4"),
+        ({"quantization": "wint2"}, "wint2"),
         ({"mtp_strategy": "both"}, "mtp_strategy"),
         ({"min_ngram_size": 6, "max_ngram_size": 5}, "min_ngram_size"),
         ({"num_model_steps": 0}, "num_model_steps"),

@@ -8,7 +8,7 @@ from tests.test_exactness import random_request
 
 
 def main(llama, head, scales, *with_native_heads):
-    quantised = {"quantization": "wint8", "kv_cache_scales": scales}
+    quantised = {"quantization": "wint4", "kv_cache_scales": scales}
     runs = [
         (llama, head, {}),
         (llama, head, quantised),

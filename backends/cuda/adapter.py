@@ -20,7 +20,6 @@ from fastdeploy_mtp.backend import (
 )
 from fastdeploy_mtp.config import FP8, MAX_SPECULATIVE_TOKENS
 from fastdeploy_mtp.ipc.messages import Clipping
-from fastdeploy_mtp.quantization.weights import quantize_int8
 
 from ..sampler_inputs import SamplerInputs
 from .device import Device, Framework
@@ -69,17 +68,17 @@ class CudaBackend:
         return buffer
 
     def matrix(
-        self, weight: np.ndarray, *, int8: bool, gated: bool = False, bias: np.ndarray | None = None
+        self, weight: np.ndarray, *, bits: int, gated: bool = False, bias: np.ndarray | None = None
     ) -> product.Weights:
-        tiles, factors = map(self._constant, _pack(weight, int8, gated, bias))
+        tiles, factors = map(self._constant, product.pack(weight, bits, gated, bias))
         self.weight_bytes += tiles.size + factors.size
         return product.Weights(tiles, factors, len(weight) // (1 + gated), weight.shape[1], gated)
 
     def matrix_stack(
-        self, weights: Iterable[np.ndarray], size: int, *, int8: bool, gated: bool = False
+        self, weights: Iterable[np.ndarray], size: int, *, bits: int, gated: bool = False
     ) -> product.Weights:
         for index, weight in enumerate(weights):
-            packed = _pack(weight, int8, gated, None)
+            packed = product.pack(weight, bits, gated, None)
             if index == 0:
                 tiles, factors = (
                     DeviceBuffer(self._link, (size, *a.shape), a.dtype) for a in packed
@@ -323,16 +322,6 @@ class CudaBackend:
         inputs = [count, sampled_rows, samples.token_ids, rows.token_ids, rows.parents]
         fields = [next_tokens, *inputs, samples.token_ids.shape[1]]
         self._op("verify_drafts", count, lambda n: n, fields, [next_tokens], sampled_rows.shape[0])
-
-
-def _pack(
-    weight: np.ndarray, int8: bool, gated: bool, bias: np.ndarray | None
-) -> tuple[np.ndarray, np.ndarray]:
-    ones = np.ones(len(weight), np.float32)
-    values, scales = quantize_int8(weight) if int8 else (weight.astype(ml_dtypes.bfloat16), ones)
-    return product.pack(
-        values, scales, 0 * ones if bias is None else bias.astype(np.float32), gated
-    )
 
 
 def _buffers_in(values: Sequence[Any]) -> Iterator[DeviceBuffer]:

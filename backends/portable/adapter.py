@@ -26,7 +26,7 @@ from fastdeploy_mtp.backend import (
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.ipc.messages import Clipping
-from fastdeploy_mtp.quantization.weights import quantize_int8
+from fastdeploy_mtp.quantization.weights import quantize_int4, quantize_int8
 
 from .. import ranks
 from . import attention, bookkeeping
@@ -43,8 +43,20 @@ Buffer = Any
 class Weights:
     values: paddle.Tensor  # [outputs, inputs], int8 if there are scales
     scales: paddle.Tensor | None
+    group_scales: paddle.Tensor | None  # The values are then pairs of 4-bit codes.
+    inputs: int
     bias: paddle.Tensor | None
     gated: bool
+
+    def widened(self, dtype: str) -> paddle.Tensor:
+        """Without `scales`."""
+        if self.group_scales is None:
+            return self.values.astype(dtype)
+        pairs = self.values.astype("float32")
+        high = (pairs / 16).floor()
+        codes = paddle.stack([pairs - 16 * high, high], 2).reshape([*self.group_scales.shape, -1])
+        whole = ((codes - 8) * self.group_scales.unsqueeze(2)).flatten(1)
+        return whole[:, : self.inputs].astype(dtype)
 
 
 def _size(count: Buffer) -> int:
@@ -108,22 +120,26 @@ class PortableBackend:
         return TensorBuffer(shape) if dtype == "float32" else HostBuffer(shape, dtype)
 
     def matrix(
-        self, weight: np.ndarray, *, int8: bool, gated: bool = False, bias: np.ndarray | None = None
+        self, weight: np.ndarray, *, bits: int, gated: bool = False, bias: np.ndarray | None = None
     ) -> Weights:
         weight = np.ascontiguousarray(weight)
         biases = None if bias is None else paddle.to_tensor(bias.astype(np.float32))
-        if int8:
+        scales = group_scales = None
+        if bits == 4:
+            values, group_scales = map(paddle.to_tensor, quantize_int4(weight))
+        elif bits == 8:
             values, scales = map(paddle.to_tensor, quantize_int8(weight))
         else:
-            bits = weight.astype(ml_dtypes.bfloat16).view(np.uint16)  # Paddle reads this as bf16.
-            values, scales = paddle.to_tensor(bits).astype(self.product_dtype), None
-        self.weight_bytes += weight.size * values.element_size()
-        return Weights(values, scales, biases, gated)
+            words = weight.astype(ml_dtypes.bfloat16).view(np.uint16)  # Paddle reads this as bf16.
+            values = paddle.to_tensor(words).astype(self.product_dtype)
+        held = [each for each in (values, group_scales) if each is not None]
+        self.weight_bytes += sum(math.prod(each.shape) * each.element_size() for each in held)
+        return Weights(values, scales, group_scales, weight.shape[1], biases, gated)
 
     def matrix_stack(
-        self, weights: Iterable[np.ndarray], size: int, *, int8: bool, gated: bool = False
+        self, weights: Iterable[np.ndarray], size: int, *, bits: int, gated: bool = False
     ) -> list[Weights]:
-        return [self.matrix(weight, int8=int8, gated=gated) for weight in weights]
+        return [self.matrix(weight, bits=bits, gated=gated) for weight in weights]
 
     def kv_block_bytes(self, shape: CacheShape, quant_type: str | None = None) -> int:
         value_bytes = 1 if quant_type else np.dtype(self.cache_dtype).itemsize
@@ -175,7 +191,7 @@ class PortableBackend:
 
     def _apply(self, matrix: Weights, rows: paddle.Tensor) -> paddle.Tensor:
         dtype = self.product_dtype
-        result = self.multiply(rows.astype(dtype), matrix.values.astype(dtype)).astype("float32")
+        result = self.multiply(rows.astype(dtype), matrix.widened(dtype)).astype("float32")
         if matrix.scales is not None:
             result *= matrix.scales
         if matrix.bias is not None:
@@ -190,7 +206,7 @@ class PortableBackend:
     ) -> None:
         if not (size := _size(count)):
             return
-        choices, inputs = chosen.read(size).ravel(), stack[0].values.shape[1]
+        choices, inputs = chosen.read(size).ravel(), stack[0].inputs
         order, rows = np.argsort(choices, kind="stable"), x.leading(size).reshape([-1, inputs])
         rows = rows.gather(paddle.to_tensor(order // (len(choices) // len(rows))))
         used, sizes = np.unique(choices, return_counts=True)

@@ -7,7 +7,7 @@
 namespace fdmtp {
 namespace {
 
-MatrixShape matrix_shape(const Ints& v) { return {v[0], v[1], v[2] != 0, v[3] != 0}; }
+MatrixShape matrix_shape(const Ints& v) { return {v[0], v[1], v[2], v[3] != 0}; }
 
 // bf16 arrives as int16.
 void PackMatrix(Tensor& packed, const Tensor& values, const OptionalTensor& bias, int isa,

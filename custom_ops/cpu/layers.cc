@@ -29,14 +29,15 @@ void for_each_row(Cpu cpu, int rows, const Body& body) {
   });
 }
 
-void prepare_row(Cpu cpu, MatrixShape shape, const float* x, Norm norm, uint8_t* prepared) {
+void prepare_row(Cpu cpu, MatrixShape shape, const uint8_t* weights, const float* x, Norm norm,
+                 uint8_t* prepared) {
   float* padded = chunk_scratch.get<float>(shape.inputs + kInputPadding);
   if (norm.gain) {
     cpu.kernels.rms_norm(x, norm.gain, norm.epsilon, shape.inputs, padded);
   } else {
     std::memcpy(padded, x, shape.inputs * sizeof(float));
   }
-  cpu.kernels.prepare_row(shape, padded, prepared);
+  cpu.kernels.prepare_row(shape, weights, padded, prepared);
 }
 
 int row_block(const MatrixLayout& layout, int rows) {
@@ -58,6 +59,7 @@ void latent_attention(Cpu cpu, int rows, const Attention& args, BlockTables tabl
 }  // namespace
 
 void pack_matrix(Cpu cpu, MatrixShape shape, WeightSource source, uint8_t* weights) {
+  cpu.kernels.balance_inputs(shape, source, call_scratch.get<float>(2 * shape.inputs), weights);
   cpu.pool.for_each(cpu.kernels.matrix_layout(shape).panels, [&](int panel) {
     float* row = chunk_scratch.get<float>(shape.inputs + kInputPadding);
     cpu.kernels.pack_panel(shape, source, panel, row, weights);
@@ -76,8 +78,9 @@ void linear(Cpu cpu, int rows, const float* x, Norm norm, Product product) {
   const int inputs = product.shape.inputs;
   const MatrixLayout layout = cpu.kernels.matrix_layout(product.shape);
   uint8_t* prepared = call_scratch.get<uint8_t>(rows * layout.prepared_row_bytes);
-  for_each_row(cpu, rows, [&](size_t row) {
-    prepare_row(cpu, product.shape, x + row * inputs, norm,
+  // Even two rows are shared out: no weight is read until the last is prepared.
+  cpu.pool.for_each(rows, [&](size_t row) {
+    prepare_row(cpu, product.shape, product.weights, x + row * inputs, norm,
                 prepared + row * layout.prepared_row_bytes);
   });
   product.prepared_rows = prepared;
@@ -107,7 +110,8 @@ void grouped_linear(Cpu cpu, int rows, const float* x, Choices choices, Product 
   uint8_t* prepared = call_scratch.get<uint8_t>(pairs * layout.prepared_row_bytes);
   for_each_row(cpu, pairs, [&](size_t place) {
     const size_t input = order[place] / (choices.shared_input ? choices.per_row : 1);
-    prepare_row(cpu, product.shape, x + input * product.shape.inputs, {},
+    const uint8_t* weights = product.weights + choices.matrices[order[place]] * layout.bytes;
+    prepare_row(cpu, product.shape, weights, x + input * product.shape.inputs, {},
                 prepared + place * layout.prepared_row_bytes);
   });
   product.prepared_rows = prepared;
@@ -123,7 +127,7 @@ void grouped_linear(Cpu cpu, int rows, const float* x, Choices choices, Product 
   cpu.pool.for_each(count * layout.panels, [&](int chunk) {
     const Block block = blocks[chunk / layout.panels];
     Product own = product;
-    own.weights += size_t(block.matrix) * layout.panels * layout.panel_bytes;
+    own.weights += block.matrix * layout.bytes;
     cpu.kernels.multiply_panel(own, chunk % layout.panels, block.first, block.size);
   });
 }

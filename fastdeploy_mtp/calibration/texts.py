@@ -55,7 +55,7 @@ def _generate(
     config: EngineConfig, files: ModelFiles, prompts: list[list[Message]] | None, context: int
 ) -> list[list[Text]]:
     # Only the tokens are kept, so the quicker weights will do.
-    config = dataclasses.replace(config, quantization="wint8")
+    config = dataclasses.replace(config, quantization=config.quantization or "wint8")
     longest = min(_LONGEST_PROMPT, context // 2)
     writer = SelfChat(config, files, prompts, 0, for_training=False, shorten_prompts_to=longest)
     finished = []

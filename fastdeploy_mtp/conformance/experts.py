@@ -5,11 +5,13 @@ import numpy as np
 
 from fastdeploy_mtp.backend import Backend, MatrixStack, Routing
 from fastdeploy_mtp.conformance.support import (
+    KINDS,
     Check,
     expect_close,
     expect_equal,
     expect_error_below,
     floats,
+    integer_error,
     ints,
 )
 
@@ -60,7 +62,7 @@ def _choices(rng: np.random.Generator, rows: int, among: int, per_row: int) -> n
     return np.array([rng.permutation(among)[:per_row] for _ in range(rows)])
 
 
-def grouped_products(backend: Backend, int8: bool) -> None:
+def grouped_products(backend: Backend, bits: int) -> None:
     rng = np.random.default_rng(0)
     for rows, gated, outputs, inputs in [(1, True, 37, 130), (70, False, 70, 45), (9, True, 5, 64)]:
         weights = rng.normal(0, inputs**-0.5, (5, outputs * (1 + gated), inputs))
@@ -71,19 +73,19 @@ def grouped_products(backend: Backend, int8: bool) -> None:
         if gated:
             gate, up = np.split(expected, 2, -1)
             expected = gate / (1 + np.exp(-gate)) * up
-        if not int8:
+        if bits == 16:
             weights[4] = np.nan  # No row chose it.
-        stack = backend.matrix_stack(iter(weights), 5, int8=int8, gated=gated)
+        stack = backend.matrix_stack(iter(weights), 5, bits=bits, gated=gated)
         actual = _multiply(backend, x, stack, chosen, outputs)
-        bound = 0.02 if int8 else 0.004 * (2 - backend.exact)
+        bound = integer_error(bits, gated) or 0.004 * (2 - backend.exact)
         expect_error_below(actual, expected.reshape(rows, -1), bound)
 
 
 def grouped_alone_and_together(backend: Backend) -> None:
     rng = np.random.default_rng(0)
     x, chosen = rng.normal(size=(90, 200)), _choices(rng, 90, 5, 2)
-    for int8 in (False, True):
-        stack = backend.matrix_stack(rng.normal(size=(5, 80, 200)), 5, int8=int8, gated=True)
+    for bits in KINDS:
+        stack = backend.matrix_stack(rng.normal(size=(5, 80, 200)), 5, bits=bits, gated=True)
         together = _multiply(backend, x, stack, chosen, 40)
         for count in (1, 2, 17):
             alone = _multiply(backend, x[-count:], stack, chosen[-count:], 40)
@@ -101,8 +103,10 @@ def weighted_sums(backend: Backend) -> None:
 
 CHECKS = [
     Check("experts: routing", routing),
-    Check("experts: bf16 grouped products", grouped_products, (False,)),
-    Check("experts: wint8 grouped products", grouped_products, (True,)),
+    *(
+        Check(f"experts: {KINDS[bits]} grouped products", grouped_products, (bits,))
+        for bits in KINDS
+    ),
     Check("exact: grouped products in any batch", grouped_alone_and_together, is_exactness=True),
     Check("experts: weighted sums", weighted_sums),
 ]

@@ -9,11 +9,13 @@ import numpy as np
 
 from fastdeploy_mtp.backend import Backend, Matrix, Norm
 from fastdeploy_mtp.conformance.support import (
+    KINDS,
     Check,
     expect_close,
     expect_equal,
     expect_error_below,
     floats,
+    integer_error,
     ints,
 )
 
@@ -35,10 +37,11 @@ def multiply(
     return out.read(len(x))
 
 
-def products(backend: Backend, int8: bool, gated: bool, rounds_twice: bool = True) -> None:
+def products(backend: Backend, bits: int, gated: bool, rounds_twice: bool = True) -> None:
     """A stock bf16 product, which no exact back end uses, also rounds its result to bf16."""
-    bound = 0.02 if int8 else 0.004 * (1 + (rounds_twice and not backend.exact))
-    for rows, outputs, inputs in [(1, 1, 3), (5, 37, 130), (61, 64, 1200), (70, 150, 600)]:
+    bound = integer_error(bits, gated) or 0.004 * (1 + (rounds_twice and not backend.exact))
+    fewest = 40 if bits == 4 else 1  # The error of one 4-bit result says nothing.
+    for rows, outputs, inputs in [(1, fewest, 3), (5, 37, 130), (61, 64, 1200), (70, 150, 600)]:
         rng = np.random.default_rng(0)
         shape = outputs * (1 + gated), inputs
         weight = rng.normal(0, inputs**-0.5, shape).astype(ml_dtypes.bfloat16)
@@ -49,7 +52,7 @@ def products(backend: Backend, int8: bool, gated: bool, rounds_twice: bool = Tru
             gate, up = np.split(expected, 2, axis=1)
             expected = gate / (1 + np.exp(-gate)) * up
 
-        matrix = backend.matrix(weight, int8=int8, gated=gated, bias=bias)
+        matrix = backend.matrix(weight, bits=bits, gated=gated, bias=bias)
         norm = Norm(floats(backend, gain), 1e-5)
         actual = multiply(backend, x, matrix, outputs, residual, norm=norm, accumulate=True)
         expect_error_below(actual - residual, expected, bound)
@@ -62,34 +65,45 @@ def extreme_products(backend: Backend) -> None:
     # A back end may rotate groups of 64 before it rounds them.
     hadamard = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 6)
     for rotation in (np.eye(256), np.kron(np.eye(4), hadamard / 8)):
-        actual = multiply(backend, x @ rotation, backend.matrix(weight @ rotation, int8=True), 3)
+        actual = multiply(backend, x @ rotation, backend.matrix(weight @ rotation, bits=8), 3)
         expect_close(actual, x @ weight.T, rtol=0.01, atol=1)
+
+
+def uneven_groups(backend: Backend) -> None:
+    """Each row of x reads one group of weights, which must have a scale of its own."""
+    rng = np.random.default_rng(0)
+    x = np.kron(np.eye(4), np.ones(64)) * rng.normal(size=256)
+    weight = rng.normal(size=(400, 256)) * np.repeat([100, 1, 0, 0.01], 64)
+    actual = multiply(backend, x, backend.matrix(weight, bits=4), 400)
+    for row in (0, 1, 3):
+        expect_error_below(actual[row], weight @ x[row], 0.1)
+    expect_close(actual[2], np.zeros(400), atol=1e-6)
 
 
 def outlier(backend: Backend) -> None:
     rng = np.random.default_rng(0)
     weight, x = rng.normal(size=(32, 1024)), rng.normal(size=(1, 1024))
     x[0, 5], weight[:, :64] = 1e4, 0
-    actual = multiply(backend, x, backend.matrix(weight, int8=True), 32)
+    actual = multiply(backend, x, backend.matrix(weight, bits=8), 32)
     expect_error_below(actual, x @ weight.T, 0.02)
 
 
-def product_alone_and_together(backend: Backend, int8: bool) -> None:
+def product_alone_and_together(backend: Backend, bits: int) -> None:
     rng = np.random.default_rng(0)
-    matrix = backend.matrix(rng.normal(size=(200, 777)), int8=int8, gated=int8)
+    matrix = backend.matrix(rng.normal(size=(200, 777)), bits=bits, gated=bits == 8)
     x, norm = rng.normal(size=(140, 777)), Norm(floats(backend, rng.normal(size=777)), 1e-5)
-    outputs = 200 // (1 + int8)
+    outputs = 200 // (1 + (bits == 8))
     together = multiply(backend, x, matrix, outputs, norm=norm)
     for count in (1, 2, 3, 7, 16, 17, 64, 65):
         expect_equal(multiply(backend, x[-count:], matrix, outputs, norm=norm), together[-count:])
 
 
 def embeddings(backend: Backend) -> None:
-    for int8, width in itertools.product((False, True), (45, 128)):
+    for bits, width in itertools.product((16, 8), (45, 128)):
         table = np.random.default_rng(0).normal(size=(70, width)).astype(np.float16)
         ids, out = [69, 0, 33, 33], backend.buffer((4, width), "float32")
-        backend.embed(ints(backend, [4]), backend.matrix(table, int8=int8), ints(backend, ids), out)
-        expect_error_below(out.read(4), table[ids].astype(np.float32), 0.01 if int8 else 0.002)
+        backend.embed(ints(backend, [4]), backend.matrix(table, bits=bits), ints(backend, ids), out)
+        expect_error_below(out.read(4), table[ids].astype(np.float32), 0.01 if bits == 8 else 0.002)
         # A rotation adds up the rounding of 64 weights, so a whole group has a longer tail.
         expect_close(out.read(4), table[ids], atol=0.025 if width < 64 else 0.035)
 
@@ -128,7 +142,7 @@ def replay(backend: Backend) -> None:
     """Every count is run twice, as a back end may treat a first run apart."""
     rng = np.random.default_rng(0)
     count, x, out = ints(backend, [1]), *(backend.buffer((20, 8), "float32") for _ in range(2))
-    matrix = backend.matrix(rng.normal(size=(8, 8)), int8=False)
+    matrix = backend.matrix(rng.normal(size=(8, 8)), bits=16)
     run = backend.record(lambda: backend.linear(count, x, matrix, out, accumulate=True))
     for rows in (2, 20, 0, 1, 2, 20, 0, 1):
         values, start = rng.normal(size=(2, 20, 8)).astype(np.float32)
@@ -142,25 +156,22 @@ def replay(backend: Backend) -> None:
             expect_equal(out.read(rows), expected)
 
 
-def _kind(int8: bool) -> str:
-    return "wint8" if int8 else "bf16"
-
-
 CHECKS = [
     *(
-        Check(f"{_kind(int8)} {'gated ' * gated}products", products, (int8, gated))
-        for int8, gated in itertools.product((False, True), repeat=2)
+        Check(f"{KINDS[bits]} {'gated ' * gated}products", products, (bits, gated))
+        for bits, gated in itertools.product(KINDS, (False, True))
     ),
     Check("wint8 products at the extremes", extreme_products),
+    Check("wint4 products over uneven groups", uneven_groups),
     Check("an outlier leaves the rest of its row", outlier),
     *(
         Check(
-            f"exact: {_kind(int8)} products in any batch",
+            f"exact: {KINDS[bits]} products in any batch",
             product_alone_and_together,
-            (int8,),
+            (bits,),
             is_exactness=True,
         )
-        for int8 in (False, True)
+        for bits in KINDS
     ),
     Check("embeddings", embeddings),
     Check("norms and gathering", norms_and_gather),

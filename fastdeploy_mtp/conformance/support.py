@@ -10,6 +10,13 @@ from fastdeploy_mtp.models.rows import Limits
 
 LIMITS = Limits(rows=320, sampled_rows=8, sequences=2, context=320, block_size=16)
 
+KINDS = {16: "bf16", 8: "wint8", 4: "wint4"}
+
+
+def integer_error(bits: int, gated: bool) -> float | None:
+    """A bound on the relative error. Gating multiplies two results that are each off."""
+    return {8: 0.02, 4: 0.1 * (1 + gated)}.get(bits)
+
 
 class Check(NamedTuple):
     name: str

@@ -13,6 +13,7 @@ from fastdeploy_mtp.models.native_head import NativeHead
 from fastdeploy_mtp.models.rows import Limits
 from fastdeploy_mtp.models.sharding import Ranks
 from fastdeploy_mtp.models.vocabulary import Vocabulary
+from fastdeploy_mtp.quantization.settings import WINT8, Precision
 
 HeadSource = HeadFiles | NativeHead
 
@@ -41,13 +42,13 @@ class HeadLayer:
 
 
 def head_loader(
-    backend: Backend, source: HeadSource, ranks: Ranks | None = None, int8: bool = True
+    backend: Backend, source: HeadSource, ranks: Ranks | None = None, precision: Precision = WINT8
 ) -> WeightLoader:
     """A head's precision cannot change the output, and its size is its cost."""
     # A trained head's two attention heads may be fewer than the ranks. It then stays whole.
     if ranks and ranks.shard.size > source.attention.shape.num_attention_heads:
         ranks = None
-    return WeightLoader(backend, source.checkpoint, source.attention, int8, ranks)
+    return WeightLoader(backend, source.checkpoint, source.attention, precision, ranks)
 
 
 class MtpHead:
@@ -55,7 +56,8 @@ class MtpHead:
         self, load: WeightLoader, source: HeadSource, vocabulary: Vocabulary, limits: Limits
     ) -> None:
         self._layout = layout = source.layout
-        backend, int8, hidden_size = load.backend, load.int8, source.attention.shape.hidden_size
+        backend, bits = load.backend, load.precision.fine
+        hidden_size = source.attention.shape.hidden_size
         self.vocab_size = vocabulary.size
         self._backend = backend
         self._embedding = vocabulary.embedding
@@ -71,14 +73,14 @@ class MtpHead:
         projection = load.weight([Projection(layout.projection, hidden_size)], 2 * hidden_size)
         if layout.hidden_first:
             projection = np.roll(projection, hidden_size, 1)
-        self._projection = backend.matrix(projection, int8=int8)
+        self._projection = backend.matrix(projection, bits=bits)
         self.layer = HeadLayer(load, source, limits)
         self._norm = load.norm(layout.norm)
         self.hidden = backend.buffer((limits.sampled_rows, hidden_size), "float32")
 
         if isinstance(source, HeadFiles):
             self.token_ids = source.draft_token_ids()
-            self._lm_head = backend.matrix(vocabulary.read_lm_head()[self.token_ids], int8=int8)
+            self._lm_head = backend.matrix(vocabulary.read_lm_head()[self.token_ids], bits=bits)
             self.logits = backend.buffer((limits.sampled_rows, len(self.token_ids)), "float32")
         else:
             self.token_ids = np.arange(vocabulary.size, dtype=np.int32)

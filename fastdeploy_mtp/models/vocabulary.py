@@ -48,12 +48,12 @@ class Vocabulary:
         checkpoint: Checkpoint,
         config: ModelConfig,
         limits: Limits,
-        int8: bool,
+        bits: int,
     ) -> None:
         self.size = config.vocab_size
         inputs, outputs = _table_names(checkpoint, config)
         self.read_lm_head = lambda: _read(checkpoint, config, outputs)
-        self.embedding = self.lm_head = backend.matrix(self.read_lm_head(), int8=int8)
+        self.embedding = self.lm_head = backend.matrix(self.read_lm_head(), bits=bits)
         if inputs != outputs:
-            self.embedding = backend.matrix(_read(checkpoint, config, inputs), int8=int8)
+            self.embedding = backend.matrix(_read(checkpoint, config, inputs), bits=bits)
         self.logits = backend.buffer((limits.sampled_rows, self.size), "float32")

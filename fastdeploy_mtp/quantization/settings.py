@@ -2,20 +2,46 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from fastdeploy_mtp.config import FP8, INT8, KV_QUANT_TYPES, EngineConfig, refuse_unknown
+from fastdeploy_mtp.config import (
+    FP8,
+    INT8,
+    KV_QUANT_TYPES,
+    WEIGHT_BITS,
+    EngineConfig,
+    refuse_unknown,
+)
 from fastdeploy_mtp.errors import InputError
 
 _WEIGHT_KEYS = ("quantization", "dense_quant_type", "moe_quant_type")
 _KV_KEYS = ("kv_cache_quant_type", "is_channel_wise", "has_zero_point")
 
 
+class Precision(NamedTuple):
+    """Bits per weight."""
+
+    dense: int = 16
+    experts: int = 16
+
+    @property
+    def fine(self) -> int:
+        """For what is too sensitive for 4 bits, such as the vocabulary."""
+        return max(8, self.dense)
+
+    def __str__(self) -> str:
+        dense, experts = ("bf16" if bits == 16 else f"wint{bits}" for bits in self)
+        return f"{dense} weights" + f" with {experts} experts" * (experts != dense)
+
+
+BF16, WINT8 = Precision(), Precision(8, 8)
+
+
 @dataclass(frozen=True)
 class Quantization:
-    wint8: bool = False
+    precision: Precision = BF16
     kv_cache_quant_type: str | None = None
     # What FastDeploy's scale tensors are declared to be. None leaves it to the tensors.
     is_channel_wise: bool | None = None
@@ -37,7 +63,7 @@ def parse_stored_quantization(settings: Mapping[str, Any]) -> Quantization:
     else:
         return parse_quantization(settings)
     size = Annotated[int, msgspec.Meta(gt=0)]
-    return replace(kv, wint8=True, fp8_block=msgspec.convert(block, tuple[size, size] | None))
+    return replace(kv, precision=WINT8, fp8_block=msgspec.convert(block, tuple[size, size] | None))
 
 
 def _are_plain_fp8(groups: list[Mapping[str, Any]], settings: Mapping[str, Any]) -> bool:
@@ -49,11 +75,13 @@ def parse_quantization(settings: Mapping[str, Any]) -> Quantization:
     if settings.get("kv_cache_scheme") and _names(settings) == ["COMPRESSED-TENSORS"]:
         if not any(settings.get(key) for key in ("config_groups", "transform_config")):
             return _parse_kv_cache_scheme(settings["kv_cache_scheme"])
-    elif set(_names(settings)) <= {"MIX_QUANT", "WINT8"} and not settings.get("is_quantized"):
+    elif set(_names(settings)) <= {"MIX_QUANT", "WINT8", "WINT4"} and not settings.get(
+        "is_quantized"
+    ):
         known = [*_WEIGHT_KEYS, *_KV_KEYS, "is_quantized"]
         refuse_unknown("quantization key", [k for k, v in settings.items() if v], known)
         given = {key: settings.get(key) for key in _KV_KEYS}
-        parsed = msgspec.convert({**given, "wint8": "WINT8" in _names(settings)}, Quantization)
+        parsed = replace(msgspec.convert(given, Quantization), precision=_precision(settings))
         if parsed.kv_cache_quant_type:
             refuse_unknown("kv_cache_quant_type", [parsed.kv_cache_quant_type], [*KV_QUANT_TYPES])
         return parsed
@@ -64,9 +92,18 @@ def parse_quantization(settings: Mapping[str, Any]) -> Quantization:
     )
 
 
+def _precision(settings: Mapping[str, Any]) -> Precision:
+    """A part that is not named has 8 bits beside one that is."""
+    keys = ("dense_quant_type", "moe_quant_type", "quantization", "quant_method", "quant_algo")
+    dense, experts, *general = (WEIGHT_BITS.get(str(settings.get(key)).lower()) for key in keys)
+    both = next(filter(None, general), None)
+    dense = dense or both or (8 if experts else 16)
+    return Precision(dense, experts or both or max(8, dense))
+
+
 def requested_quantization(config: EngineConfig) -> Quantization:
-    if config.quantization in (None, "wint8"):
-        return Quantization(wint8=bool(config.quantization))
+    if config.quantization is None or config.quantization in WEIGHT_BITS:
+        return Quantization(_precision({"quantization": config.quantization}))
     try:
         return parse_quantization(msgspec.json.decode(config.quantization, type=dict))
     except msgspec.DecodeError as error:
@@ -80,7 +117,7 @@ def resolve_quantization(config: EngineConfig, of_checkpoint: Quantization) -> Q
     if option and in_json and option != in_json:
         raise InputError(f"kv_cache_quant_type is {option}, but quantization asks for {in_json}")
     changes = {name: value for name, value in vars(given).items() if value is not None}
-    changes["wint8"] = given.wint8 or of_checkpoint.wint8
+    changes["precision"] = (of_checkpoint if given.precision == BF16 else given).precision
     if option:
         changes["kv_cache_quant_type"] = None if option == "none" else option
     return replace(of_checkpoint, **changes)
@@ -88,9 +125,9 @@ def resolve_quantization(config: EngineConfig, of_checkpoint: Quantization) -> Q
 
 def refuse_kv_settings(config: EngineConfig, command: str) -> None:
     given = requested_quantization(config)
-    if given != Quantization(given.wint8):
+    if given != Quantization(given.precision):
         raise InputError(
-            f"{command} takes no KV settings in --quantization: use wint8 or leave it out"
+            f"{command} takes no KV settings in --quantization: use wint8 or wint4, or omit it"
         )
 
 

@@ -1,9 +1,10 @@
-"""8-bit weights: the int8 of trained heads and of every back end but `cpu`, and published FP8."""
+"""The integer weights of trained heads and of every back end but `cpu`, and published FP8."""
 
 import ml_dtypes
 import numpy as np
 
 _FP8_VALUES = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+INT4_GROUP = 32
 _ROWS_AT_ONCE = 64  # Temporaries then stay in the processor's cache.
 
 
@@ -12,6 +13,27 @@ def quantize_int8(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     weight = weight.astype(np.float32)
     scales = np.maximum(np.abs(weight).max(axis=1), np.float32(1e-30)) / np.float32(127)
     return np.rint(weight / scales[:, None]).astype(np.int8), scales
+
+
+def quantize_int4(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Bytes of two codes, low half first, and a float32 scale for each group of a row.
+
+    A weight is (code - 8) times its scale. Rows are padded with zeros to whole groups.
+    """
+    padded = np.pad(weight, ((0, 0), (0, -weight.shape[1] % INT4_GROUP)))
+    groups = padded.reshape(len(weight), -1, INT4_GROUP)
+    pairs = np.empty((len(weight), padded.shape[1] // 2), np.uint8)
+    scales = np.empty(groups.shape[:2], np.float32)
+    for start in range(0, len(weight), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        part = groups[rows].astype(np.float32)
+        # The value furthest from zero gets code 0, on the side that has one level more.
+        high, low = np.maximum(part.max(2), 1e-30), part.min(2)
+        levels = np.rint(part * (-8 / np.where(high > -low, high, low))[..., None]).clip(max=7)
+        scales[rows] = (levels * part).sum(2) / np.maximum((levels * levels).sum(2), 1)
+        codes = (levels + 8).astype(np.uint8).reshape(len(part), -1)
+        pairs[rows] = codes[:, ::2] | codes[:, 1::2] << 4
+    return pairs, scales
 
 
 def dequantize_int8(values: np.ndarray, scales: np.ndarray) -> np.ndarray:

@@ -25,7 +25,7 @@ class Blueprint:
         self.config = config
         self.files = files = ModelFiles(config)
         quantization = resolve_quantization(config, files.config.quantization)
-        self.wint8 = quantization.wint8
+        self.precision = quantization.precision
         self.scales = find_scales(config, quantization, files)
         self.limits = _limits(config, files.config)
         self.tapped_layers = sorted(

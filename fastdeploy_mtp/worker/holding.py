@@ -17,6 +17,7 @@ from fastdeploy_mtp.models.layers.parts import WeightLoader
 from fastdeploy_mtp.models.mtp_head import HeadLayer, MtpHead, head_loader
 from fastdeploy_mtp.models.stack import Stack
 from fastdeploy_mtp.models.vocabulary import Vocabulary, spare_table_size
+from fastdeploy_mtp.quantization.settings import BF16, WINT8, Precision
 from fastdeploy_mtp.worker.blueprint import Blueprint
 from fastdeploy_mtp.worker.split.ranks import RankGroup
 from fastdeploy_mtp.worker.split.wiring import Wiring
@@ -47,7 +48,7 @@ class Holding:
 
         own = files.checkpoint.select(self._holds)
         self._load = WeightLoader(
-            self.backend, own, files.config.attention, blueprint.wint8, self.ranks
+            self.backend, own, files.config.attention, blueprint.precision, self.ranks
         )
         self._load_head = None
         if files.head and place.stage == 0:
@@ -122,7 +123,9 @@ class Holding:
         config, source, limits = blueprint.files.config, blueprint.files.head, blueprint.limits
         # The largest tensors come first, while there is most room to hold one twice.
         if self._place == LEADER:
-            vocabulary = Vocabulary(self.backend, load.checkpoint, config, limits, load.int8)
+            vocabulary = Vocabulary(
+                self.backend, load.checkpoint, config, limits, load.precision.fine
+            )
         if source and self._load_head and vocabulary:
             self.head = MtpHead(self._load_head, source, vocabulary, limits)
             self.head_layer = self.head.layer
@@ -133,22 +136,26 @@ class Holding:
         if vocabulary:
             self.model = Decoder(load, config, vocabulary, self.stack, limits)
 
+    def _bytes_needed(self, precision: Precision) -> int:
+        config, load = self._blueprint.files.config, self._load
+        sizes = {16: self.backend.float_bytes, 8: 1, 4: 0.5625}  # with the groups' scales
+        total = -spare_table_size(load.checkpoint, config) * sizes[precision.fine]
+        for name, tensor in load.checkpoint.tensors.items():
+            if layer_of(name, config.num_hidden_layers) is None:
+                total += tensor.size * sizes[precision.fine]
+            else:
+                bits = precision.experts if ".experts." in name else precision.dense
+                total += tensor.size * sizes[bits] / load.shard.size
+        if self._load_head:
+            total += self._load_head.checkpoint.size / self._load_head.shard.size
+        return round(total)
+
     def _check_fit(self) -> None:
-        files, load, count = self._blueprint.files, self._load, len(self._blueprint.stages)
-        layers = files.config.num_hidden_layers
-        target = sum(
-            tensor.size // (1 if layer_of(name, layers) is None else load.shard.size)
-            for name, tensor in load.checkpoint.tensors.items()
-        )
-        target -= spare_table_size(load.checkpoint, files.config)
-        head = (
-            self._load_head.checkpoint.size // self._load_head.shard.size if self._load_head else 0
-        )
-        needed = head + target * (1 if load.int8 else self.backend.float_bytes)
-        if needed > (available := self.backend.available_memory()):
-            whose = files.name + f" for {self._place}" * (count * load.shard.size > 1)
-            advice = f". With quantization wint8 they need {mebibytes(head + target)}"
+        precision, config = self._load.precision, self._blueprint.config
+        if (needed := self._bytes_needed(precision)) > (free := self.backend.available_memory()):
+            whose = self._blueprint.files.name + f" for {self._place}" * (config.num_workers > 1)
+            advice = f". With quantization wint8 they need {mebibytes(self._bytes_needed(WINT8))}"
             raise InputError(
                 f"the weights of {whose} need {mebibytes(needed)}, but {self.backend.description} "
-                f"has {mebibytes(available)} available{advice * (not load.int8)}"
+                f"has {mebibytes(free)} available{advice * (precision == BF16)}"
             )

@@ -77,7 +77,7 @@ def _describe(blueprint: Blueprint, team: Team | None) -> str:
         speculation += " (`fastdeploy-mtp train-mtp` makes a head for this model)"
     cache = f"{scales.quant_type or 'unquantised'} KV cache"
     cache += f" with scales from {scales.source}" if scales.quant_type else ""
-    parts = [f"{'wint8' if blueprint.wint8 else 'bf16'} weights", cache, speculation]
+    parts = [str(blueprint.precision), cache, speculation]
     if len(blueprint.stages) > 1:
         parts.append(f"stages of {' + '.join(str(len(each)) for each in blueprint.stages)} layers")
     if blueprint.probes:

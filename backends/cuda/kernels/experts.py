@@ -6,7 +6,7 @@ import triton.language as tl
 from fastdeploy_mtp.backend import Routing
 
 from . import EXACT, Array
-from .product import TILE, Weights, activate
+from .product import TILE, Weights, activate, load_tiles
 
 _TILE = tl.constexpr(TILE)
 _SCANNED_PAIRS, _ADDED_COLUMNS = 1024, 1024
@@ -130,7 +130,6 @@ def _multiply_grouped(
             return
     input_tiles: tl.constexpr = (width + _TILE - 1) // _TILE
     first_tile = (matrix * tl.num_programs(1) + panel).to(tl.int64) * input_tiles
-    weights = tiles + first_tile * (_TILE * _TILE) + lanes[:, None] * _TILE + lanes[None, :]
     factors += matrix * 2 * tl.num_programs(1) * _TILE
     size = tl.load(sizes + matrix)
     for first in range(0, size, tile_rows):
@@ -139,7 +138,7 @@ def _multiply_grouped(
         rows = x + (pairs // pairs_per_input)[None, :] * width + lanes[:, None]
         total = tl.zeros((_TILE, tile_rows), tl.float32)
         for tile in range(input_tiles):
-            left = tl.load(weights + tile * (_TILE * _TILE)).to(tl.bfloat16)
+            left = load_tiles(tiles, first_tile + tile, lanes)
             right = tl.load(rows + tile * _TILE, (lanes + tile * _TILE < width)[:, None], 0.0)
             total = tl.dot(left, right.to(tl.bfloat16), total)
         result, outputs = activate(total, factors, gated)

@@ -6,14 +6,19 @@ The inputs are cut into parts that depend on the matrix alone, and the parts are
 
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 import triton
 import triton.language as tl
+
+from fastdeploy_mtp.quantization.weights import quantize_int4, quantize_int8
 
 from . import EXACT, Array
 
 TILE = 64  # Weights are stored as contiguous squares of this many outputs and inputs.
 _TILE = tl.constexpr(TILE)
+# A 4-bit tile holds its codes, and then two fp16 scales for each output.
+_INT4_TILE_BYTES = tl.constexpr(TILE * (TILE // 2 + 4))
 _WIDEST = 2 * TILE
 _ENOUGH_PROGRAMS, _MOST_PARTS, _LEAST_TILES_PER_PART = 256, 8, 4
 WORKSPACE_SHAPE, ARRIVALS_SHAPE = (2 * _ENOUGH_PROGRAMS, TILE, TILE), (_ENOUGH_PROGRAMS,)
@@ -22,7 +27,7 @@ WORKSPACE_SHAPE, ARRIVALS_SHAPE = (2 * _ENOUGH_PROGRAMS, TILE, TILE), (_ENOUGH_P
 class Weights(NamedTuple):
     """In a stack, the tiles and factors have one more axis in front."""
 
-    tiles: Array  # [output tiles, input tiles, TILE, TILE], bf16 or int8
+    tiles: Array  # [output tiles, input tiles, ...] of bf16, int8, or uint8 for 4 bits
     factors: Array  # float32: each output's scale, then each output's bias
     outputs: int
     inputs: int
@@ -30,15 +35,50 @@ class Weights(NamedTuple):
 
 
 def pack(
-    values: np.ndarray, scales: np.ndarray, bias: np.ndarray, gated: bool
+    weight: np.ndarray, bits: int, gated: bool, bias: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The tiles and factors. A gate is put next to its up row, so that one program holds both."""
-    order = np.arange(len(values)).reshape(2, -1).T.ravel() if gated else slice(None)
-    extra_outputs, extra_inputs = -len(values) % _WIDEST, -values.shape[1] % TILE
-    padded = np.pad(values[order], ((0, extra_outputs), (0, extra_inputs)))
-    tiles = padded.reshape(len(padded) // TILE, TILE, -1, TILE).swapaxes(1, 2)
-    factors = np.pad(np.stack([scales[order], bias[order]]), ((0, 0), (0, extra_outputs)))
-    return np.ascontiguousarray(tiles), factors.astype(np.float32)
+    order = np.arange(len(weight)).reshape(2, -1).T.ravel() if gated else slice(None)
+    extra_outputs, extra_inputs = -len(weight) % _WIDEST, -weight.shape[1] % TILE
+    padded = np.pad(weight[order], ((0, extra_outputs), (0, extra_inputs)))
+
+    def tiled(values: np.ndarray) -> np.ndarray:
+        shape = len(padded) // TILE, TILE, padded.shape[1] // TILE, -1
+        return np.ascontiguousarray(values.reshape(shape).swapaxes(1, 2))
+
+    factors = np.zeros((2, len(padded)), np.float32)
+    if bits == 4:
+        pairs, scales = quantize_int4(padded)
+        factors[0] = np.maximum(np.abs(scales).max(1), 1e-30)
+        parts = tiled(pairs), tiled((scales / factors[0, :, None]).astype(np.float16))
+        tiles = np.concatenate([p.view(np.uint8).reshape(*p.shape[:2], -1) for p in parts], 2)
+    elif bits == 8:
+        values, factors[0] = quantize_int8(padded)
+        tiles = tiled(values)
+    else:
+        tiles, factors[0] = tiled(padded.astype(ml_dtypes.bfloat16)), 1
+    if bias is not None:
+        factors[1, : len(weight)] = bias[order]
+    return tiles, factors
+
+
+@triton.jit
+def load_tiles(tiles: tl.tensor, indices: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+    """Row i of the bf16 result is row lanes[i] of tile indices[i]."""
+    if tiles.dtype.element_ty == tl.uint8:
+        size: tl.constexpr = lanes.shape[0]
+        firsts = tiles + indices * _INT4_TILE_BYTES
+        pairs = tl.load(
+            (firsts + lanes * (_TILE // 2))[:, None] + tl.arange(0, _TILE // 2)[None, :]
+        )
+        scales = (firsts + _TILE * _TILE // 2).to(tl.pointer_type(tl.float16)) + lanes * 2
+        scales = tl.load(scales[:, None] + tl.arange(0, 2)[None, :]).to(tl.float32)
+        codes = tl.reshape(tl.join(pairs & 15, pairs >> 4), (size, 2, _TILE // 2))
+        values = tl.reshape((codes.to(tl.float32) - 8) * scales[:, :, None], (size, _TILE))
+    else:
+        firsts = tiles + indices * (_TILE * _TILE) + lanes * _TILE
+        values = tl.load(firsts[:, None] + tl.arange(0, _TILE)[None, :])
+    return values.to(tl.bfloat16)
 
 
 @triton.jit
@@ -49,11 +89,17 @@ def _offsets(outputs: tl.tensor, inputs: tl.tensor, input_tiles: tl.tensor) -> t
 
 @triton.jit
 def _part(
-    weights: tl.tensor, x: tl.tensor, part: tl.tensor, part_tiles: tl.tensor, input_tiles: tl.tensor
+    tiles: tl.tensor,
+    outputs: tl.tensor,
+    x: tl.tensor,
+    part: tl.tensor,
+    part_tiles: tl.tensor,
+    input_tiles: tl.tensor,
 ) -> tl.tensor:
-    total = tl.zeros((weights.shape[0], x.shape[1]), tl.float32)
+    total = tl.zeros((outputs.shape[0], x.shape[1]), tl.float32)
+    first_tiles = (outputs // _TILE).to(tl.int64) * input_tiles
     for tile in range(part * part_tiles, tl.minimum((part + 1) * part_tiles, input_tiles)):
-        left = tl.load(weights + tile * (_TILE * _TILE)).to(tl.bfloat16)
+        left = load_tiles(tiles, first_tiles + tile, outputs % _TILE)
         total = tl.dot(left, tl.load(x + tile * _TILE), total)
     return total
 
@@ -95,18 +141,16 @@ def _multiply(
     rows = tl.program_id(0) * tile_rows + tl.arange(0, tile_rows)
     panel = tl.program_id(1)
     outputs, inputs = panel * tile_outputs + tl.arange(0, tile_outputs), tl.arange(0, _TILE)
-    first_tiles = (outputs // _TILE).to(tl.int64) * input_tiles * (_TILE * _TILE)
-    weights = tiles + (first_tiles + outputs % _TILE * _TILE)[:, None] + inputs[None, :]
     x += tl.minimum(rows, num_rows - 1)[None, :] * input_tiles * _TILE + inputs[:, None]
     part_tiles = tl.cdiv(input_tiles, parts)
 
     if tile_outputs > _TILE:
         total = tl.zeros((tile_outputs, tile_rows), tl.float32)
         for part in range(parts):
-            total += _part(weights, x, part, part_tiles, input_tiles)
+            total += _part(tiles, outputs, x, part, part_tiles, input_tiles)
     else:
         # Few rows leave processors idle, so each part has a program, and the last to end adds up.
-        total = _part(weights, x, tl.program_id(2), part_tiles, input_tiles)
+        total = _part(tiles, outputs, x, tl.program_id(2), part_tiles, input_tiles)
         if parts > 1:
             size: tl.constexpr = _TILE * tile_rows
             shared = workspace + panel * parts * size

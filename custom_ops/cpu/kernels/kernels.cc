@@ -11,10 +11,10 @@
 
 namespace fdmtp::FDMTP_ISA {
 
-const Kernels kKernels = {matrix_layout,   pack_panel,    unpack_row,   prepare_row,
-                          multiply_panel,  rms_norm,      rope,         write_kv,
-                          read_kv,         attend,        write_latent, read_latent,
-                          2 * kLanes,      attend_latent, argmax,       exponentials,
-                          select_at_least, draw,          add_noise};
+const Kernels kKernels = {matrix_layout, balance_inputs,  pack_panel,    unpack_row,
+                          prepare_row,   multiply_panel,  rms_norm,      rope,
+                          write_kv,      read_kv,         attend,        write_latent,
+                          read_latent,   2 * kLanes,      attend_latent, argmax,
+                          exponentials,  select_at_least, draw,          add_noise};
 
 }  // namespace fdmtp::FDMTP_ISA

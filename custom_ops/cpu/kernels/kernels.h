@@ -25,7 +25,7 @@ constexpr int kMaxTileRows = 12;
 struct MatrixShape {
   int outputs;  // after gating: a gated matrix is built from twice as many rows
   int inputs;
-  bool int8;
+  int bits;  // of a weight: 16, 8 or 4
   bool gated;
 };
 
@@ -41,6 +41,7 @@ struct MatrixLayout {
   size_t panel_bytes;
   size_t prepared_row_bytes;
   int tile_rows;
+  size_t bytes;
 };
 
 struct Product {
@@ -88,10 +89,12 @@ struct QueryGroup {
 
 struct Kernels {
   MatrixLayout (*matrix_layout)(MatrixShape);
+  // Comes before the panels are packed. `scratch` holds two rows.
+  void (*balance_inputs)(MatrixShape, WeightSource, float* scratch, uint8_t* weights);
   void (*pack_panel)(MatrixShape, WeightSource, int panel, float* scratch, uint8_t* weights);
   void (*unpack_row)(MatrixShape, const uint8_t* weights, int row, float* out);
   // `padded_row` holds `inputs` values and has room for the padding.
-  void (*prepare_row)(MatrixShape, float* padded_row, uint8_t* prepared);
+  void (*prepare_row)(MatrixShape, const uint8_t* weights, float* padded_row, uint8_t* prepared);
   void (*multiply_panel)(const Product&, int panel, int first_row, int rows);
 
   void (*rms_norm)(const float* x, const float* gain, float epsilon, int size, float* out);

@@ -6,7 +6,8 @@
 
 namespace fdmtp::FDMTP_ISA {
 
-constexpr int kPrefetchBytes = 3072;
+// Measured on Zen 4 for the widest vectors, and on Zen 3 for the others.
+constexpr int kPrefetchBytes = kLanes == 16 ? 8192 : 3072;
 
 inline void quantize_group(float* x, QuantizedGroup* group) {
   rotate_group(x);
@@ -33,10 +34,14 @@ inline void quantize_group(float* x, QuantizedGroup* group) {
   group->offset = uint32_t(sum_lanes((U32)sums)) * uint32_t(-128);
 }
 
-inline void prepare_row(MatrixShape shape, float* row, uint8_t* prepared) {
+inline void prepare_row(MatrixShape shape, const uint8_t* weights, float* row, uint8_t* prepared) {
   const int inputs = padded_inputs(shape);
   for (int i = shape.inputs; i < inputs; ++i) row[i] = 0.0f;
-  if (shape.int8) {
+  if (shape.bits == 4) {
+    const auto* factors = reinterpret_cast<const float*>(weights + input_factors_at(shape));
+    for (int i = 0; i < inputs; ++i) row[i] *= factors[i];
+  }
+  if (shape.bits < 16) {
     auto* group = reinterpret_cast<QuantizedGroup*>(prepared);
     for (int i = 0; i < inputs; i += kGroupSize) quantize_group(row + i, group++);
     return;
@@ -97,12 +102,18 @@ void multiply_bfloat16(const Tile& tile, F32 (*totals)[2]) {
   for (int r = 0; r < kRows; ++r) totals[r][0] = sums[r][0], totals[r][1] = sums[r][1];
 }
 
-template <int kRows>
-void multiply_int8(const Tile& tile, F32 (*totals)[2]) {
+template <int kRows, int kBits>
+void multiply_integers(const Tile& tile, F32 (*totals)[2]) {
   FDMTP_UNROLL
   for (int r = 0; r < kRows; ++r) totals[r][0] = totals[r][1] = F32{};
   const uint8_t *step = tile.weights, *ahead = tile.ahead;
+  const I32 levels = level_table();
   for (int g = 0; g < tile.inputs / kGroupSize; ++g) {
+    const uint8_t* weight_scales = step;
+    if constexpr (kBits == 4) {
+      __builtin_prefetch(ahead);
+      step += kInt4ScaleBytes, ahead += tile.ahead_per_step;
+    }
     const QuantizedGroup* groups[kRows];
     I32 sums[kRows][2];
     FDMTP_UNROLL
@@ -112,9 +123,17 @@ void multiply_int8(const Tile& tile, F32 (*totals)[2]) {
     }
     // Unrolled further, loads and prefetches bunch up, and memory stops overlapping arithmetic.
 #pragma GCC unroll 2
-    for (int i = 0; i < kGroupSize; i += 4, step += kStepBytes, ahead += tile.ahead_per_step) {
-      prefetch_step(ahead);
-      const I32 left = load<I32>(step), right = load<I32>(step + kStepBytes / 2);
+    for (int i = 0; i < kGroupSize; i += 4, ahead += tile.ahead_per_step) {
+      I32 left = load<I32>(step), right;
+      if constexpr (kBits == 4) {
+        __builtin_prefetch(ahead);
+        right = look_up(levels, left >> 4 & 0x0f0f0f0f);
+        left = look_up(levels, left & 0x0f0f0f0f);
+      } else {
+        prefetch_step(ahead);
+        right = load<I32>(step + kStepBytes / 2);
+      }
+      step += kStepBytes * kBits / 8;
       FDMTP_UNROLL
       for (int r = 0; r < kRows; ++r) {
         const I32 x = splat(load<int32_t>(groups[r]->values + i));
@@ -124,9 +143,12 @@ void multiply_int8(const Tile& tile, F32 (*totals)[2]) {
     }
     FDMTP_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const F32 scale = splat(groups[r]->scale);
-      totals[r][0] = fma(to_float(sums[r][0]), scale, totals[r][0]);
-      totals[r][1] = fma(to_float(sums[r][1]), scale, totals[r][1]);
+      FDMTP_UNROLL
+      for (int side = 0; side < 2; ++side) {
+        F32 scale = splat(groups[r]->scale);
+        if constexpr (kBits == 4) scale *= load_half(weight_scales + side * 2 * kLanes);
+        totals[r][side] = fma(to_float(sums[r][side]), scale, totals[r][side]);
+      }
     }
   }
 }
@@ -142,12 +164,13 @@ inline void multiply_panel(const Product& product, int panel, int first_row, int
   // One tile waits on memory and wants its own next lines. Several each fetch a share of the next
   // panel, so that memory is busy throughout.
   const int tiles = round_up(rows, layout.tile_rows) / layout.tile_rows;
+  const int step_bytes = shape.bits == 4 ? kStepBytes / 2 : kStepBytes;
   Tile tile = {packed + sizeof(PanelHeader),
                nullptr,
                layout.prepared_row_bytes,
                padded_inputs(shape),
                packed + (tiles > 1 ? layout.panel_bytes : kPrefetchBytes),
-               round_up(kStepBytes, tiles) / tiles};
+               round_up(step_bytes, tiles) / tiles};
   const auto* header = reinterpret_cast<const PanelHeader*>(packed);
   const int first_output = panel * panel_outputs(shape), outputs = shape.outputs - first_output;
 
@@ -156,8 +179,12 @@ inline void multiply_panel(const Product& product, int panel, int first_row, int
     const int height = min(even_height, first_row + rows - row);
     tile.rows = product.prepared_rows + row * tile.row_bytes;
     F32 totals[kMaxTileRows][2];
-    if (shape.int8) {
-      with_constant<kInt8TileRows>(height, [&](auto n) { multiply_int8<n.value>(tile, totals); });
+    if (shape.bits == 4) {
+      with_constant<kInt8TileRows>(height,
+                                   [&](auto n) { multiply_integers<n.value, 4>(tile, totals); });
+    } else if (shape.bits == 8) {
+      with_constant<kInt8TileRows>(height,
+                                   [&](auto n) { multiply_integers<n.value, 8>(tile, totals); });
     } else {
       with_constant<kFloatTileRows>(height,
                                     [&](auto n) { multiply_bfloat16<n.value>(tile, totals); });

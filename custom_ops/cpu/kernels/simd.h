@@ -135,6 +135,7 @@ FDMTP_INLINE float from_bfloat16(uint16_t value) {
 //   dot4(sum, u, s)    per lane, sum + the products of four unsigned and four signed bytes
 //   narrow(a, b)       two vectors of values that fit int16, as one
 //   dot2(sum, a, b)    per lane, sum + the products of two pairs of int16 values
+//   look_up(t, codes)  each byte's code, from 0 to 15, replaced by that byte of its 16 in t
 // kPairSumsSaturate says that dot4 adds neighbouring products in 16 bits.
 
 // An e4m3 code is read as the fp16 with the same sign, exponent and mantissa bits.
@@ -161,6 +162,9 @@ FDMTP_INLINE I32 dot2(I32 sum, I16 a, I16 b) {
 FDMTP_INLINE uint16_t to_half(float value) { return _cvtss_sh(value, 0); }
 FDMTP_INLINE I32 dot4(I32 sum, I32 u, I32 s) {
   return (I32)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)u, (__m512i)s);
+}
+FDMTP_INLINE I32 look_up(I32 table, I32 codes) {
+  return (I32)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes);
 }
 
 // Per lane, sum + the products of two pairs of bf16 values.
@@ -190,6 +194,9 @@ FDMTP_INLINE I32 dot2(I32 sum, I16 a, I16 b) {
 }
 FDMTP_INLINE I32 dot4(I32 sum, I32 u, I32 s) {
   return dot2(sum, (I16)_mm256_maddubs_epi16((__m256i)u, (__m256i)s), I16{} + 1);
+}
+FDMTP_INLINE I32 look_up(I32 table, I32 codes) {
+  return (I32)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes);
 }
 
 #else
@@ -228,6 +235,13 @@ FDMTP_INLINE uint16_t to_half(float value) {
   const float scaled = value * 0x1p-112f;
   const uint32_t bits = load<uint32_t>(&scaled), magnitude = bits & 0x7fffffff;
   return (bits >> 16 & 0x8000) | (magnitude + 0xfff + (magnitude >> 13 & 1)) >> 13;
+}
+
+FDMTP_INLINE I32 look_up(I32 table, I32 codes) {
+  typedef uint8_t U8 __attribute__((vector_size(16)));
+  U8 found = {};
+  for (int i = 0; i < 16; ++i) found[i] = ((U8)table)[((U8)codes)[i]];
+  return (I32)found;
 }
 
 // Single products fit 16 bits, the widest multiplication that every vector unit has.

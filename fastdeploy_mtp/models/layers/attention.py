@@ -91,8 +91,8 @@ class LatentAttention:
         expand = Projection(f"{name}.kv_b_proj", all_heads * width, None, channels(own, width))
         by_head = load.weight([expand], sizes.kv_rank).reshape(heads, -1, sizes.kv_rank)
         keys, values = np.split(by_head, [sizes.unrotated_dim], 1)
-        self._absorb = backend.matrix_stack(self._absorbing(keys), heads, int8=load.int8)
-        self._to_values = backend.matrix_stack(iter(values), heads, int8=load.int8)
+        self._absorb = backend.matrix_stack(self._absorbing(keys), heads, bits=load.precision.fine)
+        self._to_values = backend.matrix_stack(iter(values), heads, bits=load.precision.fine)
         output = [Projection(f"{name}.o_proj", hidden)]
         inputs, kept = all_heads * sizes.value_dim, channels(own, sizes.value_dim)
         self._output = load.matrix(output, inputs, shape.output_bias, kept_inputs=kept)

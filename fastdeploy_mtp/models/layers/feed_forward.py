@@ -3,8 +3,11 @@
 import numpy as np
 
 from fastdeploy_mtp.backend import Buffer, Matrix, filled_buffer
-from fastdeploy_mtp.models.config import Experts
+from fastdeploy_mtp.models.config import Experts, layer_of
 from fastdeploy_mtp.models.layers.parts import Projection, WeightLoader, Workspace
+
+# These write a few huge activations into the residual, which 4-bit weights would get wrong.
+_EARLY_LAYERS = 4
 
 
 def _gate_up(name: str, size: int, kept: slice) -> list[Projection]:
@@ -22,8 +25,11 @@ def _down(name: str, hidden_size: int) -> list[Projection]:
 def _load_mlp(load: WeightLoader, name: str, size: int) -> tuple[Matrix, Matrix]:
     hidden, bias = load.attention.shape.hidden_size, load.attention.shape.mlp_bias
     kept = load.shard.inner(size)
+    is_early = layer_of(name, _EARLY_LAYERS) is not None
     gate_up = load.matrix(_gate_up(name, size, kept), hidden, bias, gated=True)
-    return gate_up, load.matrix(_down(name, hidden), size, bias, kept_inputs=kept)
+    return gate_up, load.matrix(
+        _down(name, hidden), size, bias, kept_inputs=kept, is_sensitive=is_early
+    )
 
 
 class Dense:
@@ -49,9 +55,9 @@ class MixtureOfExperts:
         count, size, chosen = experts.count, experts.size, experts.per_token
         self._backend, self._space, self._routing = backend, space, experts.routing
         self._norm = load.norm(f"{prefix}.post_attention_layernorm")
-        # Never 8-bit: it is small, and its errors would change which experts run.
+        # Never quantised: it is small, and its errors would change which experts run.
         router = load.weight([Projection(f"{mlp}.gate", count)], hidden)
-        self._router = backend.matrix(router, int8=False)
+        self._router = backend.matrix(router, bits=16)
         bias = np.zeros(count, np.float32)
         if experts.bias_name:
             shape = [1] * experts.bias_is_row + [count]
@@ -61,9 +67,11 @@ class MixtureOfExperts:
         names = [f"{mlp}.experts.{index}" for index in range(count)]
         kept = load.shard.inner(size)
         gate_ups = (load.weight(_gate_up(name, size, kept), hidden) for name in names)
-        self._gate_ups = backend.matrix_stack(gate_ups, count, int8=load.int8, gated=True)
+        self._gate_ups = backend.matrix_stack(
+            gate_ups, count, bits=load.precision.experts, gated=True
+        )
         downs = (load.weight(_down(name, hidden), size, kept) for name in names)
-        self._downs = backend.matrix_stack(downs, count, int8=load.int8)
+        self._downs = backend.matrix_stack(downs, count, bits=load.precision.experts)
         shared_size = experts.num_shared * size
         self._shared = (
             _load_mlp(load, f"{mlp}.shared_experts", shared_size) if shared_size else None

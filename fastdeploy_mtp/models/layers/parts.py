@@ -12,6 +12,7 @@ from fastdeploy_mtp.models.config import AttentionConfig
 from fastdeploy_mtp.models.rows import Limits
 from fastdeploy_mtp.models.sharding import Ranks, Shard
 from fastdeploy_mtp.models.weights.checkpoint import Checkpoint
+from fastdeploy_mtp.quantization.settings import Precision
 
 _ALL = slice(None)
 
@@ -28,7 +29,7 @@ class WeightLoader:
     backend: Backend
     checkpoint: Checkpoint
     attention: AttentionConfig
-    int8: bool
+    precision: Precision
     ranks: Ranks | None = None
 
     @property
@@ -57,6 +58,7 @@ class WeightLoader:
         bias: bool = False,
         gated: bool = False,
         kept_inputs: slice = _ALL,
+        is_sensitive: bool = False,
     ) -> Matrix:
         """Stacks the projections into one matrix."""
         biases = [
@@ -64,7 +66,7 @@ class WeightLoader:
         ]
         return self.backend.matrix(
             self.weight(parts, inputs, kept_inputs),
-            int8=self.int8,
+            bits=self.precision.fine if is_sensitive else self.precision.dense,
             gated=gated,
             # Ranks that share out the inputs add up their results, which must hold one bias.
             bias=_stack(parts, biases) if bias and not kept_inputs.start else None,
