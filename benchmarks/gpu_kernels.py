@@ -114,7 +114,7 @@ def products(backend: CudaBackend, outputs: int, inputs: int, bits: int) -> Iter
         rounded = torch.randn(rows, inputs, dtype=torch.bfloat16)
         return Case(
             f"{KINDS[bits]} product, {rows} x {inputs} x {outputs}",
-            len(copies) * ours[0].tiles.size,
+            len(copies) * weight.size * bits // 8,
             our_graph(backend, lambda w: backend.linear(count, x, w, out), ours, out),
             torch_graph(lambda: [functional.linear(rounded, w) for w in theirs]),
             least_ratio=0.9 * (rows <= 16),

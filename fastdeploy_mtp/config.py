@@ -183,7 +183,7 @@ class EngineConfig:
             )
         if not 0 < self.gpu_memory_utilization <= 1:
             raise InputError("gpu_memory_utilization must be above 0 and at most 1")
-        if self.quantization not in (None, *WEIGHT_BITS) and "{" not in self.quantization:
+        if self.quantization not in (None, *WEIGHT_BITS) and "{" not in str(self.quantization):
             raise InputError(
                 f"quantization {self.quantization!r} is not supported, only wint8 and wint4"
             )
