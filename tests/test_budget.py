@@ -203,8 +203,8 @@ def test_costs_too_high_to_be_tried_do_not_stop_drafting_for_good(row_cost, head
     drafter, load, drafted = Drafter([EvenHead()]), Load(Work(1, 0, 0), 0), []
     drafter.costs = costs
     for _ in range(900):
-        drafter.draft([tree := new_tree()], load)
-        drafter.learn([(tree, [0])], load, 1 + 0.05 * len(tree.chosen))
+        spending = drafter.draft([tree := new_tree()], load)
+        drafter.learn([(tree, [0])], load, spending, 1 + 0.05 * len(tree.chosen))
         drafted.append(len(tree.chosen))
     assert not any(drafted[:20]) and all(drafted[-100:])
 

@@ -13,7 +13,7 @@ from fastdeploy_mtp import LLM, InputError
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.ipc.messages import Request, Sampling
 from fastdeploy_mtp.models.files import _is_complete
-from fastdeploy_mtp.worker import weights as loading
+from fastdeploy_mtp.worker import holding
 from fastdeploy_mtp.worker.model_files import ModelFiles
 from fastdeploy_mtp_backends.cpu import CpuBackend
 from tests import tiny
@@ -209,6 +209,6 @@ def test_a_model_that_cannot_fit_is_refused_before_loading(monkeypatch):
 
 
 def test_a_slow_load_shows_progress(tiny_model, monkeypatch, capsys):
-    monkeypatch.setattr(loading, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(holding, "_QUIET_SECONDS", 0)
     InProcess(tiny_model)
     assert "loading: 100%" in capsys.readouterr().err

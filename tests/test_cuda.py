@@ -105,7 +105,7 @@ def test_a_pass_is_one_graph_between_one_upload_and_one_download(
     monkeypatch.setattr(Interpreter, "capture", capture)
     drafts = fixed_drafts(2, tiny_head)
     engine = InProcess(tiny_model, backend="cuda", speculative_config=drafts, **SMALL)
-    assert {case[0] for case in engine.runner.target.layers._forward._checked} == {1, 4, 16, 64}
+    assert {case[0] for case in engine.runner.target._conclude._checked} == {1, 4, 16, 64}
     engine.scheduler.add(Request(0, [1, 2, 3], Sampling(20, temperature=0.8, num_logprobs=1)))
     for _ in range(3):
         calls.clear()

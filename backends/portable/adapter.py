@@ -53,7 +53,7 @@ class Weights:
         if self.group_scales is None:
             return self.values.astype(dtype)
         pairs = self.values.astype("float32")
-        high = (pairs / 16).floor()
+        high = (pairs * (1 / 16)).floor()
         codes = paddle.stack([pairs - 16 * high, high], 2).reshape([*self.group_scales.shape, -1])
         whole = ((codes - 8) * self.group_scales.unsqueeze(2)).flatten(1)
         return whole[:, : self.inputs].astype(dtype)

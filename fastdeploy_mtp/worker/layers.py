@@ -21,7 +21,10 @@ class Layers(Protocol):
         """The target's rows describe the batch."""
 
     def finish(self, batch: Batch) -> None:
-        """Leaves the residual and taps in the model, and what is left of the batch in the rows."""
+        """Leaves what is left of the batch in the rows, and its states in the model."""
+
+    def issue_rest(self) -> None:
+        """The ops that still follow finish(). They are recorded in one pass with the logits."""
 
     def move_kv(self, moves: Sequence[Move]) -> None: ...
 
@@ -62,19 +65,19 @@ class OwnLayers:
         caches: Sequence[KVCache],
         limits: Limits,
     ) -> None:
-        def forward() -> None:
-            model.embed(rows)
-            model.stack.forward(rows, caches)
-
         self.caches = caches
-        self._backend = backend
-        self._forward, self._move = backend.record(forward), KvMover(backend, caches, limits)
+        self._backend, self._model, self._rows = backend, model, rows
+        self._move = KvMover(backend, caches, limits)
 
     def begin(self, batch: Batch) -> None:
-        self._forward()
+        """There is nothing to overlap with."""
 
     def finish(self, batch: Batch) -> None:
-        """Nothing has come between."""
+        """The rows are as they were."""
+
+    def issue_rest(self) -> None:
+        self._model.embed(self._rows)
+        self._model.stack.forward(self._rows, self.caches)
 
     def move_kv(self, moves: Sequence[Move]) -> None:
         self._move(moves)

@@ -40,6 +40,7 @@ class Target:
             model.compute_logits(self._num_sampled, self._sampled_rows)
 
         def conclude() -> None:
+            layers.issue_rest()
             model.normalize(rows.count)
             logits()
 

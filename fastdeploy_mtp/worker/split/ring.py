@@ -92,6 +92,9 @@ class Ring:
                 message.taps[index] if index in message.taps else flight.own_taps[index][kept]
             )
 
+    def issue_rest(self) -> None:
+        """All layers have run."""
+
     def move_kv(self, moves: Sequence[Move]) -> None:
         """They travel with the next pass, which comes before anything else touches the slots."""
         self._moves += moves
