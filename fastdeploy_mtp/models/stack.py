@@ -37,6 +37,10 @@ class Stack:
         unit_gain = filled_buffer(backend, np.ones(hidden_size, np.float32))
         self._tap_norm = Norm(unit_gain, config.layer.rms_norm_eps)
 
+    def read_own_taps(self, rows: int) -> dict[int, np.ndarray]:
+        """Those that forward() fills, valid until it next runs."""
+        return {index: tap.read(rows) for index, tap in self.taps.items() if index in self.indices}
+
     def forward(self, rows: Rows, caches: Sequence[KVCache]) -> None:
         """Takes `residual` through the layers, and fills their `taps` on the way."""
         for index, layer, cache in zip(self.indices, self._layers, caches, strict=True):

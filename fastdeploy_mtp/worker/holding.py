@@ -7,7 +7,7 @@ from importlib import metadata
 import msgspec
 from tqdm import tqdm
 
-from fastdeploy_mtp.backend import KVCache, KvScales, create_backend
+from fastdeploy_mtp.backend import CacheShape, KVCache, KvScales, create_backend
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.ipc.stage_messages import LEADER, Identity, Room
 from fastdeploy_mtp.models.config import layer_of
@@ -100,17 +100,17 @@ class Holding:
 
     def allocate(self, num_blocks: int) -> tuple[list[KVCache], KVCache | None]:
         """The layers' caches, and the head's."""
-        scales, block_size = self._blueprint.scales, self._blueprint.limits.block_size
+        scales = self._blueprint.scales
 
-        def cache(load: WeightLoader, whole: KvScales | None) -> KVCache:
-            shape = load.shard.cache_shape(load.attention, block_size)
-            return self.backend.kv_cache(
-                shape, num_blocks, load.shard.scales(load.attention, whole)
-            )
+        def cache(load: WeightLoader, shape: CacheShape, whole: KvScales | None) -> KVCache:
+            own = load.shard.scales(load.attention, whole)
+            return self.backend.kv_cache(shape, num_blocks, own)
 
         layers = [scales.layers[i] if scales.layers else None for i in self.stack.indices]
-        caches = [cache(self._load, each) for each in layers]
-        return caches, cache(self._load_head, scales.head) if self._load_head else None
+        caches = [cache(self._load, self.stack.cache_shape, each) for each in layers]
+        if not (self._load_head and self.head_layer):
+            return caches, None
+        return caches, cache(self._load_head, self.head_layer.cache_shape, scales.head)
 
     def _holds(self, name: str) -> bool:
         layer = layer_of(name, self._blueprint.files.config.num_hidden_layers)

@@ -1,5 +1,6 @@
 """Turns an engine's options into a warmed-up step runner."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 from fastdeploy_mtp.config import EngineConfig
@@ -34,7 +35,7 @@ def load_runner(
     wiring = team.start() if team else None
     held = Holding(blueprint, wiring)
     if team:
-        team.begin_loading(held.identity)
+        team.begin_loading(functools.cache(held.identity))
     held.load()
     loaded = team.reports() if team else {}
     rooms: dict[Place, Room] = {LEADER: held.room()} | (team.ask(MeasureRoom()) if team else {})

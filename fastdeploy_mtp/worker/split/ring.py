@@ -62,7 +62,7 @@ class Ring:
         if self._prunes and any(batch.drafts):
             message.odds = Odds(batch.priors(), batch.least_chance, np.arange(count, dtype="i4"))
         self._stage.pass_on(message, with_taps=False)
-        taps = {i: tap.read(count).copy() for i, tap in stack.taps.items() if i in stack.indices}
+        taps = {index: tap.copy() for index, tap in stack.read_own_taps(count).items()}
         flight = _Flight(time.perf_counter(), message.busy_seconds, not self._flights, taps)
         return self._flights.append(flight)
 

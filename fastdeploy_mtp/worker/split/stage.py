@@ -65,9 +65,7 @@ class Stage:
         self.compute(batch)
         batch.states = stack.residual.read(count)
         if with_taps:
-            batch.taps |= {
-                i: tap.read(count) for i, tap in stack.taps.items() if i in stack.indices
-            }
+            batch.taps |= stack.read_own_taps(count)
         if self._probe and batch.odds and (batch.layout.parents != NO_PARENT).any():
             _prune(batch, batch.odds, self._probe)
         batch.busy_seconds += time.perf_counter() - started
