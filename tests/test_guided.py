@@ -4,6 +4,7 @@ import json
 import random
 import re
 import threading
+from unittest import mock
 
 import jsonschema
 import pytest
@@ -70,6 +71,17 @@ def test_output_has_the_form_with_and_without_drafts(llm, given, holds):
         fast, slow = (run(llm, "a", **params, seed=seed, speculative=on) for on in (True, False))
         assert holds(fast.outputs.text) and fast.outputs.finish_reason == "stop"
         assert fast.outputs == slow.outputs
+
+
+def test_a_batch_writes_a_shared_grammar_once(llm):
+    yes, no = (
+        SamplingParams(guided_decoding=GuidedDecodingParams(choice=[word]))
+        for word in ("yes", "no")
+    )
+    with mock.patch("fastdeploy_mtp.client.sampling.write_grammar", wraps=write_grammar) as write:
+        results = llm.generate(["a", "b", "c", "d"], [yes, yes, yes, no], use_tqdm=False)
+    assert [each.outputs.text for each in results] == ["yes", "yes", "yes", "no"]
+    assert write.call_count == 2
 
 
 def test_forced_tokens_come_as_drafts(llm):

@@ -135,8 +135,9 @@ class EngineClient:
     def prepare(self, prompts: Sequence[Prompt], params: Sequence[SamplingParams]) -> Generation:
         """Checks every request before any is sent."""
         choices = []
-        for prompt_index, (prompt, options) in enumerate(zip(prompts, params, strict=True)):
-            sampling = self._sampling.build(options, prompt, self.connection.ready.max_model_len)
+        samplings = self._sampling.build(prompts, params, self.connection.ready.max_model_len)
+        for prompt_index, sampling in enumerate(samplings):
+            prompt, options = prompts[prompt_index], params[prompt_index]
             for index in range(options.n):
                 request = Request(
                     next(self.connection.request_ids),

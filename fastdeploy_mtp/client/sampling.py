@@ -2,6 +2,7 @@
 
 import functools
 import secrets
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,13 +22,29 @@ class SamplingBuilder:
     def __init__(self, prompts: PromptBuilder, generation: GenerationConfig) -> None:
         self._tokenizer = prompts.tokenizer
         self._token_ids = prompts.token_ids
-        self._generation = generation
+        self._defaults = generation.defaults
         self._eos_token_ids = generation.eos_token_ids
         self._spell = functools.lru_cache(4 * MAX_BAD_WORDS)(
             functools.partial(prompts.tokenizer.encode, add_special_tokens=False)
         )
 
-    def build(self, params: SamplingParams, prompt: Prompt, max_model_len: int) -> Sampling:
+    def build(
+        self, prompts: Sequence[Prompt], params: Sequence[SamplingParams], max_model_len: int
+    ) -> Iterator[Sampling]:
+        """One for each prompt. Neighbours share a grammar, as a large one is slow to write."""
+        grammar, written_for = None, None
+        for prompt, options in zip(prompts, params, strict=True):
+            sampling = self._without_grammar(options, prompt, max_model_len)
+            # By identity, since equal schemas may order their properties differently.
+            wanted = id(options.guided_decoding), options.ignore_eos, prompt.tools, prompt.thinking
+            if wanted != written_for:
+                grammar, written_for = self._grammar(options, prompt), wanted
+            sampling.grammar = grammar
+            yield sampling
+
+    def _without_grammar(
+        self, params: SamplingParams, prompt: Prompt, max_model_len: int
+    ) -> Sampling:
         if not isinstance(params, SamplingParams):
             raise InputError(f"expected SamplingParams, not {type(params).__name__}")
         params = replace(params)  # Checks again what may have been assigned since.
@@ -38,7 +55,7 @@ class SamplingBuilder:
                 f"{f'min_tokens {params.min_tokens}' if room > 0 else 'an answer'} within "
                 f"the model's maximum context length (max_model_len {max_model_len})"
             )
-        defaults = self._generation.defaults
+        defaults = self._defaults
         temperature = float(_first(params.temperature, defaults.temperature, 1))
         max_tokens = max(params.min_tokens, _first(params.max_tokens, defaults.max_tokens, room))
         stop_token_ids = frozenset(self._token_ids("stop_token_ids", params.stop_token_ids or []))
@@ -62,7 +79,6 @@ class SamplingBuilder:
             speculative=params.speculative,
             num_prompt_logprobs=params.prompt_logprobs and int(params.prompt_logprobs),
             banned=self._banned(params),
-            grammar=self._grammar(params, prompt),
             thinking_limit=self._thinking_limit(params, prompt),
         )
 
@@ -75,9 +91,8 @@ class SamplingBuilder:
 
     def _grammar(self, params: SamplingParams, prompt: Prompt) -> Grammar | None:
         guided = params.guided_decoding
-        if not (
-            definition := write_grammar(self._tokenizer, guided, prompt.tools, prompt.thinking)
-        ):
+        definition = write_grammar(self._tokenizer, guided, prompt.tools, prompt.thinking)
+        if not definition:
             return None
         if params.ignore_eos or not self._eos_token_ids:
             cause = "ignore_eos is set" if params.ignore_eos else "the model has none"

@@ -75,6 +75,10 @@ def write_grammar(
     if tools or thinking:
         start = f"start: {thought} ({' | '.join(answers)})"
         parts.insert(0, {"name": "answer", "lark_grammar": "\n".join([start, *rules])})
+    return _checked_definition(parts)
+
+
+def _checked_definition(parts: list[_Part]) -> str:
     try:
         definition = json.dumps({"grammars": parts}, ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError) as error:
