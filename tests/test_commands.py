@@ -7,6 +7,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -68,6 +69,20 @@ def test_errors_are_one_line(tmp_path):
         2,
         f"error: the folder {tmp_path}/absent does not exist\n",
     )
+
+
+def test_importing_paddle_does_not_make_other_libraries_verbose():
+    script = """
+import logging
+from fastdeploy_mtp.entrypoints.cli import main
+main(["absent"])
+import huggingface_hub.utils.logging, paddle
+for name in ("httpx", "any_library", "huggingface_hub"):
+    logging.getLogger(name).info("detail")
+    logging.getLogger(name).warning(name)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stderr.splitlines()[1:] == ["httpx", "any_library", "huggingface_hub"]
 
 
 def test_training_survives_ctrl_c_resumes_and_gives_a_head_that_drafts(tiny_model, tmp_path):

@@ -16,6 +16,7 @@ from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.models.files import read_text
 
 ENGINE_OPTIONS = [field.name for field in dataclasses.fields(EngineConfig)]
+DEVICE_OPTIONS = ["backend", "cpu_isa", "num_threads"]
 _SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"]}
 
 
