@@ -73,9 +73,8 @@ class SpeculativeConfig:
                 "leaves the output unchanged"
             )
         for name in ("num_speculative_tokens", "num_model_steps"):
-            if (
-                value := getattr(self, name)
-            ) is not None and not 0 < value <= MAX_SPECULATIVE_TOKENS:
+            value = getattr(self, name)
+            if value is not None and not 0 < value <= MAX_SPECULATIVE_TOKENS:
                 raise InputError(
                     f"{name} must be from 1 to {MAX_SPECULATIVE_TOKENS}, not {value}; "
                     '{"method": "none"} turns speculation off'

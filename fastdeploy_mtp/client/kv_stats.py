@@ -39,8 +39,8 @@ class ClipWatch:
         written = total.written - self._window_start.written
         clipped = total.clipped - self._window_start.clipped
         # Badly wrong scales show in the first request.
-        is_plain_already = written >= _FEWEST_VALUES and clipped > 20 * WARNING_RATE * written
-        if written < _WINDOW_VALUES and not is_plain_already:
+        is_far_off = written >= _FEWEST_VALUES and clipped > 20 * WARNING_RATE * written
+        if written < _WINDOW_VALUES and not is_far_off:
             return
         rate = clipped / written
         self._window_start = total

@@ -71,7 +71,7 @@ class LLM:
         return self._prepare(encoded, sampling_params).stream()
 
     def reset_caches(self) -> None:
-        """Forgets all cached prefixes."""
+        """Forgets all cached prefixes, and the outputs kept for suffix drafts."""
         self._engine.connection.inspect(reset_caches=True)
 
     def kv_cache_stats(self) -> KvCacheStats:

@@ -25,9 +25,8 @@ def chat(
     history = [{"role": "system", "content": system_prompt}] if system_prompt else []
     for text in _prompts(prompt):
         question = {"role": "user", "content": text}
-        if (
-            answer := _answer(llm, [*history, question], params, prompt is None, show_drafts)
-        ) is not None:
+        answer = _answer(llm, [*history, question], params, prompt is None, show_drafts)
+        if answer is not None:
             history += [question, {"role": "assistant", "content": answer}]
 
 

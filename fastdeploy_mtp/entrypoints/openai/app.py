@@ -16,7 +16,7 @@ from fastdeploy_mtp.client.engine import EngineClient, Generation
 from fastdeploy_mtp.entrypoints.openai.errors import Refusal, error_response, json_response
 from fastdeploy_mtp.entrypoints.openai.metrics import ServerMetrics
 from fastdeploy_mtp.entrypoints.openai.protocol import (
-    MAX_CHOICES,
+    MAX_QUEUED_CHOICES,
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
@@ -70,8 +70,8 @@ def create_app(engine: EngineClient, model_name: str) -> FastAPI:
         # A long prompt or a large grammar takes a while, and must not hold up other streams.
         threads = grammar_threads() if body.may_have_grammar else None
         generation = await anyio.to_thread.run_sync(prepare, limiter=threads)
-        if connection.num_open + generation.num_choices > MAX_CHOICES:
-            raise Refusal(429, f"the queue is full: it holds {MAX_CHOICES} choices")
+        if connection.num_open + generation.num_choices > MAX_QUEUED_CHOICES:
+            raise Refusal(429, f"the queue is full: it holds {MAX_QUEUED_CHOICES} choices")
         return GenerationResponse(metrics.watch(generation.stream_async()), reply, body)
 
     @app.post("/v1/chat/completions")

@@ -11,7 +11,7 @@ from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.sampling_params import MAX_LOGPROBS, GuidedDecodingParams, SamplingParams
 from fastdeploy_mtp.text.messages import normalize
 
-MAX_CHOICES = 4096  # in a request, and in the queue
+MAX_QUEUED_CHOICES = 4096  # and so in one request
 MAX_VALUES_SENT = 4_000_000
 MAX_LOGPROBS_HELD = 2_000_000
 
@@ -263,8 +263,8 @@ class CompletionRequest(GenerationRequest):
         if given is None:
             raise InputError("prompt is required")
         is_batch = isinstance(given, list) and given and not isinstance(given[0], int)
-        if is_batch and len(given) * self.n > MAX_CHOICES:
-            raise InputError(f"the prompts times n may be at most {MAX_CHOICES}")
+        if is_batch and len(given) * self.n > MAX_QUEUED_CHOICES:
+            raise InputError(f"the prompts times n may be at most {MAX_QUEUED_CHOICES}")
         shared = {"attention_mask_offset": self.attention_mask_offset, **self._salt}
         return [
             builder.plain(
