@@ -70,13 +70,13 @@ class SelfChat:
         shorten_prompts_to: int | None = None,
         speculative: SpeculativeConfig = _NO_SPECULATION,
     ) -> None:
-        """Only chats `for_training` are sometimes held out or long.
+        """Only chats `for_training` have states, and are sometimes held out or long.
 
-        A chat's states are right only without speculation.
+        The states are right only without speculation.
         """
         folder, model = files.folder, files.config
         self.chats_begun = chats_begun
-        self._for_training, self._tapped_layers = for_training, tapped_layers
+        self._for_training = for_training
         self._request_ids = itertools.count()
         self._tokenizer = Tokenizer(folder)
         self._template = ChatTemplate(folder, self._tokenizer)
@@ -105,10 +105,12 @@ class SelfChat:
             *np.random.default_rng(0).permutation(range(1, len(self._prompts))),
         ]
         self._scheduler = Scheduler(config, ready.num_blocks, ready.max_drafts)
+        decoder = self.runner.target.model
+        outputs = [decoder.hidden, *(decoder.taps[layer] for layer in tapped_layers)]
+        self._kept_outputs = outputs if for_training else []
         # Kept by slot, so that a prefix hit finds its states too.
         slots, size = ready.num_blocks * _BLOCK_SIZE, model.layer.hidden_size
-        self._hidden = np.zeros((slots, size), np.float16)
-        self._taps = np.zeros((slots, len(tapped_layers), size), np.float16)
+        self._states = np.zeros((slots, len(self._kept_outputs), size), np.float16)
 
     def step(self, concurrency: int) -> list[Chat]:
         """Runs one engine step, and returns the chats that it completed."""
@@ -118,11 +120,9 @@ class SelfChat:
         self.last_step = self.runner.begin(plan)
         deltas = self._scheduler.commit(plan, self.runner.finish(self.last_step))
         count = sum(run.num_tokens for run in plan.runs)
-        target = self.runner.target
-        slots = target.rows.slots.read(count)
-        self._hidden[slots] = target.model.hidden.read(count)
-        for index, layer in enumerate(self._tapped_layers):
-            self._taps[slots, index] = target.model.taps[layer].read(count)
+        slots = self.runner.target.rows.slots.read(count)
+        for index, output in enumerate(self._kept_outputs):
+            self._states[slots, index] = output.read(count)
         for request_id in plan.released:
             if request_id in self._turns:
                 self._turns[request_id].block_ids = []
@@ -171,8 +171,8 @@ class SelfChat:
         slots = [slot_of(turn.block_ids, _BLOCK_SIZE, at) for at in range(len(token_ids))]
         return Chat(
             np.array(token_ids, np.int32),
-            self._hidden[slots],
-            self._taps[slots].reshape(len(slots), -1),
+            self._states[slots, :1].reshape(len(slots), -1),
+            self._states[slots, 1:].reshape(len(slots), -1),
             turn.prompt_length,
             turn.conversation.held_out,
         )

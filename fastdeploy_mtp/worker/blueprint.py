@@ -60,6 +60,8 @@ def split_layers(config: EngineConfig, files: ModelFiles) -> list[range]:
     count, stages = files.config.num_hidden_layers, config.pipeline_parallel_size
     if stages > count:
         raise InputError(f"pipeline_parallel_size {stages} is above the model's {count} layers")
+    if stages == 1 and not config.stage_sizes:
+        return [range(count)]
     sizes = config.stage_sizes or _balance(_count_weights(files), stages)
     if sum(sizes) != count:
         raise InputError(f"pipeline_layers adds up to {sum(sizes)}; the model has {count} layers")

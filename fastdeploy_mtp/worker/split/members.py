@@ -44,6 +44,7 @@ class LocalMember:
         try:
             return self._child.receive()
         except (InputError, EngineError) as error:
+            # A broken link names both of its ends, and either may be at fault.
             is_named = f"from {self._place} to" in str(error)
             raise type(error)(f"{self._place}: " * (not is_named) + str(error)) from None
 
