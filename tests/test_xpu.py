@@ -123,6 +123,11 @@ def test_a_back_end_that_fails_to_start_is_named(plugin, monkeypatch):
         create_backend(EngineConfig("unused", backend=plugin))
 
 
+def test_portable_says_that_it_widens_weights():
+    backend = create_backend(EngineConfig("unused", backend="portable"))
+    assert backend.description == "portable (cpu, widening weights to fp32)"
+
+
 def test_the_default_follows_paddles_build(monkeypatch):
     def default(**options):
         return create_backend(EngineConfig("unused", **options)).description

@@ -90,7 +90,8 @@ class PortableBackend:
     cache_dtype = "float32"
 
     def __init__(self, config: EngineConfig) -> None:
-        self.description = f"{config.backend} ({self.open_device(config)})"
+        widening = ", widening weights to fp32" * (self.product_dtype == "float32")
+        self.description = f"{config.backend} ({self.open_device(config)}{widening})"
         self.arithmetic = config.backend
         self.weight_bytes = self.buffer_bytes = 0
         self.float_bytes = np.dtype(self.product_dtype).itemsize
