@@ -9,7 +9,7 @@ from fastdeploy_mtp.errors import InputError
 from .paddle_builds import XPU
 from .portable import PortableBackend
 
-_RESERVED_BYTES = 4 << 30  # for the temporaries of attention, sampling and wint8 products
+_RESERVED_BYTES = 4 << 30  # for the temporaries of attention, sampling and widened weights
 
 
 class XpuBackend(PortableBackend):

@@ -206,6 +206,11 @@ def test_a_model_that_cannot_fit_is_refused_before_loading(monkeypatch):
     monkeypatch.setattr(CpuBackend, "matrix", None)
     with pytest.raises(InputError, match=r"need 26\d MiB, .* 200 MiB available.*wint8.* 13\d MiB"):
         InProcess(tiny.SMOLLM2)
+    monkeypatch.setattr(CpuBackend, "available_memory", lambda _: 100 << 20)
+    with pytest.raises(
+        InputError, match=r"available\. With quantization wint4 they need \d\d MiB$"
+    ):
+        InProcess(tiny.SMOLLM2, quantization="wint8")
 
 
 def test_a_slow_load_shows_progress(tiny_model, monkeypatch, capsys):

@@ -36,7 +36,7 @@ class Precision(NamedTuple):
         return f"{dense} weights" + f" with {experts} experts" * (experts != dense)
 
 
-BF16, WINT8 = Precision(), Precision(8, 8)
+BF16, WINT8, WINT4 = Precision(), Precision(8, 8), Precision(4, 4)
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def parse_quantization(settings: Mapping[str, Any]) -> Quantization:
     methods = ", ".join(dict.fromkeys(_names(settings))) or "an unnamed method"
     raise InputError(
         f"weights quantised with {methods} are not supported. Use the unquantised model, with "
-        "quantization wint8 for 8-bit weights"
+        "quantization wint8 for 8-bit weights or wint4 for 4-bit"
     )
 
 

@@ -17,7 +17,7 @@ from fastdeploy_mtp.models.layers.parts import WeightLoader
 from fastdeploy_mtp.models.mtp_head import HeadLayer, MtpHead, head_loader
 from fastdeploy_mtp.models.stack import Stack
 from fastdeploy_mtp.models.vocabulary import Vocabulary, spare_table_size
-from fastdeploy_mtp.quantization.settings import BF16, WINT8, Precision
+from fastdeploy_mtp.quantization.settings import WINT4, WINT8, Precision
 from fastdeploy_mtp.worker.blueprint import Blueprint
 from fastdeploy_mtp.worker.split.ranks import RankGroup
 from fastdeploy_mtp.worker.split.wiring import Wiring
@@ -154,8 +154,12 @@ class Holding:
         precision, config = self._load.precision, self._blueprint.config
         if (needed := self._bytes_needed(precision)) > (free := self.backend.available_memory()):
             whose = self._blueprint.files.name + f" for {self._place}" * (config.num_workers > 1)
-            advice = f". With quantization wint8 they need {mebibytes(self._bytes_needed(WINT8))}"
+            advice = "".join(
+                f". With quantization wint{each.dense} they need {mebibytes(size)}"
+                for each in (WINT8, WINT4)
+                if (size := self._bytes_needed(each)) < needed
+            )
             raise InputError(
                 f"the weights of {whose} need {mebibytes(needed)}, but {self.backend.description} "
-                f"has {mebibytes(free)} available{advice * (precision == BF16)}"
+                f"has {mebibytes(free)} available{advice}"
             )

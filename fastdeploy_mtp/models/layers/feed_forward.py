@@ -6,7 +6,7 @@ from fastdeploy_mtp.backend import Buffer, Matrix, filled_buffer
 from fastdeploy_mtp.models.config import Experts, layer_of
 from fastdeploy_mtp.models.layers.parts import Projection, WeightLoader, Workspace
 
-# These write a few huge activations into the residual, which 4-bit weights would get wrong.
+# Their down projections write a few huge activations, which 4-bit weights would get wrong.
 _EARLY_LAYERS = 4
 
 
