@@ -37,6 +37,7 @@ from .sampler_inputs import SamplerInputs
 
 ISAS = ["plain", "avx2", "avx512"]  # in the order of enum Isa in custom_ops/cpu/isa.h
 _KV_TYPES = [None, INT8, FP8]  # in the order of enum KvType in custom_ops/common/kv_codec.h
+_COMPACT_BF16_BITS = 12  # the lossless format of custom_ops/cpu/kernels/compact.h
 _ARENA_BYTES = 64 << 20
 _MAX_THREADS = 1024
 
@@ -136,6 +137,12 @@ class CpuBackend:
     def matrix(
         self, weight: np.ndarray, *, bits: int, gated: bool = False, bias: np.ndarray | None = None
     ) -> Packed:
+        if bits == 16:
+            arena, weight_bytes = self._arena, self.weight_bytes
+            packed = self._reserve(weight, 1, _COMPACT_BF16_BITS, gated)
+            if self._pack(packed, 0, weight, bias):
+                return packed
+            self._arena, self.weight_bytes = arena, weight_bytes
         packed = self._reserve(weight, 1, bits, gated)
         self._pack(packed, 0, weight, bias)
         return packed
@@ -161,13 +168,16 @@ class CpuBackend:
 
     def _pack(
         self, packed: Packed, index: int, weight: np.ndarray, bias: np.ndarray | None
-    ) -> None:
+    ) -> bool:
+        """Only the compact format can fail to hold the weights."""
         is_bf16 = weight.dtype.name == "bfloat16"
         values = weight.view(np.int16) if is_bf16 else weight.astype(np.float32, copy=False)
         source = SharedBuffer(np.require(values, requirements=["C", "A"]))
         biases = None if bias is None else paddle.to_tensor(bias.astype(np.float32), place="cpu")
-        target = SharedBuffer(packed.memory.array[index])
-        run_op("fdmtp_pack_matrix", target.tensor, source.tensor, biases, self._isa, packed.shape)
+        target, fits = SharedBuffer(packed.memory.array[index]), SharedBuffer(np.zeros(1, bool))
+        tensors = target.tensor, fits.tensor, source.tensor, biases
+        run_op("fdmtp_pack_matrix", *tensors, self._isa, packed.shape)
+        return bool(fits.array[0])
 
     def kv_block_bytes(self, shape: CacheShape, quant_type: str | None = None) -> int:
         return self._library.fdmtp_kv_block_bytes(*_cache_attributes(shape, quant_type))

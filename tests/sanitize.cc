@@ -44,18 +44,26 @@ Floats joined(std::initializer_list<Floats> parts) {
   return all;
 }
 
-Floats products(Cpu cpu, Random& random) {
-  const MatrixShape shape = {random.from(1, 70), random.from(1, 200), 4 << random.from(0, 2),
-                             random.from(0, 1) == 1};
-  const int rows = random.from(1, 40), experts = 6, chosen = 2;
-  const MatrixLayout layout = cpu.kernels.matrix_layout(shape);
-  const size_t size = layout.bytes, height = shape.outputs << shape.gated;
-  Bytes stack(experts * size);
+bool pack_stack(Cpu cpu, Random& random, MatrixShape shape, int experts, Bytes& stack) {
+  const size_t size = cpu.kernels.matrix_layout(shape).bytes, height = shape.outputs << shape.gated;
+  const int tiny = random.from(0, 12);  // exceptions for 12 bits, which may be too many
+  stack = Bytes(experts * size);
   for (int expert = 0; expert < experts; ++expert) {
-    const Floats weights = random.floats(height * shape.inputs), bias = random.floats(height);
-    pack_matrix(cpu, shape, {weights.data(), false, bias.data()}, &stack[expert * size]);
+    Floats weights = random.floats(height * shape.inputs), bias = random.floats(height);
+    for (int i = 0; i < tiny; ++i) weights[random.from(0, weights.size() - 1)] = 1e-9f;
+    if (!pack_matrix(cpu, shape, {weights.data(), false, bias.data()}, &stack[expert * size]))
+      return false;
   }
-  const uint8_t* last = &stack[(experts - 1) * size];
+  return true;
+}
+
+Floats products(Cpu cpu, Random& random) {
+  MatrixShape shape = {random.from(1, 70), random.from(1, 200), 4 * random.from(1, 4),
+                       random.from(0, 1) == 1};
+  const int rows = random.from(1, 40), experts = 6, chosen = 2;
+  Bytes stack;
+  while (!pack_stack(cpu, random, shape, experts, stack)) shape.bits = 16;
+  const uint8_t* last = &stack[stack.size() / experts * (experts - 1)];
   Floats x = random.floats(rows * shape.inputs), out(rows * shape.outputs);
   if (shape.bits > 4 && !shape.gated)
     embed(cpu, rows, shape, last, Ints(rows, shape.outputs - 1).data(), x.data());

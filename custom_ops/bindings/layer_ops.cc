@@ -10,12 +10,13 @@ namespace {
 MatrixShape matrix_shape(const Ints& v) { return {v[0], v[1], v[2], v[3] != 0}; }
 
 // bf16 arrives as int16.
-void PackMatrix(Tensor& packed, const Tensor& values, const OptionalTensor& bias, int isa,
-                const Ints& shape) {
+void PackMatrix(Tensor& packed, const Tensor& fits, const Tensor& values,
+                const OptionalTensor& bias, int isa, const Ints& shape) {
   const WeightSource source = {values.data(), values.dtype() == paddle::DataType::INT16,
                                bias ? bias->data<float>() : nullptr};
-  launch(isa, [source, shape = matrix_shape(shape), packed = packed.data<uint8_t>()](Cpu cpu) {
-    pack_matrix(cpu, shape, source, packed);
+  launch(isa, [source, shape = matrix_shape(shape), packed = packed.data<uint8_t>(),
+               fits = writable<bool>(fits)](Cpu cpu) {
+    *fits = pack_matrix(cpu, shape, source, packed);
   });
 }
 
@@ -110,7 +111,7 @@ void MtpNormConcat(Tensor& out, const Tensor& count, const Tensor& embeddings,
 }  // namespace
 }  // namespace fdmtp
 
-FDMTP_IN_PLACE_OP(fdmtp_pack_matrix, "values", paddle::Optional("bias"))
+FDMTP_IN_PLACE_OP(fdmtp_pack_matrix, "fits", "values", paddle::Optional("bias"))
     .Attrs({"isa: int", "shape: std::vector<int>"})
     .SetKernelFn(PD_KERNEL(fdmtp::PackMatrix));
 

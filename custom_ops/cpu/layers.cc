@@ -58,12 +58,14 @@ void latent_attention(Cpu cpu, int rows, const Attention& args, BlockTables tabl
 
 }  // namespace
 
-void pack_matrix(Cpu cpu, MatrixShape shape, WeightSource source, uint8_t* weights) {
-  cpu.kernels.balance_inputs(shape, source, call_scratch.get<float>(2 * shape.inputs), weights);
+bool pack_matrix(Cpu cpu, MatrixShape shape, WeightSource source, uint8_t* weights) {
+  cpu.kernels.begin_matrix(shape, source, call_scratch.get<float>(2 * shape.inputs), weights);
+  std::atomic<bool> fits{true};
   cpu.pool.for_each(cpu.kernels.matrix_layout(shape).panels, [&](int panel) {
     float* row = chunk_scratch.get<float>(shape.inputs + kInputPadding);
-    cpu.kernels.pack_panel(shape, source, panel, row, weights);
+    if (fits && !cpu.kernels.pack_panel(shape, source, panel, row, weights)) fits = false;
   });
+  return fits;
 }
 
 void embed(Cpu cpu, int rows, MatrixShape shape, const uint8_t* weights, const int32_t* ids,

@@ -37,7 +37,8 @@ struct RopeTable {
   const int32_t* positions;
 };
 
-void pack_matrix(Cpu, MatrixShape, WeightSource, uint8_t* weights);
+// With 12 bits it may fail, and the matrix must then be packed with 16.
+bool pack_matrix(Cpu, MatrixShape, WeightSource, uint8_t* weights);
 void embed(Cpu, int rows, MatrixShape, const uint8_t* weights, const int32_t* ids, float* out);
 void linear(Cpu, int rows, const float* x, Norm, Product);
 void grouped_linear(Cpu, int rows, const float* x, Choices, Product);

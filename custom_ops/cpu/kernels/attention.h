@@ -33,7 +33,10 @@ class GroupAttention {
   void run(QueryGroup next) {
     const int start = args_.key_ranges[2 * group_.first_row], end = load_queries();
     first_key_ = start / kKeyTile * kKeyTile;
-    if (first_key_ < end) find_next_tile(group_, first_key_, end);
+    if (first_key_ < end) {
+      find_next_tile(group_, first_key_, end);
+      if (count_ <= 2 * kFloatTileRows) prefetch_first_tile(end);
+    }
     for (; first_key_ < end; first_key_ += kKeyTile) {
       tile_ = next_tile_;
       if (first_key_ + kKeyTile < end) {
@@ -81,6 +84,18 @@ class GroupAttention {
       next_tile_.values[chunk] = first + size * cache_.key_bytes + offset * cache_.value_bytes;
       if ((position += kKeyChunk) < end && (offset += kKeyChunk) == size) ++block, offset = 0;
     }
+  }
+
+  // A thread's first group has had no tile before it to do this, and few queries cannot hide that.
+  void prefetch_first_tile(int end) const {
+    const int chunks = min(kTileChunks, round_up(end - first_key_, kKeyChunk) / kKeyChunk);
+    const auto fetch = [&](const uint8_t* const* firsts, int slot_bytes) {
+      for (int chunk = 0; chunk < chunks; ++chunk) {
+        for (int at = 0; at < kKeyChunk * slot_bytes; at += 64) prefetch<64>(firsts[chunk] + at);
+      }
+    };
+    fetch(next_tile_.keys, cache_.key_bytes);
+    fetch(next_tile_.values, cache_.value_bytes);
   }
 
   // Returns the end of the longest key range.

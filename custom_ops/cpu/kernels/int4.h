@@ -12,12 +12,7 @@ constexpr int kGroupSize = 64;
 constexpr int kLevels[16] = {-127, -97, -76, -59, -45, -32, -20, -8,
                              3,    14,  26,  39,  52,  68,  86,  110};
 
-// For look_up(): the levels plus 128, once for every 16 bytes.
-FDMTP_INLINE I32 level_table() {
-  uint8_t bytes[sizeof(I32)];
-  for (size_t i = 0; i < sizeof bytes; ++i) bytes[i] = kLevels[i % 16] + 128;
-  return load<I32>(bytes);
-}
+constexpr uint8_t stored_level(int code) { return kLevels[code] + 128; }
 
 // Sets `level` to the level nearest to x, and returns its code.
 FDMTP_INLINE I32 nearest_level(F32 x, F32& level) {

@@ -4,14 +4,14 @@
 #include "attention.h"
 #include "kv_access.h"
 #include "latent.h"
-#include "panel.h"
+#include "packing.h"
 #include "product.h"
 #include "rowwise.h"
 #include "vocabulary.h"
 
 namespace fdmtp::FDMTP_ISA {
 
-const Kernels kKernels = {matrix_layout, balance_inputs,  pack_panel,    unpack_row,
+const Kernels kKernels = {matrix_layout, begin_matrix,    pack_panel,    unpack_row,
                           prepare_row,   multiply_panel,  rms_norm,      rope,
                           write_kv,      read_kv,         attend,        write_latent,
                           read_latent,   2 * kLanes,      attend_latent, argmax,

@@ -25,7 +25,7 @@ constexpr int kMaxTileRows = 12;
 struct MatrixShape {
   int outputs;  // after gating: a gated matrix is built from twice as many rows
   int inputs;
-  int bits;  // of a weight: 16, 8 or 4
+  int bits;  // of a weight: 16, 12 (compact.h), 8 or 4
   bool gated;
 };
 
@@ -90,8 +90,9 @@ struct QueryGroup {
 struct Kernels {
   MatrixLayout (*matrix_layout)(MatrixShape);
   // Comes before the panels are packed. `scratch` holds two rows.
-  void (*balance_inputs)(MatrixShape, WeightSource, float* scratch, uint8_t* weights);
-  void (*pack_panel)(MatrixShape, WeightSource, int panel, float* scratch, uint8_t* weights);
+  void (*begin_matrix)(MatrixShape, WeightSource, float* scratch, uint8_t* weights);
+  // Fails only with 12 bits, if the weights or the instruction set do not suit them.
+  bool (*pack_panel)(MatrixShape, WeightSource, int panel, float* scratch, uint8_t* weights);
   void (*unpack_row)(MatrixShape, const uint8_t* weights, int row, float* out);
   // `padded_row` holds `inputs` values and has room for the padding.
   void (*prepare_row)(MatrixShape, const uint8_t* weights, float* padded_row, uint8_t* prepared);

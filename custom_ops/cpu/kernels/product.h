@@ -38,10 +38,10 @@ inline void prepare_row(MatrixShape shape, const uint8_t* weights, float* row, u
   const int inputs = padded_inputs(shape);
   for (int i = shape.inputs; i < inputs; ++i) row[i] = 0.0f;
   if (shape.bits == 4) {
-    const auto* factors = reinterpret_cast<const float*>(weights + input_factors_at(shape));
+    const auto* factors = reinterpret_cast<const float*>(weights + end_of_panels(shape));
     for (int i = 0; i < inputs; ++i) row[i] *= factors[i];
   }
-  if (shape.bits < 16) {
+  if (shape.bits <= 8) {
     auto* group = reinterpret_cast<QuantizedGroup*>(prepared);
     for (int i = 0; i < inputs; i += kGroupSize) quantize_group(row + i, group++);
     return;
@@ -62,9 +62,12 @@ struct Tile {
   int ahead_per_step;
 };
 
-FDMTP_INLINE void prefetch_step(const uint8_t* step) {
+// Several rows need the first-level cache for themselves, so their weights wait in the second.
+template <int kRows, int kBytes>
+FDMTP_INLINE void prefetch_weights(const uint8_t* first) {
   FDMTP_UNROLL
-  for (int line = 0; line < kStepBytes; line += 64) __builtin_prefetch(step + line);
+  for (int line = 0; line < kBytes; line += 64)
+    __builtin_prefetch(first + line, 0, kRows > 1 ? 2 : 3);
 }
 
 template <int kRows>
@@ -72,7 +75,7 @@ void multiply_bfloat16(const Tile& tile, F32 (*totals)[2]) {
   F32 sums[kRows][2] = {};
   const uint8_t *step = tile.weights, *ahead = tile.ahead;
   for (int i = 0; i < tile.inputs; i += 2, step += kStepBytes, ahead += tile.ahead_per_step) {
-    prefetch_step(ahead);
+    prefetch_weights<kRows, kStepBytes>(ahead);
 #ifdef FDMTP_HAS_BF16_DOT
     const I32 left = load<I32>(step), right = load<I32>(step + kStepBytes / 2);
     FDMTP_UNROLL
@@ -102,16 +105,61 @@ void multiply_bfloat16(const Tile& tile, F32 (*totals)[2]) {
   for (int r = 0; r < kRows; ++r) totals[r][0] = sums[r][0], totals[r][1] = sums[r][1];
 }
 
+#ifdef FDMTP_HAS_BF16_DOT
+template <int kRows>
+void multiply_compact(const Tile& tile, const Exception* exceptions, F32 (*totals)[2]) {
+  const int32_t* bounds = (reinterpret_cast<const ExceptionRange*>(tile.weights) - 1)->bounds;
+  for (int at = bounds[0]; at < bounds[2]; at += 8) __builtin_prefetch(exceptions + at);
+  __builtin_prefetch(exceptions + bounds[2]);
+  const auto pair = [&](int r, int i) {
+    return splat(load<int32_t>(tile.rows + r * tile.row_bytes + 2 * i));
+  };
+  F32 sums[kRows][2] = {};
+  const I32 high_bytes = byte_table<high_byte>();
+  const uint8_t *step = tile.weights, *ahead = tile.ahead;
+  for (int i = 0; i < tile.inputs; i += 4, step += kCompactBytes, ahead += tile.ahead_per_step) {
+    prefetch_weights<kRows, kCompactBytes>(ahead);
+    const I32 codes = load<I32>(step);
+    FDMTP_UNROLL
+    for (int second = 0; second < 2; ++second) {
+      const I32 highs = look_up(high_bytes, codes >> 4 * second & 0x0f0f0f0f);
+      const I32 lows = load<I32>(step + (1 + second) * sizeof(I32));
+      const I32 left = join_first(lows, highs), right = join_last(lows, highs);
+      FDMTP_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const I32 x = pair(r, i + 2 * second);
+        sums[r][0] = dot2(sums[r][0], left, x);
+        sums[r][1] = dot2(sums[r][1], right, x);
+      }
+    }
+  }
+  // Each exception is one more step, in which all other weights are 0.
+  FDMTP_UNROLL
+  for (int side = 0; side < 2; ++side) {
+    for (int at = bounds[side]; at < bounds[side + 1]; ++at) {
+      const Exception each = exceptions[at];
+      const int32_t value = uint32_t{each.value} << each.input % 2 * 16;
+      const I32 weights = lane_numbers() == each.lane % kLanes ? splat(value) : 0;
+      FDMTP_UNROLL
+      for (int r = 0; r < kRows; ++r)
+        sums[r][side] = dot2(sums[r][side], weights, pair(r, each.input & ~1));
+    }
+  }
+  FDMTP_UNROLL
+  for (int r = 0; r < kRows; ++r) totals[r][0] = sums[r][0], totals[r][1] = sums[r][1];
+}
+#endif
+
 template <int kRows, int kBits>
 void multiply_integers(const Tile& tile, F32 (*totals)[2]) {
   FDMTP_UNROLL
   for (int r = 0; r < kRows; ++r) totals[r][0] = totals[r][1] = F32{};
   const uint8_t *step = tile.weights, *ahead = tile.ahead;
-  const I32 levels = level_table();
+  const I32 levels = byte_table<stored_level>();
   for (int g = 0; g < tile.inputs / kGroupSize; ++g) {
     const uint8_t* weight_scales = step;
     if constexpr (kBits == 4) {
-      __builtin_prefetch(ahead);
+      prefetch_weights<kRows, kInt4ScaleBytes>(ahead);
       step += kInt4ScaleBytes, ahead += tile.ahead_per_step;
     }
     const QuantizedGroup* groups[kRows];
@@ -126,11 +174,11 @@ void multiply_integers(const Tile& tile, F32 (*totals)[2]) {
     for (int i = 0; i < kGroupSize; i += 4, ahead += tile.ahead_per_step) {
       I32 left = load<I32>(step), right;
       if constexpr (kBits == 4) {
-        __builtin_prefetch(ahead);
+        prefetch_weights<kRows, kStepBytes / 2>(ahead);
         right = look_up(levels, left >> 4 & 0x0f0f0f0f);
         left = look_up(levels, left & 0x0f0f0f0f);
       } else {
-        prefetch_step(ahead);
+        prefetch_weights<kRows, kStepBytes>(ahead);
         right = load<I32>(step + kStepBytes / 2);
       }
       step += kStepBytes * kBits / 8;
@@ -164,8 +212,8 @@ inline void multiply_panel(const Product& product, int panel, int first_row, int
   // One tile waits on memory and wants its own next lines. Several each fetch a share of the next
   // panel, so that memory is busy throughout.
   const int tiles = round_up(rows, layout.tile_rows) / layout.tile_rows;
-  const int step_bytes = shape.bits == 4 ? kStepBytes / 2 : kStepBytes;
-  Tile tile = {packed + sizeof(PanelHeader),
+  const int step_bytes = shape.bits == 16 ? kStepBytes : kStepBytes * shape.bits / 8;
+  Tile tile = {packed + header_bytes(shape),
                nullptr,
                layout.prepared_row_bytes,
                padded_inputs(shape),
@@ -185,6 +233,13 @@ inline void multiply_panel(const Product& product, int panel, int first_row, int
     } else if (shape.bits == 8) {
       with_constant<kInt8TileRows>(height,
                                    [&](auto n) { multiply_integers<n.value, 8>(tile, totals); });
+#ifdef FDMTP_HAS_BF16_DOT
+    } else if (shape.bits == 12) {
+      const auto* list =
+          reinterpret_cast<const ExceptionList*>(product.weights + end_of_panels(shape));
+      with_constant<kFloatTileRows>(
+          height, [&](auto n) { multiply_compact<n.value>(tile, list->entries, totals); });
+#endif
     } else {
       with_constant<kFloatTileRows>(height,
                                     [&](auto n) { multiply_bfloat16<n.value>(tile, totals); });

@@ -172,6 +172,13 @@ FDMTP_INLINE I32 look_up(I32 table, I32 codes) {
 FDMTP_INLINE F32 dot2(F32 sum, I32 a, I32 b) {
   return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 }
+// Joins bytes into 16-bit values: the first eight of every 16, or the last eight.
+FDMTP_INLINE I32 join_first(I32 lows, I32 highs) {
+  return (I32)_mm512_unpacklo_epi8((__m512i)lows, (__m512i)highs);
+}
+FDMTP_INLINE I32 join_last(I32 lows, I32 highs) {
+  return (I32)_mm512_unpackhi_epi8((__m512i)lows, (__m512i)highs);
+}
 
 #elif defined(FDMTP_ISA_AVX2)
 
@@ -253,6 +260,26 @@ FDMTP_INLINE I32 dot4(I32 sum, I32 u, I32 s) {
 }
 
 #endif
+
+#ifdef FDMTP_HAS_BF16_DOT
+constexpr bool kHasBf16Dot = true;
+#else
+constexpr bool kHasBf16Dot = false;
+#endif
+
+// For look_up(): the byte of each code.
+template <uint8_t (*kByteOf)(int)>
+FDMTP_INLINE I32 byte_table() {
+  struct Table {
+    uint8_t bytes[sizeof(I32)];
+  };
+  static constexpr Table kTable = [] {
+    Table table = {};
+    for (size_t i = 0; i < sizeof(I32); ++i) table.bytes[i] = kByteOf(i % 16);
+    return table;
+  }();
+  return load<I32>(&kTable);
+}
 
 // Relative error under 3e-7. Gives exactly 0 below -80, which keeps denormals out of later sums.
 FDMTP_INLINE F32 exp(F32 x) {
