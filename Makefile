@@ -25,7 +25,7 @@ lint: $(OPS) .venv/dev-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(OP_SOURCES) tests/sanitize.cc
+	$(BIN)/clang-format --dry-run --Werror $(OP_SOURCES) tests/sanitize.cc benchmarks/peers/limits.cc
 	$(BIN)/lint-imports
 
 sanitize: build/address/sanitize build/thread/sanitize

@@ -42,14 +42,14 @@ def measure_costs(runner: StepRunner, mtp: MtpProposer | None) -> StepCosts:
     seconds: dict[int, float] = {}
 
     def measure(rows: int) -> None:
-        seconds[rows] = min(seconds.get(rows, 1e9), _time_target(runner, rows, 0))
+        seconds[rows] = min(seconds.get(rows, 1e9), time_target(runner, rows, 0))
 
     counts = sorted({min(rows, most) for rows in _FIRST_ROW_COUNTS})
     for rows in counts:
         measure(rows)
     # Where the rows no longer hide behind the weights, attention adds its whole time.
     context = min(_CONTEXT, limits.context - counts[-1])
-    extra = _time_target(runner, counts[-1], context) - seconds[counts[-1]]
+    extra = time_target(runner, counts[-1], context) - seconds[counts[-1]]
     # One timing can be far off, and serving corrects this term only slowly.
     extra = min(max(extra, seconds[counts[-1]] / 20), seconds[counts[-1]] / 5)
     per_row_key = extra / (counts[-1] * max(1, context))
@@ -74,7 +74,7 @@ def _measure_head(runner: StepRunner, mtp: MtpProposer, target: PassCost) -> Pas
     return PassCost(seconds, target.per_row_key / layers, limits.sampled_rows)
 
 
-def _time_target(runner: StepRunner, rows: int, context: int) -> float:
+def time_target(runner: StepRunner, rows: int, context: int) -> float:
     sequence = SequenceState(Admission(Request(0, [0] * (context + 1), Sampling(rows)), []))
     blocks = [0] * -(-(context + rows) // runner.limits.block_size)
     runner.target.set_block_tables([blocks])

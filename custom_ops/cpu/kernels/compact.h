@@ -60,11 +60,15 @@ bool pack_compact_lane(const float* row, int inputs, int lane, float unit, uint8
     const F32 weights = load<F32>(row + first);
     const I32 values = (I32)((U32)(weights * (1 / unit)) >> 16), codes = code_of(values);
     const I32 lows = codes != 0 ? values & 0xff : 0;
+    const I32 low_pairs = lows | swap_lanes(lows, 1) << 8;
+    const I32 code_pairs = codes | swap_lanes(codes, 1) << 8;
+    const I32 code_quads = code_pairs | swap_lanes(code_pairs, 2) << 4;
+    uint32_t words[2][kLanes];
+    store(words[0], code_quads), store(words[1], low_pairs);
     for (int i = 0; i < kLanes; i += 4, column += kCompactBytes) {
-      store(column,
-            uint16_t(codes[i] | codes[i + 1] << 8 | codes[i + 2] << 4 | codes[i + 3] << 12));
-      store(column + sizeof(I32), uint16_t(lows[i] | lows[i + 1] << 8));
-      store(column + 2 * sizeof(I32), uint16_t(lows[i + 2] | lows[i + 3] << 8));
+      store(column, uint16_t(words[0][i]));
+      store(column + sizeof(I32), uint16_t(words[1][i]));
+      store(column + 2 * sizeof(I32), uint16_t(words[1][i + 2]));
     }
     if (!any((codes == 0) & (weights != 0))) continue;
     for (int i = 0; i < kLanes; ++i) {

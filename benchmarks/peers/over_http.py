@@ -1,0 +1,41 @@
+"""Any engine's server, timed by the same client."""
+
+import math
+from collections.abc import Sequence
+
+from fastdeploy_mtp.entrypoints.bench import serve
+from fastdeploy_mtp.entrypoints.bench.http_client import Endpoint, Timing
+from fastdeploy_mtp.text.prompt_file import Entry
+from peers.race import Sample
+
+_OPTIONS = {
+    "temperature": 0,
+    "max_tokens": 128,
+    "stream": True,
+    "stream_options": {"include_usage": True},
+}
+
+
+def _send(url: str, prompts: Sequence[Entry], clients: int) -> tuple[list[Timing], float]:
+    bodies = [{"messages": each.messages, **_OPTIONS} for each in prompts]
+    traffic = serve.Traffic("/v1/chat/completions", bodies, clients, math.inf)
+    timings, seconds = serve.send(Endpoint(url, None, 600), traffic, 0)
+    if errors := [each.error for each in timings if each.error]:
+        raise RuntimeError(f"{url}: {errors[0]}")
+    return timings, seconds
+
+
+def warm_up(url: str) -> None:
+    _send(url, [Entry([{"role": "user", "content": "Name one colour."}])], 1)
+
+
+def decode(url: str, prompt: Entry) -> Sample:
+    """From the first token to the last."""
+    [timing], _ = _send(url, [prompt], 1)
+    return Sample(timing.output_tokens - 1, timing.chunk_times[-1] - timing.chunk_times[0])
+
+
+def throughput(url: str, prompts: Sequence[Entry], clients: int) -> Sample:
+    timings, seconds = _send(url, prompts, clients)
+    waits = tuple(each.chunk_times[0] for each in timings)
+    return Sample(sum(each.output_tokens for each in timings), seconds, waits)

@@ -1,0 +1,151 @@
+"""The comparisons: who takes part in each, and what they are given."""
+
+import contextlib
+import functools
+import random
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+from local_server import local_server
+
+from fastdeploy_mtp import LLM
+from fastdeploy_mtp.config import INT8
+from fastdeploy_mtp.entrypoints.bench.workload import load_prompts
+from fastdeploy_mtp.models.files import locate
+from peers import ours, over_http
+from peers.llama import Build
+from peers.peer_flags import FLAGS
+from peers.race import OURS, Entrant, Run, Sample, Series, race
+from peers.setting import LARGE, Setting
+
+STREAMS, STEPS, SHORT, LONG = 16, 64, 512, 4096
+SPECULATION_PROMPTS, HTTP_PROMPTS, HTTP_ROUNDS = 16, 32, 2
+_SLOT_TOKENS = 2560  # room for Spec-Bench's longest prompt
+TRANSFORMERS = "transformers"
+
+
+def _bench(setting: Setting, peer: Build, *sizes: int, flags: str = "") -> Entrant:
+    flags = f"{FLAGS[peer.name].always} {flags}".strip()
+    return Entrant(peer.name, flags, lambda _: peer.bench(setting.gguf, flags, *sizes))
+
+
+def _benches(setting: Setting, *sizes: int) -> list[Entrant]:
+    return [_bench(setting, peer, *sizes) for peer in setting.tools.peers]
+
+
+def _limit(setting: Setting, length: int) -> Entrant:
+    return setting.tools.limits.entrant(setting.model, setting.weights.bits, length)
+
+
+def _decoding(llm: LLM, length: int, steps: int, streams: int = 1) -> Entrant:
+    def measure(_: int) -> Run:
+        prompts = [ours.random_prompt(length) for _ in range(streams)]
+        return Run(decode=ours.decode(llm, prompts, steps))
+
+    measure(0)
+    return Entrant(OURS, "", measure)
+
+
+def _both_phases(llm: LLM, length: int, steps: int, settings: str = "") -> Entrant:
+    ours.run(llm, 128, 1)
+    return Entrant(OURS, settings, lambda _: ours.run(llm, length, steps))
+
+
+def one_stream(setting: Setting) -> list[Series]:
+    with setting.llm() as llm:
+        return race([_decoding(llm, 1, STEPS), _limit(setting, 1), *_benches(setting, 1, STEPS)], 6)
+
+
+def many_streams(setting: Setting) -> list[Series]:
+    with setting.llm() as llm:
+        sizes = 8, STEPS // 2, STREAMS
+        return race([_decoding(llm, *sizes), *_benches(setting, *sizes)], 3)
+
+
+def short_prompt(setting: Setting) -> list[Series]:
+    with setting.llm() as llm:
+        own = _both_phases(llm, SHORT, 1)
+        return race([own, _limit(setting, SHORT), *_benches(setting, SHORT, 1)], 4)
+
+
+def long_prompt(setting: Setting) -> list[Series]:
+    with setting.llm() as wide, setting.llm(kv_cache_quant_type=INT8) as small:
+        entrants = [*_benches(setting, LONG, STEPS), _both_phases(wide, LONG, STEPS)]
+        entrants += [_limit(setting, LONG), _both_phases(small, LONG, STEPS, INT8)]
+        for peer in setting.tools.peers:
+            if flags := FLAGS[peer.name].small_cache:
+                entrants.append(_bench(setting, peer, LONG, STEPS, flags=flags))
+        return race(entrants, 2)
+
+
+def avx2(setting: Setting) -> list[Series]:
+    if not (peer := setting.tools.avx2_peer):
+        return []
+    with setting.llm(cpu_isa="avx2") as llm:
+        own = _both_phases(llm, SHORT, STEPS // 2)
+        return race([own, _bench(setting, peer, SHORT, STEPS // 2)], 3)
+
+
+def transformers(setting: Setting) -> list[Series]:
+    if not (python := setting.tools.transformers_python):
+        return []
+    script = Path(__file__).with_name("transformers_side.py")
+    command = list(map(str, [python, script, locate(setting.model), setting.tools.threads]))
+    with (
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as side,
+        setting.llm() as llm,
+    ):
+
+        def measure(_: int) -> Run:
+            assert side.stdin and side.stdout
+            print(SHORT, STEPS // 2, file=side.stdin, flush=True)
+            prefill, decode = map(float, side.stdout.readline().split())
+            return Run(Sample(SHORT, prefill), Sample(STEPS // 2, decode))
+
+        measure(0)
+        return race([_both_phases(llm, SHORT, STEPS // 2), Entrant(TRANSFORMERS, "", measure)], 3)
+
+
+def _serve(
+    setting: Setting,
+    servers: list[tuple[Build, str]],
+    slots: int,
+    measure: Callable[[str, int], Run],
+    rounds: int,
+) -> list[Series]:
+    with contextlib.ExitStack() as stack:
+        urls = {(OURS, ""): stack.enter_context(local_server(setting.model, *setting.flags))[0]}
+        for peer, own in servers:
+            # Without -cram 0, each finished prompt's cache is copied aside.
+            flags = f"{FLAGS[peer.name].always} -np {slots} -c {slots * _SLOT_TOKENS} -cram 0 {own}"
+            urls[peer.name, flags.strip()] = stack.enter_context(peer.serve(setting.gguf, flags))
+        for url in urls.values():
+            over_http.warm_up(url)
+        entrants = [Entrant(*key, functools.partial(measure, url)) for key, url in urls.items()]
+        return race(entrants, rounds)
+
+
+def speculation(setting: Setting) -> list[Series]:
+    prompts, servers = load_prompts(setting.tools.prompts, SPECULATION_PROMPTS), []
+    for peer in setting.tools.peers:
+        flags = FLAGS[peer.name]
+        servers += [(peer, ""), (peer, flags.ngram)]
+        if flags.draft_model and setting.size == LARGE:
+            servers.append((peer, f"{flags.draft_model} -td {peer.threads}"))
+
+    def measure(url: str, number: int) -> Run:
+        return Run(decode=over_http.decode(url, prompts[number]))
+
+    return _serve(setting, servers, 1, measure, len(prompts))
+
+
+def clients(setting: Setting) -> list[Series]:
+    prompts = load_prompts(setting.tools.prompts, HTTP_PROMPTS * HTTP_ROUNDS)
+    random.Random(0).shuffle(prompts)
+
+    def measure(url: str, number: int) -> Run:
+        return Run(decode=over_http.throughput(url, prompts[number::HTTP_ROUNDS], STREAMS))
+
+    servers = [(peer, "") for peer in setting.tools.peers]
+    return _serve(setting, servers, STREAMS, measure, HTTP_ROUNDS)
