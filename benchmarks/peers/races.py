@@ -66,7 +66,7 @@ def many_streams(setting: Setting) -> list[Series]:
 def short_prompt(setting: Setting) -> list[Series]:
     with setting.llm() as llm:
         own = _both_phases(llm, SHORT, 1)
-        return race([own, _limit(setting, SHORT), *_benches(setting, SHORT, 1)], 4)
+        return race([own, _limit(setting, SHORT), *_benches(setting, SHORT, 1)], 6)
 
 
 def long_prompt(setting: Setting) -> list[Series]:

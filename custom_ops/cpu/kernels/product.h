@@ -6,8 +6,13 @@
 
 namespace fdmtp::FDMTP_ISA {
 
-// Measured on Zen 4 for the widest vectors, and on Zen 3 for the others.
-constexpr int kPrefetchBytes = kLanes == 16 ? 8192 : 3072;
+// How far ahead a lone tile prefetches: measured on Zen 4 for the widest vectors, and on Zen 3 for
+// the others. With little arithmetic for each byte, the processor's own prefetcher is the faster.
+FDMTP_INLINE int prefetch_distance(int bits, int rows) {
+  if (kLanes < 16) return 3072;
+  const int light_rows = bits == 4 ? 0 : bits == 8 ? 3 : 2;
+  return rows <= light_rows ? 256 : 8192;
+}
 
 inline void quantize_group(float* x, QuantizedGroup* group) {
   rotate_group(x);
@@ -217,7 +222,7 @@ inline void multiply_panel(const Product& product, int panel, int first_row, int
                nullptr,
                layout.prepared_row_bytes,
                padded_inputs(shape),
-               packed + (tiles > 1 ? layout.panel_bytes : kPrefetchBytes),
+               packed + (tiles > 1 ? layout.panel_bytes : prefetch_distance(shape.bits, rows)),
                round_up(step_bytes, tiles) / tiles};
   const auto* header = reinterpret_cast<const PanelHeader*>(packed);
   const int first_output = panel * panel_outputs(shape), outputs = shape.outputs - first_output;
