@@ -1,13 +1,14 @@
 """Our engine against llama.cpp and ik_llama.cpp, and against the machine's limits.
 
-It writes results.json, table.md and a plot for each model. What results.json already holds is not
-measured again, so a run can be resumed. It exits with 1 if a target is missed.
+It writes results.json, table.md and a plot for each model. What results.json already holds is
+measured again only if --only names it, so a run can be resumed. The exit status is 1 if a target is
+missed, and 2 after an error.
 """
 
 import argparse
 import logging
 import os
-import platform
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -24,6 +25,7 @@ from peers.setting import LARGE, SMALL, Setting, Tools
 from peers.table import BOUNDS, COMPARISONS, Bound, Comparison
 
 from fastdeploy_mtp import InputError, host
+from fastdeploy_mtp.entrypoints.environment import processor_name
 from fastdeploy_mtp.text.prompt_file import read_entries
 
 Measure = Callable[[Setting], Any]
@@ -48,19 +50,28 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--output", type=path, required=True, help="a folder")
     parser.add_argument("--threads", type=int, default=host.usable_cores())
     names = list(dict.fromkeys(measure.__name__ for measure, _ in ROWS))
-    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--only", nargs="+", choices=names, help="measure just these")
     parser.add_argument("--sizes", nargs="+", choices=[SMALL, LARGE], default=[SMALL, LARGE])
-    return parser.parse_args()
+    args = parser.parse_args()
+    for name, flag in (("avx2", "--llama-cpp-avx2"), ("transformers", "--transformers-python")):
+        if not getattr(args, flag[2:].replace("-", "_")):
+            if name in (args.only or ()):
+                parser.error(f"{name} needs {flag}")
+            if not args.only:
+                print(f"Without {flag}, {name} is not measured.", file=sys.stderr)
+            names.remove(name)
+    args.names = args.only or names
+    return args
 
 
 def gather_tools(args: argparse.Namespace, scratch: Path) -> Tools:
     if args.threads < 1:
         raise InputError("--threads must be at least 1")
     peers = [
-        Build(LLAMA_CPP, args.llama_cpp, args.threads),
-        Build(IK_LLAMA_CPP, args.ik_llama_cpp, args.threads),
+        Build(LLAMA_CPP, args.llama_cpp, args.threads, scratch),
+        Build(IK_LLAMA_CPP, args.ik_llama_cpp, args.threads, scratch),
     ]
-    avx2 = args.llama_cpp_avx2 and Build(LLAMA_CPP, args.llama_cpp_avx2, args.threads)
+    avx2 = args.llama_cpp_avx2 and Build(LLAMA_CPP, args.llama_cpp_avx2, args.threads, scratch)
     programs = [peer.folder / name for peer in peers for name in (BENCH, SERVER)]
     programs += [args.llama_cpp_avx2 and args.llama_cpp_avx2 / BENCH, args.transformers_python]
     for program in filter(None, programs):
@@ -69,7 +80,8 @@ def gather_tools(args: argparse.Namespace, scratch: Path) -> Tools:
     if len(read_entries(args.prompts)) < HTTP_PROMPTS * HTTP_ROUNDS:
         raise InputError(f"{args.prompts} must hold {HTTP_PROMPTS * HTTP_ROUNDS} prompts or more")
     limits = Limits(scratch, args.threads)
-    python = args.transformers_python
+    if python := args.transformers_python:
+        subprocess.run([python, "-c", "import torch, transformers"], check=True)
     return Tools(peers, avx2, python, args.ggufs, args.prompts, limits, args.threads, scratch)
 
 
@@ -91,19 +103,20 @@ def measure_all(args: argparse.Namespace, tools: Tools) -> report.Results:
         for measure, row in ROWS
         for weights in row.weights
         for size in row.sizes
-        if measure.__name__ in args.only and size in args.sizes
+        if measure.__name__ in args.names and size in args.sizes
     ]
     for gguf in [args.ggufs / DRAFT_MODEL, *(setting.gguf for *_, setting in work)]:
         if not gguf.is_file():
             raise InputError(f"{gguf} is missing")
     args.output.mkdir(parents=True, exist_ok=True)
     path = args.output / "results.json"
-    results = read_results(
-        path, f"{platform.machine()}, {tools.limits.isa}, {args.threads} threads"
-    )
+    results = read_results(path, f"{processor_name()}, {tools.limits.isa}, {args.threads} threads")
+    measured: set[str] = set()
     for measure, row, setting in work:
         stored: dict[str, Any] = results.figures if isinstance(row, Bound) else results.races
-        if not stored.get(key := report.key(measure, setting.size, setting.weights)):
+        key = report.key(measure, setting.size, setting.weights)
+        if key not in (measured if args.only else stored):
+            measured.add(key)
             print(key, file=sys.stderr, flush=True)
             stored[key] = measure(setting)
             (partial := path.with_suffix(".partial")).write_bytes(msgspec.json.encode(results))
@@ -117,7 +130,7 @@ def main() -> int:
     try:
         with tempfile.TemporaryDirectory() as scratch:
             results = measure_all(args, gather_tools(args, Path(scratch)))
-    except (InputError, OSError, RuntimeError) as error:
+    except (InputError, OSError, RuntimeError, subprocess.SubprocessError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
     text, all_are_met = report.tables(results)

@@ -19,6 +19,6 @@ def local_server(model: str, *flags: str) -> Iterator[tuple[str, psutil.Process]
                 if url := re.search(r"Serving on (\S+)", line):
                     yield url[1], psutil.Process(process.pid)
                     return
-            sys.exit(f"the server did not start: {line}")
+            raise RuntimeError(f"the server did not start: {line}")
         finally:
             process.terminate()

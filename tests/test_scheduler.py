@@ -1,6 +1,7 @@
 """The scheduler against a stand-in worker that records what each slot holds."""
 
 import random
+import sys
 
 import pytest
 
@@ -101,6 +102,35 @@ def test_requests_settle_into_even_micro_batches():
             scheduler.commit(*under_way.pop(0))
     # A request that changes its micro-batch goes without drafts for a step.
     assert members[-3:] == members[-6:-3] and sorted(map(len, members[-3:])) == [2, 3, 3]
+
+
+def lines_run_by_a_step(queue, context):
+    scheduler, lines = make_scheduler(9999, max_num_seqs=2, max_num_batched_tokens=9999), []
+    for request_id in range(2 + queue):
+        scheduler.add(Request(request_id, [request_id] * context, Sampling(99)))
+
+    def step():
+        scheduler.commit(scheduler.schedule(), StepResult([RunResult([1]), RunResult([1])]))
+        scheduler.stats()
+
+    def count(frame, event, _):
+        lines.append(event)
+        return count
+
+    step()
+    tracer = sys.gettrace()
+    sys.settrace(count)
+    try:
+        for _ in range(20):  # past the end of a block
+            step()
+    finally:
+        sys.settrace(tracer)
+    assert scheduler.stats().waiting == queue
+    return lines.count("line")
+
+
+def test_a_step_does_no_more_for_a_longer_queue_or_context():
+    assert lines_run_by_a_step(5, 40) == lines_run_by_a_step(500, 40 + 16 * 200) > 0
 
 
 def test_drafts_shrink_rather_than_preempt():

@@ -2,8 +2,10 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <cstdio>
+#include <cstdlib>
 #include <string>
 #include <thread>
 #include <vector>
@@ -13,14 +15,14 @@
 using namespace fdmtp::FDMTP_ISA;
 
 // Far more than any cache holds.
-constexpr size_t kBytes = size_t{1} << 30;
+constexpr size_t kBytes = size_t{1} << 30, kChunkBytes = 2 << 20;
 constexpr int kSums = 12, kSteps = 30'000'000;
 
 template <class Body>
 double seconds_on(int threads, Body body) {
   std::vector<std::thread> running;
   const auto started = std::chrono::steady_clock::now();
-  for (int thread = 0; thread < threads; ++thread) running.emplace_back(body, thread);
+  for (int thread = 0; thread < threads; ++thread) running.emplace_back(body);
   for (std::thread& each : running) each.join();
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
 }
@@ -37,22 +39,27 @@ void read(const char* from, size_t size, int ahead) {
 // The best distance to prefetch at differs between processors, so several take turns.
 double bandwidth(int threads) {
   constexpr int kDistances[] = {0, 2048, 8192}, kPasses = 10;
-  char* memory = static_cast<char*>(std::aligned_alloc(2 << 20, kBytes));
+  char* memory = static_cast<char*>(std::aligned_alloc(kChunkBytes, kBytes));
   madvise(memory, kBytes, MADV_HUGEPAGE);
-  const size_t share = kBytes / threads / 4096 * 4096;
-  seconds_on(threads, [&](int thread) { std::memset(memory + thread * share, 1, share); });
+  // In chunks, so that a slow core does not set the pace.
+  const auto sweep = [&](auto visit) {
+    std::atomic<size_t> next{0};
+    return seconds_on(threads, [&] {
+      for (size_t at; (at = next.fetch_add(kChunkBytes)) < kBytes;) visit(memory + at);
+    });
+  };
+  sweep([](char* chunk) { std::memset(chunk, 1, kChunkBytes); });
   double seconds[3] = {};
-  for (int pass = 0; pass < 3 * kPasses; ++pass) {
-    seconds[pass % 3] += seconds_on(
-        threads, [&](int thread) { read(memory + thread * share, share, kDistances[pass % 3]); });
-  }
-  return kPasses * share * threads / *std::min_element(seconds, seconds + 3);
+  for (int pass = 0; pass < 3 * kPasses; ++pass)
+    seconds[pass % 3] +=
+        sweep([&](char* chunk) { read(chunk, kChunkBytes, kDistances[pass % 3]); });
+  return kPasses * kBytes / *std::min_element(seconds, seconds + 3);
 }
 
 // `step` multiplies and adds `terms` pairs in each lane.
 template <class Sum, class Step>
 double operations(int threads, int terms, Step step) {
-  const double seconds = seconds_on(threads, [&](int) {
+  const double seconds = seconds_on(threads, [&] {
     Sum sums[kSums] = {}, factor = {};
     for (int i = 0; i < kSteps; ++i) {
       FDMTP_UNROLL

@@ -9,7 +9,7 @@ from fastdeploy_mtp.models.families import read_model_config
 from fastdeploy_mtp.models.files import locate
 from fastdeploy_mtp.models.weights.checkpoint import Checkpoint
 from fastdeploy_mtp_backends.cpu import available_isas
-from peers.race import LIMIT, Entrant, Run, Sample
+from peers.turns import LIMIT, Entrant, Run, Sample
 
 
 class Limits:

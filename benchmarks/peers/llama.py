@@ -9,10 +9,11 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from fastdeploy_mtp.entrypoints.bench.http_client import Endpoint
 from fastdeploy_mtp.errors import InputError
-from peers.race import Run, Sample
+from peers.turns import Run, Sample
 
 BENCH, SERVER = "llama-batched-bench", "llama-server"
 _START_SECONDS = 120
@@ -25,36 +26,29 @@ class Build:
     name: str
     folder: Path
     threads: int
+    scratch: Path  # where it may leave its logs
 
     def bench(self, gguf: Path, flags: str, prompt: int, steps: int, streams: int = 1) -> Run:
         """The model's passes alone, with no sampling or text. A short run warms it up."""
         context = streams * (prompt + steps + 16)
         sizes = f"-c {context} -npp {min(prompt, 128)},{prompt} -ntg {steps} -npl {streams}"
         command = self._command(BENCH, gguf, f"{sizes} {flags}")
-        done = subprocess.run(
-            command,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            errors="replace",
-            env=_ENVIRONMENT,
-        )
-        rows = [line.split("|")[1:-1] for line in done.stdout.splitlines() if line.count("|") == 11]
-        if done.returncode or len(rows) != 4:  # a heading, a rule and two runs
-            raise RuntimeError(f"{' '.join(command)} failed:\n{done.stdout[-1000:]}")
+        with self._start(command, subprocess.PIPE) as process:
+            said = process.communicate()[0]
+        rows = [line.split("|")[1:-1] for line in said.splitlines() if line.count("|") == 11]
+        if process.returncode or len(rows) != 4:  # a heading, a rule and two runs
+            raise RuntimeError(f"{' '.join(command)} failed:\n{said[-1000:]}")
         prefill, decode = (float(rows[-1][column]) for column in (4, 6))
         return Run(Sample(streams * prompt, prefill), Sample(streams * steps, decode))
 
     @contextlib.contextmanager
     def serve(self, gguf: Path, flags: str) -> Iterator[str]:
-        """A draft model is looked for beside `gguf`."""
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         command = self._command(SERVER, gguf, f"--host 127.0.0.1 --port {port} {flags}")
         with (
             tempfile.TemporaryFile("w+", errors="replace") as log,
-            subprocess.Popen(
-                command, stdout=log, stderr=log, cwd=gguf.parent, env=_ENVIRONMENT
-            ) as process,
+            self._start(command, log) as process,
         ):
             try:
                 url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + _START_SECONDS
@@ -69,7 +63,19 @@ class Build:
 
     def _command(self, program: str, gguf: Path, flags: str) -> list[str]:
         threads = f"-t {self.threads} -tb {self.threads}"
-        return [str(self.folder / program), "-m", str(gguf), *threads.split(), *flags.split()]
+        words = f"-m {gguf.name} {threads} {flags}".split()
+        with_paths = (str(gguf.parent / each) if each.endswith(".gguf") else each for each in words)
+        return [str(self.folder / program), *with_paths]
+
+    def _start(self, command: list[str], output: int | IO[str]) -> subprocess.Popen[str]:
+        return subprocess.Popen(
+            command,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            cwd=self.scratch,
+            env=_ENVIRONMENT,
+        )
 
 
 def _answers(url: str) -> bool:

@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 
 from fastdeploy_mtp import LLM, SamplingParams
-from peers.race import Run, Sample
+from peers.turns import Run, Sample
 
 
 def random_prompt(length: int) -> list[int]:

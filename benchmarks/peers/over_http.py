@@ -6,18 +6,21 @@ from collections.abc import Sequence
 from fastdeploy_mtp.entrypoints.bench import serve
 from fastdeploy_mtp.entrypoints.bench.http_client import Endpoint, Timing
 from fastdeploy_mtp.text.prompt_file import Entry
-from peers.race import Sample
+from peers.turns import Sample
 
+_MAX_TOKENS = 128
 _OPTIONS = {
     "temperature": 0,
-    "max_tokens": 128,
+    "max_tokens": _MAX_TOKENS,
     "stream": True,
     "stream_options": {"include_usage": True},
 }
 
 
-def _send(url: str, prompts: Sequence[Entry], clients: int) -> tuple[list[Timing], float]:
-    bodies = [{"messages": each.messages, **_OPTIONS} for each in prompts]
+def _send(
+    url: str, prompts: Sequence[Entry], clients: int, **fields: bool
+) -> tuple[list[Timing], float]:
+    bodies = [{"messages": each.messages, **_OPTIONS, **fields} for each in prompts]
     traffic = serve.Traffic("/v1/chat/completions", bodies, clients, math.inf)
     timings, seconds = serve.send(Endpoint(url, None, 600), traffic, 0)
     if errors := [each.error for each in timings if each.error]:
@@ -35,7 +38,11 @@ def decode(url: str, prompt: Entry) -> Sample:
     return Sample(timing.output_tokens - 1, timing.chunk_times[-1] - timing.chunk_times[0])
 
 
-def throughput(url: str, prompts: Sequence[Entry], clients: int) -> Sample:
-    timings, seconds = _send(url, prompts, clients)
+def throughput(url: str, prompts: Sequence[Entry], clients: int, is_peer: bool) -> Sample:
+    """Every answer has the same length, and every prompt is computed whole."""
+    cold = {"cache_prompt": False} if is_peer else {}  # Ours has a flag for it.
+    timings, seconds = _send(url, prompts, clients, ignore_eos=True, **cold)
+    if any(each.output_tokens != _MAX_TOKENS for each in timings):
+        raise RuntimeError(f"{url} gave an answer that is not {_MAX_TOKENS} tokens long")
     waits = tuple(each.chunk_times[0] for each in timings)
     return Sample(sum(each.output_tokens for each in timings), seconds, waits)

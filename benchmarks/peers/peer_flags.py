@@ -16,12 +16,14 @@ class Flags(NamedTuple):
     ngram: str
     draft_model: str = ""
     small_cache: str = ""
+    huge_pages: str = ""  # for the weights. It matters only to one stream, if at all.
 
 
 FLAGS = {
     LLAMA_CPP: Flags(
         always="-fa on",
         ngram="--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7",
+        huge_pages="--load-mode none",
     ),
     IK_LLAMA_CPP: Flags(
         always="-fa on -rtr -mqkv",

@@ -16,8 +16,8 @@ from fastdeploy_mtp.models.files import locate
 from peers import ours, over_http
 from peers.llama import Build
 from peers.peer_flags import FLAGS
-from peers.race import OURS, Entrant, Run, Sample, Series, race
 from peers.setting import LARGE, Setting
+from peers.turns import OURS, Entrant, Run, Sample, Series, race
 
 STREAMS, STEPS, SHORT, LONG = 16, 64, 512, 4096
 SPECULATION_PROMPTS, HTTP_PROMPTS, HTTP_ROUNDS = 16, 32, 2
@@ -25,13 +25,17 @@ _SLOT_TOKENS = 2560  # room for Spec-Bench's longest prompt
 TRANSFORMERS = "transformers"
 
 
-def _bench(setting: Setting, peer: Build, *sizes: int, flags: str = "") -> Entrant:
+def _bench(
+    setting: Setting, peer: Build, length: int, steps: int, streams: int = 1, flags: str = ""
+) -> Entrant:
     flags = f"{FLAGS[peer.name].always} {flags}".strip()
-    return Entrant(peer.name, flags, lambda _: peer.bench(setting.gguf, flags, *sizes))
+    return Entrant(
+        peer.name, flags, lambda _: peer.bench(setting.gguf, flags, length, steps, streams)
+    )
 
 
-def _benches(setting: Setting, *sizes: int) -> list[Entrant]:
-    return [_bench(setting, peer, *sizes) for peer in setting.tools.peers]
+def _benches(setting: Setting, length: int, steps: int, streams: int = 1) -> list[Entrant]:
+    return [_bench(setting, peer, length, steps, streams) for peer in setting.tools.peers]
 
 
 def _limit(setting: Setting, length: int) -> Entrant:
@@ -54,13 +58,18 @@ def _both_phases(llm: LLM, length: int, steps: int, settings: str = "") -> Entra
 
 def one_stream(setting: Setting) -> list[Series]:
     with setting.llm() as llm:
-        return race([_decoding(llm, 1, STEPS), _limit(setting, 1), *_benches(setting, 1, STEPS)], 6)
+        entrants = [_limit(setting, 1), _decoding(llm, 1, STEPS), *_benches(setting, 1, STEPS)]
+        for peer in setting.tools.peers:
+            if flags := FLAGS[peer.name].huge_pages:
+                entrants.append(_bench(setting, peer, 1, STEPS, flags=flags))
+        return race(entrants, 8)
 
 
 def many_streams(setting: Setting) -> list[Series]:
     with setting.llm() as llm:
-        sizes = 8, STEPS // 2, STREAMS
-        return race([_decoding(llm, *sizes), *_benches(setting, *sizes)], 3)
+        length, steps = 8, STEPS // 2
+        own = _decoding(llm, length, steps, STREAMS)
+        return race([own, *_benches(setting, length, steps, STREAMS)], 3)
 
 
 def short_prompt(setting: Setting) -> list[Series]:
@@ -80,17 +89,18 @@ def long_prompt(setting: Setting) -> list[Series]:
 
 
 def avx2(setting: Setting) -> list[Series]:
-    if not (peer := setting.tools.avx2_peer):
-        return []
+    peer = setting.tools.avx2_peer
+    assert peer
     with setting.llm(cpu_isa="avx2") as llm:
         own = _both_phases(llm, SHORT, STEPS // 2)
         return race([own, _bench(setting, peer, SHORT, STEPS // 2)], 3)
 
 
 def transformers(setting: Setting) -> list[Series]:
-    if not (python := setting.tools.transformers_python):
-        return []
-    script = Path(__file__).with_name("transformers_side.py")
+    python, script = (
+        setting.tools.transformers_python,
+        Path(__file__).with_name("transformers_side.py"),
+    )
     command = list(map(str, [python, script, locate(setting.model), setting.tools.threads]))
     with (
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as side,
@@ -111,7 +121,7 @@ def _serve(
     setting: Setting,
     servers: list[tuple[Build, str]],
     slots: int,
-    measure: Callable[[str, int], Run],
+    measure: Callable[[str, str, int], Run],
     rounds: int,
 ) -> list[Series]:
     with contextlib.ExitStack() as stack:
@@ -122,7 +132,10 @@ def _serve(
             urls[peer.name, flags.strip()] = stack.enter_context(peer.serve(setting.gguf, flags))
         for url in urls.values():
             over_http.warm_up(url)
-        entrants = [Entrant(*key, functools.partial(measure, url)) for key, url in urls.items()]
+        entrants = [
+            Entrant(engine, flags, functools.partial(measure, engine, url))
+            for (engine, flags), url in urls.items()
+        ]
         return race(entrants, rounds)
 
 
@@ -134,7 +147,7 @@ def speculation(setting: Setting) -> list[Series]:
         if flags.draft_model and setting.size == LARGE:
             servers.append((peer, f"{flags.draft_model} -td {peer.threads}"))
 
-    def measure(url: str, number: int) -> Run:
+    def measure(engine: str, url: str, number: int) -> Run:
         return Run(decode=over_http.decode(url, prompts[number]))
 
     return _serve(setting, servers, 1, measure, len(prompts))
@@ -144,8 +157,9 @@ def clients(setting: Setting) -> list[Series]:
     prompts = load_prompts(setting.tools.prompts, HTTP_PROMPTS * HTTP_ROUNDS)
     random.Random(0).shuffle(prompts)
 
-    def measure(url: str, number: int) -> Run:
-        return Run(decode=over_http.throughput(url, prompts[number::HTTP_ROUNDS], STREAMS))
+    def measure(engine: str, url: str, number: int) -> Run:
+        own = prompts[number::HTTP_ROUNDS]
+        return Run(decode=over_http.throughput(url, own, STREAMS, is_peer=engine != OURS))
 
     servers = [(peer, "") for peer in setting.tools.peers]
     return _serve(setting, servers, STREAMS, measure, HTTP_ROUNDS)

@@ -7,9 +7,9 @@ from matplotlib.figure import Figure
 from msgspec import Struct
 
 from peers.peer_flags import IK_LLAMA_CPP, LLAMA_CPP
-from peers.race import OURS, Series
 from peers.setting import Weights
 from peers.table import BOUNDS, COMPARISONS, Comparison, Outcome
+from peers.turns import OURS, Series
 
 _ENGINES = {OURS: "tab:blue", IK_LLAMA_CPP: "tab:gray", LLAMA_CPP: "lightgray"}
 

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -9,14 +10,14 @@ import numpy as np
 from fastdeploy_mtp.config import INT8
 from peers import alone, races
 from peers.peer_flags import FLAGS
-from peers.race import LIMIT, OURS, Sample, Series
 from peers.setting import BF16, LARGE, SMALL, WINT4, WINT8, Setting, Weights
+from peers.turns import LIMIT, OURS, Sample, Series
 
 _SMALL_CACHES = [INT8, *(each.small_cache for each in FLAGS.values() if each.small_cache)]
 
 
 def _has_small_cache(series: Series) -> bool:
-    return any(flags in series.settings for flags in _SMALL_CACHES)
+    return series.engine != LIMIT and any(flags in series.settings for flags in _SMALL_CACHES)
 
 
 def _speed(samples: list[Sample]) -> float:
@@ -38,10 +39,10 @@ class Outcome(NamedTuple):
 
 
 class Comparison(NamedTuple):
+    phase: Literal["prefill", "decode"]
     title: str
     race: Callable[[Setting], list[Series]]
-    phase: Literal["prefill", "decode"]
-    ratio: float | None
+    ratio: float | None = None
     share: float | None = None  # It will do in place of the ratio, unless both are needed.
     needs_both: bool = False
     weights: tuple[Weights, ...] = (BF16, WINT8)
@@ -85,42 +86,41 @@ class Bound(NamedTuple):
         return (median := statistics.median(values)), median <= self.most
 
 
+def _is_engine(series: Series) -> bool:
+    return series.engine != LIMIT
+
+
+def _has_wide_cache(series: Series) -> bool:
+    return not _has_small_cache(series)
+
+
+def _is_c8_or_not_ours(series: Series) -> bool:
+    return series.engine != OURS or _has_small_cache(series)
+
+
+_decode, _prefill = partial(Comparison, "decode"), partial(Comparison, "prefill")
 COMPARISONS = [
-    Comparison("Decode", races.one_stream, "decode", 1.1, 0.9),
-    Comparison(
-        "Decode",
-        races.one_stream,
-        "decode",
-        1,
-        weights=(WINT4,),
-        takes=lambda each: each.engine != LIMIT,
-    ),
-    Comparison("Decode with speculation", races.speculation, "decode", 2, weights=(BF16,)),
-    Comparison("Decode with speculation", races.speculation, "decode", 1.8, weights=(WINT8,)),
-    Comparison("Prefill 512", races.short_prompt, "prefill", 1.2, 0.85),
-    Comparison(
-        "Prefill 4,096",
-        races.long_prompt,
-        "prefill",
-        1.2,
-        0.85,
-        takes=lambda each: not _has_small_cache(each),
-    ),
-    Comparison("Decode, 16 streams", races.many_streams, "decode", 1.3),
-    Comparison(
+    _decode("Decode", races.one_stream, ratio=1.1, share=0.9),
+    _decode("Decode", races.one_stream, ratio=1, weights=(WINT4,), takes=_is_engine),
+    _decode("Decode with speculation", races.speculation, ratio=2, weights=(BF16,)),
+    _decode("Decode with speculation", races.speculation, ratio=1.8, weights=(WINT8,)),
+    _prefill("Prefill 512", races.short_prompt, ratio=1.2, share=0.85),
+    _prefill("Prefill 4,096", races.long_prompt, ratio=1.2, share=0.85, takes=_has_wide_cache),
+    _prefill("Prefill 4,096, C8", races.long_prompt, takes=_is_c8_or_not_ours),
+    _decode("Decode, 16 streams", races.many_streams, ratio=1.3),
+    _decode(
         "Decode at 4,096, C8",
         races.long_prompt,
-        "decode",
-        1.1,
-        0.8,
+        ratio=1.1,
+        share=0.8,
         needs_both=True,
-        takes=lambda each: each.engine != OURS or _has_small_cache(each),
+        takes=_is_c8_or_not_ours,
     ),
-    Comparison("HTTP, 16 clients", races.clients, "decode", 1.5),
-    Comparison("AVX2 prefill 512", races.avx2, "prefill", 1),
-    Comparison("AVX2 decode at 512", races.avx2, "decode", 1),
-    Comparison("Prefill 512, transformers", races.transformers, "prefill", None, weights=(BF16,)),
-    Comparison("Decode at 512, transformers", races.transformers, "decode", None, weights=(BF16,)),
+    _decode("HTTP, 16 clients", races.clients, ratio=1.5),
+    _prefill("AVX2 prefill 512", races.avx2, ratio=1),
+    _decode("AVX2 decode at 512", races.avx2, ratio=1),
+    _prefill("Prefill 512", races.transformers, weights=(BF16,)),
+    _decode("Decode at 512", races.transformers, weights=(BF16,)),
 ]
 BOUNDS = [
     Bound("A 4-row step over a 1-row step", alone.four_rows, 1.15, "{:.2f}x"),
