@@ -1,6 +1,7 @@
 """What ten times the prompt length, the streams or the queue does to a step.
 
 Target: the scheduler's time grows neither with the queue nor with context, within a fifth.
+Turnover, in which each stream ends and is replaced, may grow with the prompt but not the queue.
 The whole step is timed at the LLM class, and the scheduler alone against results that cost nothing.
 """
 
@@ -11,6 +12,7 @@ import random
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from fastdeploy_mtp import LLM, SamplingParams
@@ -27,28 +29,33 @@ class Load(NamedTuple):
     queue: int = 100
 
     def prompts(self) -> list[list[int]]:
-        """The streams share a prompt, so that it is computed once."""
-        return [list(range(100, 100 + self.length))] * (self.streams + self.queue)
+        """No two have the same start, so they share no blocks."""
+        rest = list(range(101, 100 + self.length))
+        return [[100 + index, *rest] for index in range(self.streams + self.queue)]
 
 
 LOADS = [Load(), Load(length=4000), Load(streams=30), Load(queue=1000)]
 
 
-def scheduler_seconds(load: Load) -> float:
-    config = EngineConfig("unused", max_num_seqs=load.streams)
+def scheduler_seconds(load: Load, max_tokens: int, steps: int) -> float:
+    """The mean of the steps after the first, which computes every stream's prompt."""
+    rows = load.streams * load.length
+    config = EngineConfig("unused", max_num_seqs=load.streams, max_num_batched_tokens=rows)
     scheduler = Scheduler(config, num_blocks=4000, max_drafts=16)
-    times: list[float] = []
     for request_id, prompt in enumerate(load.prompts()):
-        scheduler.add(Request(request_id, prompt, Sampling(1000)))
-    while len(times) < STEPS:
+        scheduler.add(Request(request_id, prompt, Sampling(max_tokens)))
+    result, times = StepResult([RunResult([1])] * load.streams), []
+    for _ in range(1 + steps):
         started = time.perf_counter()
-        plan = scheduler.schedule()
-        ends = (run.start + run.num_tokens for run in plan.runs)
-        results = [RunResult([1] * (end >= load.length)) for end in ends]
-        deltas = scheduler.commit(plan, StepResult(results))
-        if len(deltas) == load.streams and not plan.admitted:
-            times.append(time.perf_counter() - started)
-    return statistics.mean(times)
+        scheduler.commit(scheduler.schedule(), result)
+        times.append(time.perf_counter() - started)
+    return statistics.mean(times[1:])
+
+
+def medians(measure: Callable[[Load], float], rounds: int) -> list[float]:
+    """One for each load. The loads take turns."""
+    times = [[measure(load) for load in LOADS] for _ in range(rounds)]
+    return [statistics.median(own) for own in zip(*times, strict=True)]
 
 
 def step_seconds(llm: LLM, load: Load) -> float:
@@ -77,14 +84,16 @@ def main() -> int:
             streams: stack.enter_context(LLM(args.model, max_num_seqs=streams, **options))
             for streams in {load.streams for load in LOADS}
         }
-        steps = [[step_seconds(engines[x.streams], x) for x in LOADS] for _ in range(ROUNDS)]
+        step = medians(lambda load: step_seconds(engines[load.streams], load), ROUNDS)
         prefills = [prefill_seconds(engines[load.streams], load) for load in LOADS[:2]]
-    alone = [[scheduler_seconds(load) for load in LOADS] for _ in range(10 * ROUNDS)]
-    step, scheduler = ([*map(statistics.median, zip(*x, strict=True))] for x in (steps, alone))
-    for load, whole, part in zip(LOADS, step, scheduler, strict=True):
-        print(f"{load}: step {whole * 1e3:.1f} ms, scheduler {part * 1e6:.0f} µs")
+    scheduler = medians(lambda load: scheduler_seconds(load, 1000, STEPS), 10 * ROUNDS)
+    turnover = medians(lambda load: scheduler_seconds(load, 1, 3), 10 * ROUNDS)
+    for load, whole, *parts in zip(LOADS, step, scheduler, turnover, strict=True):
+        alone = "scheduler {:.0f} µs, turnover {:.0f} µs".format(*(x * 1e6 for x in parts))
+        print(f"{load}: step {whole * 1e3:.1f} ms, {alone}")
     print(f"prefill: {prefills[0]:.2f} s and, at ten times the length, {prefills[1]:.2f} s")
-    return int(max(scheduler[1], scheduler[3]) > MOST_GROWTH * scheduler[0])
+    growth = scheduler[1] / scheduler[0], scheduler[3] / scheduler[0], turnover[3] / turnover[0]
+    return int(max(growth) > MOST_GROWTH)
 
 
 if __name__ == "__main__":

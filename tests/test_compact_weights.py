@@ -1,4 +1,4 @@
-"""The cpu back end keeps every bit of a bf16 weight, in whichever format it holds it."""
+"""The cpu back end keeps the value of a bf16 weight, in whichever format it holds it."""
 
 import ml_dtypes
 import numpy as np
@@ -50,3 +50,13 @@ def test_weights_come_back_whole_from_products_and_embeddings(isa, make, is_comp
     backend.embed(ints(backend, [outputs]), matrix, ints(backend, list(range(outputs))), rows)
     assert np.array_equal(rows.read(outputs), expected)
     assert np.array_equal(multiply(backend, np.eye(inputs), matrix, outputs), expected.T)
+
+
+@pytest.mark.parametrize("odd", [np.nan, np.inf, -np.inf, 3e38, 1e-39, -0.0])
+def test_an_odd_weight_spoils_no_other(odd):
+    backend = create_backend(EngineConfig("unused", backend="cpu"))
+    weights = np.random.default_rng(0).normal(size=SHAPE).astype(ml_dtypes.bfloat16)
+    weights[3, 5] = odd
+    matrix, rows = backend.matrix(weights, bits=16), backend.buffer(SHAPE, "float32")
+    backend.embed(ints(backend, [len(weights)]), matrix, ints(backend, [*range(SHAPE[0])]), rows)
+    assert np.array_equal(rows.read(len(weights)), weights.astype(np.float32), equal_nan=True)

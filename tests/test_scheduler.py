@@ -104,10 +104,10 @@ def test_requests_settle_into_even_micro_batches():
     assert members[-3:] == members[-6:-3] and sorted(map(len, members[-3:])) == [2, 3, 3]
 
 
-def lines_run_by_a_step(queue, context):
+def lines_run_by_steps(queue, context, max_tokens):
     scheduler, lines = make_scheduler(9999, max_num_seqs=2, max_num_batched_tokens=9999), []
-    for request_id in range(2 + queue):
-        scheduler.add(Request(request_id, [request_id] * context, Sampling(99)))
+    for request_id in range(queue):
+        scheduler.add(Request(request_id, [request_id] * context, Sampling(max_tokens)))
 
     def step():
         scheduler.commit(scheduler.schedule(), StepResult([RunResult([1]), RunResult([1])]))
@@ -125,12 +125,16 @@ def lines_run_by_a_step(queue, context):
             step()
     finally:
         sys.settrace(tracer)
-    assert scheduler.stats().waiting == queue
+    assert scheduler.stats().waiting == queue - 2 * -(-21 // max_tokens)
     return lines.count("line")
 
 
-def test_a_step_does_no_more_for_a_longer_queue_or_context():
-    assert lines_run_by_a_step(5, 40) == lines_run_by_a_step(500, 40 + 16 * 200) > 0
+def test_decoding_does_no_more_for_a_longer_queue_or_context():
+    assert lines_run_by_steps(5, 40, 99) == lines_run_by_steps(500, 40 + 16 * 200, 99) > 0
+
+
+def test_admitting_and_finishing_do_no_more_for_a_longer_queue():
+    assert lines_run_by_steps(50, 40, 2) == lines_run_by_steps(500, 40, 2) > 0
 
 
 def test_drafts_shrink_rather_than_preempt():

@@ -86,7 +86,8 @@ class GroupAttention {
     }
   }
 
-  // A thread's first group has had no tile before it to do this, and few queries cannot hide that.
+  // Each tile fetches the next, but a thread's first group has none before it, and few queries
+  // cannot hide the wait. For its later groups this finds the lines already there.
   void prefetch_first_tile(int end) const {
     const int chunks = min(kTileChunks, round_up(end - first_key_, kKeyChunk) / kKeyChunk);
     const auto fetch = [&](const uint8_t* const* firsts, int slot_bytes) {

@@ -2,13 +2,17 @@
 //
 // Once a row is divided by a power of two, nearly all of its weights have one of 15 high bytes. So
 // a weight is its low byte and a 4-bit code. The few others are stored as 0, and listed apart.
+// Only the sign of a zero is dropped, which no sum depends on.
 #pragma once
 
 #include "simd.h"
 
 namespace fdmtp::FDMTP_ISA {
 
-// Four inputs of a panel: the codes of two steps, then each step's low bytes.
+// Inputs i to i + 3 of a panel take three vectors. In each, a lane has two bytes:
+//   codes       i | i + 2 << 4    i + 1 | i + 3 << 4
+//   low bytes   i                 i + 1
+//   low bytes   i + 2             i + 3
 constexpr int kCompactBytes = 3 * sizeof(I32);
 constexpr int kLowestHighByte = 56;
 // SmolLM2's matrices have one exception in 700 to 3,000 weights.
