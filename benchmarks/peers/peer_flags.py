@@ -1,7 +1,7 @@
 """Each peer's fastest flags. Where there are several, all run, and the fastest counts.
 
-Slower on Zen 4 were: no flash attention; for llama.cpp, a unified or Q8_0 cache, ngram-mod and a
-draft model; for ik_llama.cpp, no repacking, a BF16 or Q8_0 cache and suffix drafts.
+Slower on Zen 4 and 5 were no flash attention and llama.cpp's Q8_0 cache. Tried only on Zen 4, and
+slower, were llama.cpp's unified cache, ngram-mod and draft model, and ik_llama.cpp's suffix drafts.
 """
 
 from pathlib import Path
@@ -12,7 +12,7 @@ DRAFT_MODEL = Path("SmolLM2-135M-Instruct-Q4_0.gguf")
 
 
 class Flags(NamedTuple):
-    always: str
+    choices: tuple[str, ...]  # The flags below are added to the first.
     ngram: str
     draft_model: str = ""
     small_cache: str = ""
@@ -21,12 +21,17 @@ class Flags(NamedTuple):
 
 FLAGS = {
     LLAMA_CPP: Flags(
-        always="-fa on",
+        choices=("-fa on",),
         ngram="--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7",
         huge_pages="--load-mode none",
     ),
     IK_LLAMA_CPP: Flags(
-        always="-fa on -rtr -mqkv",
+        # Which is fastest depends on the processor, the weights and the number of rows.
+        choices=(
+            "-fa on -mqkv -ctk bf16 -ctv bf16 -rtr",
+            "-fa on -mqkv -ctk bf16 -ctv bf16",
+            "-fa on -mqkv -rtr",
+        ),
         ngram="--spec-type ngram-simple:n_max=3,ngram_size_n=2,ngram_size_m=3",
         draft_model=f"--spec-type draft:n_max=3,p_min=0.4 -md {DRAFT_MODEL}",
         small_cache="-ctk q8_KV -ctv q8_0",

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import random
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from local_server import local_server
@@ -25,17 +25,25 @@ _SLOT_TOKENS = 2560  # room for Spec-Bench's longest prompt
 TRANSFORMERS = "transformers"
 
 
+def _with(peer: Build, more: str) -> tuple[Build, str]:
+    return peer, f"{FLAGS[peer.name].choices[0]} {more}".strip()
+
+
+def _choices(peers: Sequence[Build]) -> list[tuple[Build, str]]:
+    return [(peer, flags) for peer in peers for flags in FLAGS[peer.name].choices]
+
+
 def _bench(
-    setting: Setting, peer: Build, length: int, steps: int, streams: int = 1, flags: str = ""
+    setting: Setting, peer: Build, flags: str, length: int, steps: int, streams: int = 1
 ) -> Entrant:
-    flags = f"{FLAGS[peer.name].always} {flags}".strip()
     return Entrant(
         peer.name, flags, lambda _: peer.bench(setting.gguf, flags, length, steps, streams)
     )
 
 
 def _benches(setting: Setting, length: int, steps: int, streams: int = 1) -> list[Entrant]:
-    return [_bench(setting, peer, length, steps, streams) for peer in setting.tools.peers]
+    choices = _choices(setting.tools.peers)
+    return [_bench(setting, *choice, length, steps, streams) for choice in choices]
 
 
 def _limit(setting: Setting, length: int) -> Entrant:
@@ -61,7 +69,7 @@ def one_stream(setting: Setting) -> list[Series]:
         entrants = [_limit(setting, 1), _decoding(llm, 1, STEPS), *_benches(setting, 1, STEPS)]
         for peer in setting.tools.peers:
             if flags := FLAGS[peer.name].huge_pages:
-                entrants.append(_bench(setting, peer, 1, STEPS, flags=flags))
+                entrants.append(_bench(setting, *_with(peer, flags), 1, STEPS))
         return race(entrants, 8)
 
 
@@ -84,7 +92,7 @@ def long_prompt(setting: Setting) -> list[Series]:
         entrants += [_limit(setting, LONG), _both_phases(small, LONG, STEPS, INT8)]
         for peer in setting.tools.peers:
             if flags := FLAGS[peer.name].small_cache:
-                entrants.append(_bench(setting, peer, LONG, STEPS, flags=flags))
+                entrants.append(_bench(setting, *_with(peer, flags), LONG, STEPS))
         return race(entrants, 2)
 
 
@@ -93,7 +101,8 @@ def avx2(setting: Setting) -> list[Series]:
     assert peer
     with setting.llm(cpu_isa="avx2") as llm:
         own = _both_phases(llm, SHORT, STEPS // 2)
-        return race([own, _bench(setting, peer, SHORT, STEPS // 2)], 3)
+        theirs = [_bench(setting, *choice, SHORT, STEPS // 2) for choice in _choices([peer])]
+        return race([own, *theirs], 3)
 
 
 def transformers(setting: Setting) -> list[Series]:
@@ -128,8 +137,8 @@ def _serve(
         urls = {(OURS, ""): stack.enter_context(local_server(setting.model, *setting.flags))[0]}
         for peer, own in servers:
             # Without -cram 0, each finished prompt's cache is copied aside.
-            flags = f"{FLAGS[peer.name].always} -np {slots} -c {slots * _SLOT_TOKENS} -cram 0 {own}"
-            urls[peer.name, flags.strip()] = stack.enter_context(peer.serve(setting.gguf, flags))
+            flags = f"{own} -np {slots} -c {slots * _SLOT_TOKENS} -cram 0"
+            urls[peer.name, flags] = stack.enter_context(peer.serve(setting.gguf, flags))
         for url in urls.values():
             over_http.warm_up(url)
         entrants = [
@@ -143,9 +152,9 @@ def speculation(setting: Setting) -> list[Series]:
     prompts, servers = load_prompts(setting.tools.prompts, SPECULATION_PROMPTS), []
     for peer in setting.tools.peers:
         flags = FLAGS[peer.name]
-        servers += [(peer, ""), (peer, flags.ngram)]
+        servers += [_with(peer, ""), _with(peer, flags.ngram)]
         if flags.draft_model and setting.size == LARGE:
-            servers.append((peer, f"{flags.draft_model} -td {peer.threads}"))
+            servers.append(_with(peer, f"{flags.draft_model} -td {peer.threads}"))
 
     def measure(engine: str, url: str, number: int) -> Run:
         return Run(decode=over_http.decode(url, prompts[number]))
@@ -161,5 +170,4 @@ def clients(setting: Setting) -> list[Series]:
         own = prompts[number::HTTP_ROUNDS]
         return Run(decode=over_http.throughput(url, own, STREAMS, is_peer=engine != OURS))
 
-    servers = [(peer, "") for peer in setting.tools.peers]
-    return _serve(setting, servers, STREAMS, measure, HTTP_ROUNDS)
+    return _serve(setting, _choices(setting.tools.peers), STREAMS, measure, HTTP_ROUNDS)
