@@ -46,9 +46,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--llama-cpp-avx2", type=path, help="the same, built for AVX2 only")
     parser.add_argument("--transformers-python", type=path, help="one with torch and transformers")
     parser.add_argument("--ggufs", type=path, required=True, help=f"holds {DRAFT_MODEL} and so on")
-    parser.add_argument("--prompts", type=path, required=True)
+    parser.add_argument("--prompts", type=path, required=True, help="a prompt file, as for bench")
     parser.add_argument("--output", type=path, required=True, help="a folder")
-    parser.add_argument("--threads", type=int, default=host.usable_cores())
+    parser.add_argument("--threads", type=int, default=host.usable_cores(), help="of each engine")
     names = list(dict.fromkeys(measure.__name__ for measure, _ in ROWS))
     parser.add_argument("--only", nargs="+", choices=names, help="measure just these")
     parser.add_argument("--sizes", nargs="+", choices=[SMALL, LARGE], default=[SMALL, LARGE])
@@ -60,6 +60,9 @@ def parse_arguments() -> argparse.Namespace:
             if not args.only:
                 print(f"Without {flag}, {name} is not measured.", file=sys.stderr)
             names.remove(name)
+    for measure, row in ROWS:
+        if measure.__name__ in (args.only or ()) and not set(row.sizes) & set(args.sizes):
+            parser.error(f"{measure.__name__} is measured only with {' and '.join(row.sizes)}")
     args.names = args.only or names
     return args
 
@@ -80,8 +83,9 @@ def gather_tools(args: argparse.Namespace, scratch: Path) -> Tools:
     if len(read_entries(args.prompts)) < HTTP_PROMPTS * HTTP_ROUNDS:
         raise InputError(f"{args.prompts} must hold {HTTP_PROMPTS * HTTP_ROUNDS} prompts or more")
     limits = Limits(scratch, args.threads)
-    if python := args.transformers_python:
-        subprocess.run([python, "-c", "import torch, transformers"], check=True)
+    python, probe = args.transformers_python, "import torch, transformers"
+    if python and subprocess.run([python, "-c", probe], capture_output=True).returncode:
+        raise InputError(f"{python} cannot {probe}")
     return Tools(peers, avx2, python, args.ggufs, args.prompts, limits, args.threads, scratch)
 
 

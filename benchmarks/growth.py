@@ -8,12 +8,13 @@ The whole step is timed at the LLM class, and the scheduler alone against result
 import argparse
 import contextlib
 import itertools
-import random
 import statistics
 import sys
 import time
 from collections.abc import Callable
 from typing import NamedTuple
+
+from peers.ours import random_prompt
 
 from fastdeploy_mtp import LLM, SamplingParams
 from fastdeploy_mtp.config import EngineConfig
@@ -67,7 +68,7 @@ def step_seconds(llm: LLM, load: Load) -> float:
 
 
 def prefill_seconds(llm: LLM, load: Load) -> float:
-    prompt, started = random.choices(range(100, 20_000), k=load.length), time.perf_counter()
+    prompt, started = random_prompt(load.length), time.perf_counter()
     llm.generate(prompt, SamplingParams(max_tokens=1), use_tqdm=False)
     return time.perf_counter() - started
 
@@ -75,7 +76,7 @@ def prefill_seconds(llm: LLM, load: Load) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)
-    parser.add_argument("--quantization")
+    parser.add_argument("--quantization", choices=["wint8", "wint4"])
     args = parser.parse_args()
 
     options = {"quantization": args.quantization, "speculative_config": {"method": "none"}}

@@ -48,11 +48,13 @@ class Comparison(NamedTuple):
     weights: tuple[Weights, ...] = (BF16, WINT8)
     takes: Callable[[Series], bool] = lambda _: True
     sizes: tuple[str, ...] = (SMALL, LARGE)
+    bounds_wait: bool = False  # Our p99 for the first token must be no worse than the peer's.
 
     @property
     def target(self) -> str:
         share = f" {'and' if self.needs_both else 'or'} {self.share:.0%}" if self.share else ""
-        return f"{self.ratio:g}x{share}" if self.ratio else "none"
+        wait = " and no worse p99" * self.bounds_wait
+        return f"{self.ratio:g}x{share}{wait}" if self.ratio else "none"
 
     def judge(self, series: list[Series]) -> Outcome:
         samples = [
@@ -70,7 +72,8 @@ class Comparison(NamedTuple):
         if self.ratio:
             reached = [ratio >= self.ratio, *([(share or 0) >= self.share] if self.share else [])]
             is_met = all(reached) if self.needs_both else any(reached)
-            is_met &= not waits or waits[0] <= waits[1]
+            if self.bounds_wait:
+                is_met &= waits is not None and waits[0] <= waits[1]
         return Outcome(speeds, peer, ratio, share, waits, is_met)
 
 
@@ -116,11 +119,11 @@ COMPARISONS = [
         needs_both=True,
         takes=_is_c8_or_not_ours,
     ),
-    _decode("HTTP, 16 clients", races.clients, ratio=1.5),
+    _decode("HTTP, 16 clients", races.clients, ratio=1.5, bounds_wait=True),
     _prefill("AVX2 prefill 512", races.avx2, ratio=1),
     _decode("AVX2 decode at 512", races.avx2, ratio=1),
-    _prefill("Prefill 512", races.transformers, weights=(BF16,)),
-    _decode("Decode at 512", races.transformers, weights=(BF16,)),
+    _prefill("Prefill 512, against transformers", races.transformers, weights=(BF16,)),
+    _decode("Decode at 512, against transformers", races.transformers, weights=(BF16,)),
 ]
 BOUNDS = [
     Bound("A 4-row step over a 1-row step", alone.four_rows, 1.15, "{:.2f}x"),
