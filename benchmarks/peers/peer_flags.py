@@ -7,6 +7,8 @@ slower, were llama.cpp's unified cache, ngram-mod and draft model, and ik_llama.
 from pathlib import Path
 from typing import NamedTuple
 
+from fastdeploy_mtp_backends.cpu import available_isas
+
 LLAMA_CPP, IK_LLAMA_CPP = "llama.cpp", "ik_llama.cpp"
 DRAFT_MODEL = Path("SmolLM2-135M-Instruct-Q4_0.gguf")
 
@@ -37,3 +39,10 @@ FLAGS = {
         small_cache="-ctk q8_KV -ctv q8_0",
     ),
 }
+if "avx512" not in available_isas():
+    # Here the fork aborts with a bf16 cache, and flash attention is not always the faster.
+    for name, choices in (
+        (LLAMA_CPP, ("-fa off", "-fa on")),
+        (IK_LLAMA_CPP, ("-fa on -mqkv -rtr", "-fa off -mqkv -rtr")),
+    ):
+        FLAGS[name] = FLAGS[name]._replace(choices=choices)
