@@ -11,6 +11,8 @@ from tests import tiny
 from tests.support import InProcess, all_logits, fixed_drafts, run
 
 NO_DRAFTS = {"method": "none"}
+# AVX-512's bf16 activations can swap two tokens whose logits are 0.04 apart.
+PRECISE_ISA = [each for each in available_isas() if each != "avx512"][-1]
 
 
 def recorded(name):
@@ -51,11 +53,9 @@ def test_smollm2(device):
 
 
 def test_smollm2_chats_as_in_transformers():
-    """Not with AVX-512, whose bf16 activations swap two tokens here that are 0.04 apart."""
     reference = recorded("smollm2")
     messages = [{"role": "user", "content": str(reference["chat_text"])}]
-    isa = [each for each in available_isas() if each != "avx512"][-1]
-    with LLM(tiny.SMOLLM2, cpu_isa=isa, speculative_config=fixed_drafts(4)) as llm:
+    with LLM(tiny.SMOLLM2, cpu_isa=PRECISE_ISA, speculative_config=fixed_drafts(4)) as llm:
         [result] = llm.chat(messages, SamplingParams(temperature=0, max_tokens=24), False)
     assert result.prompt_token_ids == reference["chat_prompt"].tolist()
     assert result.outputs.token_ids == reference["chat_answer"].tolist()
@@ -71,13 +71,14 @@ def test_transformers_answer_is_the_likeliest_within_rounding(plain):
     assert max(entry.top[0][1] - entry.logprob for entry in scored) < 0.05
 
 
-def test_a_bidirectional_block_reaches_the_model_through_the_engine(speculating):
+def test_a_bidirectional_block_reaches_the_model_through_the_engine():
     reference = recorded("smollm2")
     prompt = {
         "prompt_token_ids": reference["token_ids"][:70],
         "attention_mask_offset": reference["offsets"][:70],
     }
-    top = run(speculating, prompt, max_tokens=1, logprobs=3).outputs.logprobs[0].top
+    with LLM(tiny.SMOLLM2, cpu_isa=PRECISE_ISA, speculative_config=fixed_drafts(4)) as llm:
+        top = run(llm, prompt, max_tokens=1, logprobs=3).outputs.logprobs[0].top
     assert [token for token, _ in top] == reference["blocks_columns"][69, :3].tolist()
     gaps = np.diff([logprob for _, logprob in top])
-    np.testing.assert_allclose(gaps, np.diff(reference["blocks_logits"][69, :3]), atol=0.1)
+    np.testing.assert_allclose(gaps, np.diff(reference["blocks_logits"][69, :3]), atol=0.02)
