@@ -19,8 +19,8 @@ from fastdeploy_mtp.backend import (
     CacheShape,
     KvScales,
     MaskInputs,
-    Meeting,
     Norm,
+    Rendezvous,
     Routing,
     Rows,
     Samples,
@@ -96,6 +96,13 @@ def _cache_attributes(shape: CacheShape, quant_type: str | None) -> list[int]:
     return [_KV_TYPES.index(quant_type), shape.kv_heads, shape.head_dim, shape.block_size, rank]
 
 
+def _score_scale(shape: CacheShape) -> float:
+    if shape.latent or shape.custom_score_scale:
+        return shape.score_scale
+    # Rounding once from float64 can differ in the last bit, which would change users' outputs.
+    return float(1 / np.sqrt(np.float32(shape.head_dim)))
+
+
 class CpuBackend:
     exact = True
     checks_first_runs = False
@@ -121,8 +128,7 @@ class CpuBackend:
         self.weight_bytes = self.buffer_bytes = 0
         self._tally = self.buffer((2,), "int64")
         self._sampler = SamplerInputs(self)
-        self._mask_passes: dict[MaskInputs, tuple[Callable[[], None], np.ndarray]] = {}
-        self._recordings: dict[tuple[object, ...], Callable[[], None]] = {}
+        self._replays: dict[tuple[object, ...], Callable[[], None]] = {}
 
     def available_memory(self) -> int:
         return host.available_memory()
@@ -203,9 +209,9 @@ class CpuBackend:
     def reset_clipping(self) -> None:
         self._tally.write([0, 0])
 
-    def join_ranks(self, meeting: Meeting) -> None:
-        ranks.join(meeting)
-        self._num_ranks = meeting.size
+    def join_ranks(self, rendezvous: Rendezvous) -> None:
+        ranks.join(rendezvous)
+        self._num_ranks = rendezvous.size
 
     def sum_over_ranks(self, rows: int, x: Buffer) -> None:
         own = x.read(rows)
@@ -221,7 +227,7 @@ class CpuBackend:
         finally:
             recording = library.fdmtp_end_recording()
 
-        # Holding run_pass keeps alive the buffers that the recording points into.
+        # ModelLoader run_pass keeps alive the buffers that the recording points into.
         def replay(_owner: object = run_pass) -> None:
             library.fdmtp_replay(recording)
 
@@ -232,12 +238,14 @@ class CpuBackend:
         tensors = [buffer and buffer.tensor for buffer in buffers]
         run_op(name, *tensors, self._isa, *attributes)
 
+    def _replay(self, key: tuple[object, ...], record: Callable[[], Callable[[], None]]) -> None:
+        """For the ops between passes, when the caches are cold and Paddle's dispatch is slow."""
+        if key not in self._replays:
+            self._replays[key] = record()
+        self._replays[key]()
+
     def _run_often(self, name: str, buffers: Sequence[Any]) -> None:
-        """Replays the op: between passes the caches are cold, and Paddle's dispatch is slow."""
-        key = (name, *buffers)
-        if key not in self._recordings:
-            self._recordings[key] = self.record(lambda: self._run(name, buffers))
-        self._recordings[key]()
+        self._replay((name, *buffers), lambda: self.record(lambda: self._run(name, buffers)))
 
     def embed(self, count: Buffer, table: Packed, token_ids: Buffer, out: Buffer) -> None:
         self._run("fdmtp_embed", [out, count, table.memory, token_ids], table.shape)
@@ -297,7 +305,7 @@ class CpuBackend:
     def attention(self, rows: Rows, qkv: Buffer, cache: Cache, out: Buffer) -> None:
         layout = [rows.positions, rows.slots, rows.parents, rows.table_of_row, rows.block_tables]
         buffers = [out, rows.count, cache.memory, cache.scales, qkv, rows.key_ranges, *layout]
-        self._run("fdmtp_attention", buffers, cache.attributes, cache.shape.score_scale)
+        self._run("fdmtp_attention", buffers, cache.attributes, _score_scale(cache.shape))
 
     def move_kv(self, count: Buffer, cache: Cache, sources: Buffer, destinations: Buffer) -> None:
         self._run("fdmtp_move_kv", [cache.memory, count, sources, destinations], cache.attributes)
@@ -330,13 +338,9 @@ class CpuBackend:
         self._run("fdmtp_build_mtp_rows", [*outputs, *inputs, num_drafting, drafting_rows])
 
     def update_attn_mask_offsets(self, inputs: MaskInputs, key_ranges: Buffer) -> None:
-        if inputs not in self._mask_passes:
-            self._mask_passes[inputs] = self._record_mask_op(inputs)
-        replay, result = self._mask_passes[inputs]
-        replay()
-        key_ranges.write(result)
+        self._replay((*inputs, key_ranges), lambda: self._record_mask_op(inputs, key_ranges))
 
-    def _record_mask_op(self, inputs: Any) -> tuple[Callable[[], None], np.ndarray]:
+    def _record_mask_op(self, inputs: Any, key_ranges: Buffer) -> Callable[[], None]:
         """Unlike our own ops, this one has FastDeploy's signature, and returns its result."""
         tensors = [buffer.tensor for buffer in inputs]
         results: list[paddle.Tensor] = []
@@ -344,7 +348,13 @@ class CpuBackend:
             lambda: results.extend(run_op("fdmtp_update_attn_mask_offsets", *tensors))
         )
         address = ctypes.cast(results[0].data_ptr(), ctypes.POINTER(ctypes.c_int32))
-        return replay, np.ctypeslib.as_array(address, results[0].shape)
+        result = np.ctypeslib.as_array(address, results[0].shape)
+
+        def replay_and_copy() -> None:
+            replay()
+            key_ranges.write(result)
+
+        return replay_and_copy
 
     def sample(self, logits: Buffer, specs: Sequence[SampleSpec], out: Samples) -> None:
         self._run_sampler(logits, specs, out, None)

@@ -8,37 +8,37 @@ import time
 import paddle
 import psutil
 
-from fastdeploy_mtp.backend import Meeting
+from fastdeploy_mtp.backend import Rendezvous
 
 _LIBRARIES = {"cpu": "gloo", "gpu": "nccl", "xpu": "bkcl"}
 _MEETING_SECONDS = 120
 _HEAD_START_SECONDS = 0.2  # A rank that comes before the first sleeps for 3 s.
 
 
-def join(meeting: Meeting) -> None:
+def join(rendezvous: Rendezvous) -> None:
     """Uses the library of Paddle's current device."""
     kind, _, index = paddle.get_device().partition(":")
-    first = f"{meeting.first_host}:{meeting.port}"
+    first = f"{rendezvous.first_host}:{rendezvous.port}"
     for name in ("MASTER_ADDR", "MASTER_PORT"):  # A launcher's would override ours.
         os.environ.pop(name, None)
     os.environ.update(
         {
             "PADDLE_DISTRI_BACKEND": _LIBRARIES.get(kind, "xccl"),
-            "PADDLE_TRAINER_ID": str(meeting.rank),
-            "PADDLE_TRAINERS_NUM": str(meeting.size),
+            "PADDLE_TRAINER_ID": str(rendezvous.rank),
+            "PADDLE_TRAINERS_NUM": str(rendezvous.size),
             "PADDLE_MASTER": first,
             "PADDLE_TRAINER_ENDPOINTS": first,
-            "PADDLE_CURRENT_ENDPOINT": f"{meeting.own_host}:0",
+            "PADDLE_CURRENT_ENDPOINT": f"{rendezvous.own_host}:0",
             "FLAGS_stop_check_timeout": str(_MEETING_SECONDS),
             f"FLAGS_selected_{kind}s": index,
         }
     )
     # Each would otherwise choose an interface by the host's name, or by a rule of its own.
     for interface, addresses in psutil.net_if_addrs().items():
-        if any(each.address == meeting.own_host for each in addresses):
+        if any(each.address == rendezvous.own_host for each in addresses):
             for library in _LIBRARIES.values():
                 os.environ.setdefault(f"{library.upper()}_SOCKET_IFNAME", interface)
-    time.sleep(_HEAD_START_SECONDS * bool(meeting.rank))
+    time.sleep(_HEAD_START_SECONDS * bool(rendezvous.rank))
     with contextlib.redirect_stderr(io.StringIO()):  # It prints a banner about its flags.
         paddle.distributed.init_parallel_env()
 

@@ -25,8 +25,8 @@ from peers.setting import LARGE, SMALL, Setting, Tools
 from peers.table import BOUNDS, COMPARISONS, Bound, Comparison
 
 from fastdeploy_mtp import InputError, host
-from fastdeploy_mtp.entrypoints.environment import processor_name
-from fastdeploy_mtp.text.prompt_file import read_entries
+from fastdeploy_mtp.chat.prompt_file import read_entries
+from fastdeploy_mtp.entrypoints.cli.collect_env import processor_name
 
 Measure = Callable[[Setting], Any]
 ROWS: list[tuple[Measure, Comparison | Bound]] = [

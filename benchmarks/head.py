@@ -12,8 +12,8 @@ from pathlib import Path
 from long_texts import long_texts
 
 from fastdeploy_mtp import LLM, RequestOutput, SamplingParams
-from fastdeploy_mtp.models.files import locate
-from fastdeploy_mtp.text.prompt_file import read_prompts
+from fastdeploy_mtp.chat.prompt_file import read_prompts
+from fastdeploy_mtp.loader.hub import locate
 from fastdeploy_mtp.text.tokenizer import Tokenizer
 
 TARGET = 0.6

@@ -22,11 +22,11 @@ def main() -> None:
 
     prepare_process(args.num_threads)
     from fastdeploy_mtp.config import EngineConfig
-    from fastdeploy_mtp.models.files import read_json
+    from fastdeploy_mtp.formats.text_files import read_json
+    from fastdeploy_mtp.loader.model_files import ModelFiles
     from fastdeploy_mtp.models.vocabulary import read_embeddings
     from fastdeploy_mtp.training.corpus import Corpus, count_tokens
     from fastdeploy_mtp.training.trainer import Trainer
-    from fastdeploy_mtp.worker.model_files import ModelFiles
 
     files, corpus = ModelFiles(EngineConfig(args.model)), Corpus(args.state)
     embeddings = read_embeddings(files.checkpoint, files.config)

@@ -14,12 +14,12 @@ from pathlib import Path
 from long_texts import long_texts
 
 from fastdeploy_mtp import LLM, SamplingParams
+from fastdeploy_mtp.chat.prompt_file import read_prompts
 from fastdeploy_mtp.config import INT8, KV_QUANT_TYPES, EngineConfig, SpeculativeConfig
-from fastdeploy_mtp.models.files import locate
-from fastdeploy_mtp.text.prompt_file import read_prompts
+from fastdeploy_mtp.loader.hub import locate
 from fastdeploy_mtp.text.tokenizer import Tokenizer
-from fastdeploy_mtp.worker.loading import load_runner
 from fastdeploy_mtp.worker.scoring import Comparison, logits_in_parts, prefill, score
+from fastdeploy_mtp.worker.worker import Worker
 
 CACHES = ["none", *KV_QUANT_TYPES]
 PLACES = ["bakery", "library", "harbour", "museum", "stadium"]
@@ -31,11 +31,11 @@ def perplexity(args: argparse.Namespace) -> bool:
     config = EngineConfig(
         args.model, quantization=args.quantization, speculative_config=SpeculativeConfig("none")
     )
-    runner, _ = load_runner(config)
+    runner = Worker(config).runner
     reference = [prefill(runner, text) for text in texts]
     comparisons = {cache: Comparison() for cache in KV_QUANT_TYPES}
     for cache, each in comparisons.items():
-        runner, _ = load_runner(dataclasses.replace(config, kv_cache_quant_type=cache))
+        runner = Worker(dataclasses.replace(config, kv_cache_quant_type=cache)).runner
         for text, expected in zip(texts, reference, strict=True):
             each.add(text, logits_in_parts(runner, expected), score(runner, text))
         print(

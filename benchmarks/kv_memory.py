@@ -12,7 +12,7 @@ import psutil
 
 from fastdeploy_mtp import LLM, SamplingParams
 from fastdeploy_mtp.config import INT8, KV_QUANT_TYPES, EngineConfig
-from fastdeploy_mtp.worker.loading import load_runner
+from fastdeploy_mtp.worker.worker import Worker
 
 MEBIBYTE = 2**20
 SEQUENCES, CONTEXT = 8, 800
@@ -28,7 +28,7 @@ def worker_mebibytes(model: str, sequences: int, context: int) -> np.ndarray:
         "max_model_len": context,
         "speculative_config": {"method": "mtp", "adaptive": False},
     }
-    runner, _ = load_runner(EngineConfig.from_options({"model": model, **options}))
+    runner = Worker(EngineConfig.from_options({"model": model, **options})).runner
     with LLM(model, **options) as llm:
         prompts = [list(range(first, first + 150)) for first in range(1000, 1000 + SEQUENCES)]
         llm.generate(prompts, SamplingParams(temperature=0, max_tokens=16), use_tqdm=False)

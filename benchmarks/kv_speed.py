@@ -15,7 +15,7 @@ from long_texts import long_texts
 
 from fastdeploy_mtp import LLM, SamplingParams
 from fastdeploy_mtp.config import INT8, KV_QUANT_TYPES
-from fastdeploy_mtp.models.files import locate
+from fastdeploy_mtp.loader.hub import locate
 from fastdeploy_mtp.text.tokenizer import Tokenizer
 
 TARGET = 1.3

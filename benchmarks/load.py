@@ -14,7 +14,8 @@ from stepping import Engine, Job, race, share_weights, short_jobs
 
 from fastdeploy_mtp.ipc.messages import Sampling
 from fastdeploy_mtp.speculative import drafter
-from fastdeploy_mtp.speculative.budget import AdaptiveBudget, Tip
+from fastdeploy_mtp.speculative.budget import AdaptiveBudget
+from fastdeploy_mtp.speculative.tree import Tip
 
 STREAMS = (1, 2, 4, 8, 16, 32)
 TOKENS_PER_STREAM = 160  # With a quarter of this, ratios under load vary by a tenth.
@@ -45,8 +46,8 @@ def compare(
 class OverruledBudget(AdaptiveBudget):
     """Does all of its work, and then takes the chain."""
 
-    def choose_to_extend(self, tips: Sequence[Tip]) -> list[Tip]:
-        super().choose_to_extend(tips)
+    def choose_to_extend(self, source: int, tips: Sequence[Tip]) -> list[Tip]:
+        super().choose_to_extend(source, tips)
         return list(tips[:1])
 
     def choose_to_verify(self) -> None:

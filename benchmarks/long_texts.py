@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from fastdeploy_mtp.chat.prompt_file import read_prompts
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.text.prompt_file import read_prompts
 from fastdeploy_mtp.text.tokenizer import Tokenizer
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from fastdeploy_mtp.backend import create_backend
 from fastdeploy_mtp.config import EngineConfig
-from fastdeploy_mtp.worker.blueprint import Blueprint
-from fastdeploy_mtp.worker.holding import Holding, mebibytes
+from fastdeploy_mtp.loader.model_loader import ModelLoader, mebibytes
+from fastdeploy_mtp.loader.plan import LoadPlan
 
 
 def memory(field: str) -> int:
@@ -24,10 +24,10 @@ def main() -> int:
     args = parser.parse_args()
 
     small: dict[str, Any] = {"max_model_len": 64, "max_num_batched_tokens": 8}
-    blueprint = Blueprint(EngineConfig(args.model, "cpu", quantization=args.quantization, **small))
+    blueprint = LoadPlan(EngineConfig(args.model, "cpu", quantization=args.quantization, **small))
     create_backend(blueprint.config)  # Paddle belongs to the runtime.
     runtime, started = memory("VmRSS"), time.perf_counter()
-    (held := Holding(blueprint)).load()
+    (held := ModelLoader(blueprint)).load()
     backend = held.backend
     ratio = (memory("VmHWM") - runtime) / backend.weight_bytes
     print(

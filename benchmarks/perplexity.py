@@ -11,14 +11,14 @@ from unittest import mock
 
 import numpy as np
 
+from fastdeploy_mtp.chat.prompt_file import read_prompts
 from fastdeploy_mtp.config import WEIGHT_BITS, EngineConfig, SpeculativeConfig
-from fastdeploy_mtp.models.files import locate
-from fastdeploy_mtp.models.weights.checkpoint import Checkpoint
-from fastdeploy_mtp.text.prompt_file import read_prompts
+from fastdeploy_mtp.formats.checkpoint import Checkpoint
+from fastdeploy_mtp.loader.hub import locate
 from fastdeploy_mtp.text.tokenizer import Tokenizer
-from fastdeploy_mtp.worker.loading import load_runner
-from fastdeploy_mtp.worker.runner import StepRunner
+from fastdeploy_mtp.worker.model_runner import ModelRunner
 from fastdeploy_mtp.worker.scoring import Comparison, score
+from fastdeploy_mtp.worker.worker import Worker
 
 WINDOW = 512
 TARGET = 0.01
@@ -32,7 +32,7 @@ def round_as_q4_0(weight: np.ndarray) -> np.ndarray:
     return (levels * steps.astype(np.float16)).reshape(weight.shape)
 
 
-def load_as_q4_0(config: EngineConfig) -> StepRunner:
+def load_as_q4_0(config: EngineConfig) -> ModelRunner:
     """The vocabulary and the activations stay bf16, which favours Q4_0."""
     read = Checkpoint.weight
 
@@ -41,7 +41,7 @@ def load_as_q4_0(config: EngineConfig) -> StepRunner:
         return round_as_q4_0(values) if ".layers." in name else values
 
     with mock.patch.object(Checkpoint, "weight", weight):
-        return load_runner(config)[0]
+        return Worker(config).runner
 
 
 def main() -> int:
@@ -57,9 +57,9 @@ def main() -> int:
     texts = [ids[:WINDOW] for ids in sorted(encoded, key=len, reverse=True)[: args.texts]]
     plain = SpeculativeConfig("none")
     config = EngineConfig(args.model, cpu_isa=args.cpu_isa, speculative_config=plain)
-    bf16, _ = load_runner(config)
+    bf16 = Worker(config).runner
     runners = {
-        name: load_runner(dataclasses.replace(config, quantization=name))[0] for name in WEIGHT_BITS
+        name: Worker(dataclasses.replace(config, quantization=name)).runner for name in WEIGHT_BITS
     }
     runners["Q4_0"] = load_as_q4_0(config)
     results = {name: Comparison() for name in runners}

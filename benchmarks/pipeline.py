@@ -20,8 +20,8 @@ from slow_link import Link, slowed
 from stepping import Job, short_jobs
 
 from fastdeploy_mtp.host import usable_cores
+from fastdeploy_mtp.loader.hub import locate
 from fastdeploy_mtp.models.families import read_model_config
-from fastdeploy_mtp.models.files import locate
 
 Options = dict[str, Any]
 PLAIN: Options = {"speculative_config": {"method": "none"}}
@@ -111,7 +111,7 @@ def weight_shares(engine: Pipeline) -> list[float]:
 
 def model(common: Options, jobs: Sequence[Job], turns: int) -> bool:
     config = read_model_config(locate(common["model"]))
-    layers, row_bytes = config.num_hidden_layers, 4 * config.layer.hidden_size
+    layers, row_bytes = config.num_hidden_layers, 4 * config.hidden_size
     settings: dict[str, Options] = {"whole": PLAIN | {"pipeline_parallel_size": 1}, "even": PLAIN}
     settings["lopsided"] = PLAIN | {"pipeline_layers": [layers - 4, 4]}
     errors = []

@@ -1,4 +1,4 @@
-"""Puts a delay and a bandwidth limit on the two links of a two-stage pipeline's leader.
+"""Puts a delay and a bandwidth limit on the two links of a two-stage pipeline's driver.
 
 A relay in a process of its own holds the bytes back, so it needs neither root nor netem.
 """

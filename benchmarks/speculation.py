@@ -12,9 +12,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fastdeploy_mtp import LLM, SamplingParams, host
+from fastdeploy_mtp.chat.prompt_file import Entry, read_entries
 from fastdeploy_mtp.engine import block_pool
 from fastdeploy_mtp.entrypoints.bench.offline import ALL, measure_speculation, speculation_table
-from fastdeploy_mtp.text.prompt_file import Entry, read_entries
 
 
 def code_edits() -> list[Entry]:

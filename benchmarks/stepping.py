@@ -12,14 +12,13 @@ from unittest import mock
 
 import numpy as np
 
+from fastdeploy_mtp.chat.prompt_file import read_prompts
+from fastdeploy_mtp.chat.template import ChatTemplate
 from fastdeploy_mtp.config import EngineConfig
-from fastdeploy_mtp.engine.scheduler import Scheduler
+from fastdeploy_mtp.in_process import InProcessEngine
 from fastdeploy_mtp.ipc.messages import Request, Sampling
-from fastdeploy_mtp.models.files import locate
-from fastdeploy_mtp.text.chat_template import ChatTemplate
-from fastdeploy_mtp.text.prompt_file import read_prompts
+from fastdeploy_mtp.loader.hub import locate
 from fastdeploy_mtp.text.tokenizer import Tokenizer
-from fastdeploy_mtp.worker.loading import load_runner
 from fastdeploy_mtp_backends.cpu import CpuBackend
 
 Job = tuple[list[int], Sampling]
@@ -52,10 +51,9 @@ class Engine:
     """Keeps a number of requests running. Only steps in which all of them decode are counted."""
 
     def __init__(self, **options: Any) -> None:
-        config = EngineConfig.from_options(options)
-        self.runner, ready = load_runner(config)
+        self._engine = InProcessEngine(EngineConfig.from_options(options))
+        self.runner = self._engine.runner
         gc.freeze()  # as the worker does
-        self._scheduler = Scheduler(config, ready.num_blocks, ready.max_drafts)
         self._request_ids = itertools.count()
         self._open: set[int] = set()
         self.begin([], 0)
@@ -66,18 +64,17 @@ class Engine:
 
     def begin(self, jobs: Iterable[Job], streams: int) -> None:
         while self._open:
-            self._scheduler.abort(self._open.pop())
+            self._engine.abort(self._open.pop())
         self._jobs, self._streams = itertools.cycle(jobs), streams
         self.seconds, self.tokens, self.drafts, self.rounds = 0.0, 0, 0, 0
 
     def step(self) -> None:
         while len(self._open) < self._streams:
             self._open.add(request_id := next(self._request_ids))
-            self._scheduler.add(Request(request_id, *next(self._jobs)))
+            self._engine.add(Request(request_id, *next(self._jobs)))
         started = time.perf_counter()
-        plan = self._scheduler.schedule()
-        deltas = self._scheduler.commit(plan, self.runner.step(plan))
-        seconds = time.perf_counter() - started
+        deltas = self._engine.step()
+        seconds, plan = time.perf_counter() - started, self.runner.last_step.plan
         self._open -= {delta.request_id for delta in deltas if delta.finish_reason}
         if len(plan.runs) == self._streams and all(run.num_tokens == 1 for run in plan.runs):
             self.seconds += seconds

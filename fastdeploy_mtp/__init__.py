@@ -4,13 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fastdeploy_mtp.chat.tool_calls import ToolCall
     from fastdeploy_mtp.client.kv_stats import KvCacheStats
     from fastdeploy_mtp.client.outputs import CompletionOutput, RequestMetrics, RequestOutput
     from fastdeploy_mtp.entrypoints.llm import LLM
     from fastdeploy_mtp.errors import EngineError, InputError
     from fastdeploy_mtp.ipc.messages import TokenLogprobs
     from fastdeploy_mtp.sampling_params import GuidedDecodingParams, SamplingParams
-    from fastdeploy_mtp.text.tool_calls import ToolCall
 
 __all__ = [
     "LLM",
@@ -37,7 +37,7 @@ _MODULES = {
     "RequestOutput": "client.outputs",
     "SamplingParams": "sampling_params",
     "TokenLogprobs": "ipc.messages",
-    "ToolCall": "text.tool_calls",
+    "ToolCall": "chat.tool_calls",
 }
 
 

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -18,6 +18,10 @@ BLOCK_SIZE_UNIT = 16
 INT8, FP8 = KV_QUANT_TYPES = ("int8", "float8_e4m3fn")
 WEIGHT_BITS = {"wint8": 8, "wint4": 4}
 _LONGEST_LINK_TIMEOUT = 3600
+
+# Field types that msgspec checks when it reads a file.
+Size = Annotated[int, msgspec.Meta(gt=0)]
+Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
 def option(default: Any, description: str) -> Any:
@@ -33,8 +37,17 @@ def refuse_unknown(kind: str, given: Iterable[str], known: list[str], advice: st
             raise InputError(f"{kind} {name!r:.200} is not supported. {hint}")
 
 
-_SUFFIX_METHODS = ("suffix", "ngram", "ngram_match")
-_OFF_METHODS = ("none", "naive")
+# Each speculative method, with the modules in speculative/proposers that draft for it. They run in
+# this order, so the cheapest comes first: its sure drafts can spare the others some work.
+PROPOSERS: dict[str, tuple[str, ...]] = {
+    "auto": ("suffix", "mtp"),
+    "mtp": ("mtp",),
+    "suffix": ("suffix",),
+    "ngram": ("suffix",),
+    "ngram_match": ("suffix",),
+    "none": (),
+    "naive": (),
+}
 # Other engines name the <think> form after the models that use it.
 _REASONING_PARSERS = ["auto", "none", "think", "qwen3", "deepseek", "deepseek_r1", "glm45"]
 
@@ -60,8 +73,7 @@ class SpeculativeConfig:
     prune_below: float | None = None
 
     def __post_init__(self) -> None:
-        methods = ["auto", "mtp", *_SUFFIX_METHODS, *_OFF_METHODS]
-        refuse_unknown("speculative method", [self.method], methods)
+        refuse_unknown("speculative method", [self.method], list(PROPOSERS))
         refuse_unknown("mtp_strategy", [self.mtp_strategy], ["default", "with_ngram"])
         if self.quantization.lower() != "wint8":
             raise InputError(
@@ -83,7 +95,7 @@ class SpeculativeConfig:
             raise InputError("min_ngram_size must be at least 1, and at most max_ngram_size")
         if self.suffix_cache_tokens < 0:
             raise InputError("suffix_cache_tokens must be at least 0")
-        if self.suffix_cache_tokens and not self.uses_suffix:
+        if self.suffix_cache_tokens and "suffix" not in self.proposers:
             raise InputError(f'suffix_cache_tokens does nothing with method "{self.method}"')
         if self.model is not None and not self.uses_head:
             raise InputError(f'speculative_config names a model, but its method is "{self.method}"')
@@ -107,17 +119,17 @@ class SpeculativeConfig:
         return self.asks_for_pruning or by_default
 
     @property
-    def uses_head(self) -> bool:
-        return self.method in ("auto", "mtp")
+    def proposers(self) -> tuple[str, ...]:
+        with_ngram = self.method == "mtp" and self.mtp_strategy == "with_ngram"
+        return PROPOSERS["auto" if with_ngram else self.method]
 
     @property
-    def uses_suffix(self) -> bool:
-        with_ngram = self.method == "mtp" and self.mtp_strategy == "with_ngram"
-        return with_ngram or self.method in ("auto", *_SUFFIX_METHODS)
+    def uses_head(self) -> bool:
+        return "mtp" in self.proposers
 
     @property
     def max_drafts(self) -> int:
-        if self.method in _OFF_METHODS:
+        if not self.proposers:
             return 0
         return self.num_speculative_tokens or (16 if self.adaptive else 4)
 

@@ -11,3 +11,7 @@ class PromptTooLongError(InputError):
 
 class EngineError(RuntimeError):
     """The engine could not start, has stopped, or was closed."""
+
+
+class LinkError(EngineError):
+    """The connection between two workers broke. The message names both."""

@@ -16,15 +16,15 @@ from fastdeploy_mtp.calibration.fitting import Recipe
 from fastdeploy_mtp.calibration.run import calibrate
 from fastdeploy_mtp.config import INT8, EngineConfig
 from fastdeploy_mtp.conformance import CHECKS, reason_to_skip
+from fastdeploy_mtp.distributed.worker_group import WorkerGroup
 from fastdeploy_mtp.engine.scheduler import Scheduler
+from fastdeploy_mtp.formats.checkpoint import Checkpoint
+from fastdeploy_mtp.formats.trained_head import HeadConfig, write_head
 from fastdeploy_mtp.models.families import read_model_config
-from fastdeploy_mtp.models.head_files import HeadConfig, write_head
-from fastdeploy_mtp.models.weights.checkpoint import Checkpoint
-from fastdeploy_mtp.speculative.cost import PassCost, StepCosts, row_counts
+from fastdeploy_mtp.speculative.cost import PassCost, StepCosts, token_counts
 from fastdeploy_mtp.training.head import TrainableHead
-from fastdeploy_mtp.worker.loading import load_runner
 from fastdeploy_mtp.worker.scoring import score
-from fastdeploy_mtp.worker.split.team import Team
+from fastdeploy_mtp.worker.worker import load_runner
 
 CYCLE = "one two three four five six " * 3 + "one two"
 COMMAND = [sys.executable, "-m", "fastdeploy_mtp"]
@@ -112,8 +112,8 @@ def write_scales(path, model, kv_type=INT8, per_channel=True, zero_points=None, 
 
 def set_costs(engine, free_rows, head_share=0.03):
     """Stands in for the clock: rows are nearly free up to a number, and cost in full after it."""
-    rows = engine.runner.limits.sampled_rows
-    seconds = {count: max(1 + count / 100, count / free_rows) for count in row_counts(rows + 1)}
+    rows = engine.runner.limits.sampled_tokens
+    seconds = {count: max(1 + count / 100, count / free_rows) for count in token_counts(rows + 1)}
     head = PassCost({count: head_share * each for count, each in seconds.items()}, 1e-9, rows)
     costs = StepCosts(PassCost(seconds, 1e-9, rows), head)
     costs.observe_target = costs.note_unused = lambda *_: None
@@ -126,7 +126,7 @@ class InProcess:
 
     def __init__(self, model, **options):
         config = EngineConfig.from_options({"model": model, **options})
-        self.team = Team(config) if config.num_workers > 1 else None
+        self.team = WorkerGroup(config) if config.num_workers > 1 else None
         self._stages, self.steps = config.pipeline_parallel_size, deque()
         try:
             self.runner, ready = load_runner(config, team=self.team)

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 from fastdeploy_mtp.ipc.messages import Request, Sampling
-from fastdeploy_mtp.models.files import locate
+from fastdeploy_mtp.ipc.stage_messages import Load
+from fastdeploy_mtp.loader.hub import locate
 from fastdeploy_mtp.speculative.acceptance import AcceptanceModel
-from fastdeploy_mtp.speculative.budget import AdaptiveBudget, Load
-from fastdeploy_mtp.speculative.cost import PassCost, StepCosts, Work, row_counts
+from fastdeploy_mtp.speculative.budget import AdaptiveBudget
+from fastdeploy_mtp.speculative.cost import PassCost, StepCosts, Work, token_counts
 from fastdeploy_mtp.speculative.drafter import Drafter
 from fastdeploy_mtp.speculative.tree import Subject, Tree
 from fastdeploy_mtp.text.tokenizer import Tokenizer
@@ -34,8 +35,10 @@ def random_tree(rng):
     return tree
 
 
-def costs_of(seconds, per_row_key=1e-9, rows=64):
-    return StepCosts(PassCost(seconds, per_row_key, rows), PassCost({1: 0.03, 8: 0.05}, 1e-9, rows))
+def costs_of(seconds, per_token_key=1e-9, rows=64):
+    return StepCosts(
+        PassCost(seconds, per_token_key, rows), PassCost({1: 0.03, 8: 0.05}, 1e-9, rows)
+    )
 
 
 def load_of(trees, prompt_rows=0):
@@ -79,7 +82,7 @@ def test_long_context_and_prompt_rows_raise_the_bar():
         tree = new_tree(context)
         for token, chance in enumerate([0.5, 0.2, 0.1]):
             tree.child(tree.root, token).chance = chance
-        costs = costs_of({1: 1, 4: 1.05, 16: 4}, per_row_key=1e-4)
+        costs = costs_of({1: 1, 4: 1.05, 16: 4}, per_token_key=1e-4)
         AdaptiveBudget([tree], load_of([tree], prompt_rows), costs, 1).choose_to_verify()
         return len(tree.chosen)
 
@@ -91,7 +94,7 @@ def test_costs_are_learnt_through_drift_noise_and_a_bad_start():
         return max(20 + 0.4 * work.rows, 8 + 2.2 * work.rows) + 0.002 * work.row_keys
 
     rng, drift = random.Random(0), 1.0
-    costs = costs_of({1: 26, 4: 60, 8: 22, 16: 60}, per_row_key=0.0005)
+    costs = costs_of({1: 26, 4: 60, 8: 22, 16: 60}, per_token_key=0.0005)
     for step in range(4000):
         rows, context = rng.choice([1, 2, 3, 4, 6, 8, 12, 16]), [50, 1500][step // 10 % 2]
         work, drift = Work(rows, rows * context, context), drift**0.99 * rng.lognormvariate(0, 0.02)
@@ -107,9 +110,9 @@ def test_costs_are_learnt_through_drift_noise_and_a_bad_start():
 
 @pytest.mark.parametrize("most", [1, 2, 5, 17, 512])
 def test_a_table_covers_every_row_count_and_rises(most):
-    assert row_counts(most)[0] == 1 and row_counts(most)[-1] == most
+    assert token_counts(most)[0] == 1 and token_counts(most)[-1] == most
     cost = PassCost({1: 1.0}, 1e-9, most)
-    assert all(0 < cost.of_rows(rows) < cost.of_rows(rows + 1) for rows in range(1, 600))
+    assert all(0 < cost.of_tokens(rows) < cost.of_tokens(rows + 1) for rows in range(1, 600))
 
 
 def test_chances_become_calibrated_for_an_overconfident_head():
@@ -182,8 +185,11 @@ def test_the_head_rests_on_text_that_it_cannot_predict(engine):
 
 def test_start_up_times_the_passes():
     costs = InProcess(SMOLLM2, quantization="wint8").runner.drafter.costs
-    assert 0 < costs.target.of_rows(1) < costs.target.of_rows(64) and costs.target.per_row_key > 0
-    assert costs.head.of_rows(1) > 0
+    assert (
+        0 < costs.target.of_tokens(1) < costs.target.of_tokens(64)
+        and costs.target.per_token_key > 0
+    )
+    assert costs.head.of_tokens(1) > 0
 
 
 @pytest.mark.parametrize("row_cost,head_cost", [(0.05, 0.7), (0.9, 0.05)])
@@ -226,5 +232,5 @@ def test_rows_beyond_a_heavy_load_cost_what_the_last_ones_did():
     costs = costs_of({1: 16, 8: 24, 16: 32})
     for rows in [1] * 900 + [16, 32] * 200 + [32] * 50:
         costs.observe_target(Work(rows, 0, 0), max(15 + rows, 2 * rows))
-    of_rows = costs.target.of_rows
-    assert of_rows(48) / of_rows(32) == pytest.approx(1.5, rel=0.05)
+    of_tokens = costs.target.of_tokens
+    assert of_tokens(48) / of_tokens(32) == pytest.approx(1.5, rel=0.05)

@@ -17,10 +17,12 @@ from fastdeploy_mtp.calibration.fitting import (
     spread_over_positions,
 )
 from fastdeploy_mtp.config import FP8, INT8, KV_QUANT_TYPES
-from fastdeploy_mtp.models.files import locate
-from fastdeploy_mtp.models.head_files import BUNDLED_HEADS, HeadCheckpoint, read_head_config
+from fastdeploy_mtp.formats.kv_scales_file import SCALES_FORMAT
+from fastdeploy_mtp.formats.trained_head import HeadCheckpoint, read_head_config
+from fastdeploy_mtp.loader.hub import locate
+from fastdeploy_mtp.loader.mtp_heads import BUNDLED_HEADS
+from fastdeploy_mtp.loader.scale_sources import BUNDLED_SCALES
 from fastdeploy_mtp.models.rope import Rope
-from fastdeploy_mtp.models.scale_files import BUNDLED_SCALES, SCALES_FORMAT
 from fastdeploy_mtp.text.tokenizer import Tokenizer
 from fastdeploy_mtp.worker.scoring import Comparison, score
 from tests import tiny

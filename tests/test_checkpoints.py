@@ -12,9 +12,9 @@ from safetensors.numpy import load_file, save_file
 from fastdeploy_mtp import LLM, InputError
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.ipc.messages import Request, Sampling
-from fastdeploy_mtp.models.files import _is_complete
+from fastdeploy_mtp.loader.hub import _is_complete
+from fastdeploy_mtp.loader.model_files import ModelFiles
 from fastdeploy_mtp.worker import holding
-from fastdeploy_mtp.worker.model_files import ModelFiles
 from fastdeploy_mtp_backends.cpu import CpuBackend
 from tests import tiny
 from tests.support import InProcess, edit_json, fixed_drafts, run

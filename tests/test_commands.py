@@ -15,14 +15,14 @@ import pytest
 
 from fastdeploy_mtp import SamplingParams
 from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.formats.trained_head import open_head
 from fastdeploy_mtp.ipc.messages import Request, Sampling
+from fastdeploy_mtp.loader.model_files import ModelFiles
+from fastdeploy_mtp.loader.plan import LoadPlan
 from fastdeploy_mtp.models.families import read_model_config
-from fastdeploy_mtp.models.head_files import open_head
+from fastdeploy_mtp.self_chat.generator import SelfChat
 from fastdeploy_mtp.training.corpus import Corpus
 from fastdeploy_mtp.training.head import TrainableHead
-from fastdeploy_mtp.training.self_chat import SelfChat
-from fastdeploy_mtp.worker.blueprint import Blueprint
-from fastdeploy_mtp.worker.model_files import ModelFiles
 from fastdeploy_mtp.worker.scoring import prefill
 from tests import tiny
 from tests.support import COMMAND, CYCLE, InProcess, command, fixed_drafts, run
@@ -122,7 +122,7 @@ def test_training_survives_ctrl_c_resumes_and_gives_a_head_that_drafts(tiny_mode
 
     assert "after 1 layers" in done.stdout and "probe" not in command(*arguments).stdout
     drafts = {"model": str(tmp_path), "prune": True}
-    blueprint = Blueprint(
+    blueprint = LoadPlan(
         EngineConfig.from_options(
             {"model": tiny_model, "pipeline_parallel_size": 2, "speculative_config": drafts}
         )
@@ -139,7 +139,7 @@ def test_probes_alone_for_three_stages(tmp_path):
     done = command("train-mtp", "--model", model, *flags)
     [advice] = re.findall("--speculative-config '(.+)'", done.stdout)
     options = {"model": model, "pipeline_parallel_size": 3, "speculative_config": advice}
-    assert list(Blueprint(EngineConfig.from_options(options)).probes) == [0, 1]
+    assert list(LoadPlan(EngineConfig.from_options(options)).probes) == [0, 1]
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["probe.safetensors"]
 
 

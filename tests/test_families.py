@@ -12,15 +12,15 @@ import pytest
 
 from fastdeploy_mtp import LLM, InputError
 from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.formats import checkpoint
 from fastdeploy_mtp.ipc.messages import Request, Sampling
+from fastdeploy_mtp.loader.plan import LoadPlan
 from fastdeploy_mtp.models.families import read_model_config
 from fastdeploy_mtp.models.mtp_head import head_loader
-from fastdeploy_mtp.models.weights import checkpoint
 from fastdeploy_mtp.quantization.settings import BF16
 from fastdeploy_mtp.speculative.cost import PassCost
 from fastdeploy_mtp.training.run import train_head
 from fastdeploy_mtp.worker import holding
-from fastdeploy_mtp.worker.blueprint import Blueprint
 from fastdeploy_mtp.worker.scoring import prefill
 from tests import tiny
 from tests.support import InProcess, edit_json, fixed_drafts, run, set_costs, write_scales
@@ -162,8 +162,8 @@ def test_stored_scales_list_channels_as_the_checkpoint_does(model, tmp_path, fam
 
 def test_rows_that_wake_experts_keep_their_price():
     seconds = {1: 1.0, 4: 3.0, 8: 4.0, 16: 4.5}
-    assert PassCost(seconds, 0, 16, is_convex=False).of_rows(4) == 3
-    assert PassCost(seconds, 0, 16).of_rows(4) < 2
+    assert PassCost(seconds, 0, 16, is_convex=False).of_tokens(4) == 3
+    assert PassCost(seconds, 0, 16).of_tokens(4) < 2
 
 
 @pytest.mark.parametrize(
@@ -214,5 +214,5 @@ def test_exactly_the_tensors_of_a_published_index_are_read(tmp_path, monkeypatch
     monkeypatch.setattr(checkpoint.Checkpoint, "check_all_read", lambda _: None)
     backend = MagicMock(float_bytes=2, available_memory=lambda: 2**30)
     monkeypatch.setattr(holding, "create_backend", lambda _: backend)
-    holding.Holding(Blueprint(EngineConfig(str(tmp_path), max_model_len=16))).load()
+    holding.ModelLoader(LoadPlan(EngineConfig(str(tmp_path), max_model_len=16))).load()
     assert read == names

@@ -10,13 +10,13 @@ import jsonschema
 import pytest
 
 from fastdeploy_mtp import LLM, GuidedDecodingParams, InputError, SamplingParams, ToolCall
+from fastdeploy_mtp.chat.grammar import write_grammar
+from fastdeploy_mtp.chat.reasoning import ReasoningParser
+from fastdeploy_mtp.chat.template import ChatTemplate
+from fastdeploy_mtp.chat.tool_calls import ToolCallParser
+from fastdeploy_mtp.chat.tools import read_tool_use
 from fastdeploy_mtp.ipc.messages import Grammar, Request, Sampling
-from fastdeploy_mtp.text.chat_template import ChatTemplate
-from fastdeploy_mtp.text.grammar import write_grammar
-from fastdeploy_mtp.text.reasoning import ReasoningParser
 from fastdeploy_mtp.text.tokenizer import Tokenizer
-from fastdeploy_mtp.text.tool_calls import ToolCallParser
-from fastdeploy_mtp.text.tools import read_tool_use
 from fastdeploy_mtp.worker import grammar as worker_grammar
 from tests import tiny
 from tests.support import InProcess, fixed_drafts, run, set_costs

@@ -11,10 +11,10 @@ from fastdeploy_mtp import LLM, InputError
 from fastdeploy_mtp.client.kv_stats import ClipWatch
 from fastdeploy_mtp.config import FP8, INT8, EngineConfig
 from fastdeploy_mtp.ipc.messages import Clipping, Request, Sampling
-from fastdeploy_mtp.models.scale_files import BUNDLED_SCALES, read_scales
+from fastdeploy_mtp.loader.kv_scales import find_scales
+from fastdeploy_mtp.loader.model_files import ModelFiles
+from fastdeploy_mtp.loader.scale_sources import BUNDLED_SCALES, read_scales
 from fastdeploy_mtp.quantization.settings import resolve_quantization
-from fastdeploy_mtp.worker.kv_setup import find_scales
-from fastdeploy_mtp.worker.model_files import ModelFiles
 from tests import tiny
 from tests.support import InProcess, fixed_drafts, run
 

@@ -12,7 +12,7 @@ import zmq
 
 from fastdeploy_mtp.errors import EngineError
 from fastdeploy_mtp.ipc.links import Alarm, Links, encode
-from fastdeploy_mtp.ipc.stage_messages import Ping, Place
+from fastdeploy_mtp.ipc.stage_messages import Ping, WorkerId
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def links():
     with contextlib.ExitStack() as stack:
 
         def make(stage, alarm=None):
-            made = Links(Place(stage), "127.0.0.1", "unused", 1, alarm or Alarm())
+            made = Links(WorkerId(stage), "127.0.0.1", "unused", 1, alarm or Alarm())
             return stack.enter_context(contextlib.closing(made))
 
         yield make

@@ -8,9 +8,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from fastdeploy_mtp import LLM, InputError, SamplingParams
+from fastdeploy_mtp.formats.checkpoint import Checkpoint
 from fastdeploy_mtp.ipc.messages import Request, Sampling
-from fastdeploy_mtp.models.files import locate
-from fastdeploy_mtp.models.weights.checkpoint import Checkpoint
+from fastdeploy_mtp.loader.hub import locate
 from tests import tiny
 from tests.support import InProcess, edit_json, fixed_drafts, run
 

@@ -5,11 +5,11 @@ import paddle
 import pytest
 
 from fastdeploy_mtp.engine.request import RequestState
+from fastdeploy_mtp.formats.checkpoint import Checkpoint
 from fastdeploy_mtp.ipc.messages import Admission, Request, Run, Sampling, StepPlan
 from fastdeploy_mtp.models.families import read_model_config
 from fastdeploy_mtp.models.mtp_head import MtpHead
 from fastdeploy_mtp.models.vocabulary import read_embeddings
-from fastdeploy_mtp.models.weights.checkpoint import Checkpoint
 from fastdeploy_mtp.quantization.weights import dequantize_int8, quantize_int8
 from fastdeploy_mtp.speculative.budget import FixedBudget
 from fastdeploy_mtp.training.head import Unroll

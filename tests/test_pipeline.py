@@ -11,14 +11,14 @@ from safetensors.numpy import save_file
 
 from fastdeploy_mtp import LLM, EngineError, InputError
 from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.distributed.identity import compare_identities
+from fastdeploy_mtp.distributed.pruning import survivors
 from fastdeploy_mtp.ipc.messages import Request, Sampling
+from fastdeploy_mtp.loader.model_loader import ModelLoader
+from fastdeploy_mtp.loader.plan import LoadPlan
 from fastdeploy_mtp.models.probe import Probe, ProbeConfig, write_probes
-from fastdeploy_mtp.speculative.pruning import survivors
 from fastdeploy_mtp.training.draft_samples import DraftSample, join
 from fastdeploy_mtp.training.probe import _fit
-from fastdeploy_mtp.worker.blueprint import Blueprint
-from fastdeploy_mtp.worker.holding import Holding
-from fastdeploy_mtp.worker.split.team import compare_identities
 from tests import tiny
 from tests.serving import child
 from tests.support import (
@@ -191,7 +191,7 @@ def test_a_probe_learns_what_the_states_tell():
 )
 def test_a_split_that_cannot_be_is_refused(deep, options, message):
     with pytest.raises(InputError, match=message):
-        Blueprint(EngineConfig.from_options({"model": deep / "model", **options}))
+        LoadPlan(EngineConfig.from_options({"model": deep / "model", **options}))
 
 
 @pytest.mark.parametrize(
@@ -203,7 +203,7 @@ def test_only_a_probe_for_the_split_prunes_and_only_if_wanted(drafts, prunes, la
     options = {"pipeline_parallel_size": 2, "pipeline_layers": layers, "speculative_config": drafts}
     config = EngineConfig.from_options({"model": tiny.SMOLLM2, **options})
     with pytest.raises(InputError) if prunes and layers else contextlib.nullcontext():
-        assert bool(Blueprint(config).probes) == prunes
+        assert bool(LoadPlan(config).probes) == prunes
 
 
 def test_a_probe_that_does_not_fit_is_refused(deep, tmp_path):
@@ -218,13 +218,13 @@ def test_a_probe_that_does_not_fit_is_refused(deep, tmp_path):
     for path, message in cases.items():
         options = {"pipeline_parallel_size": 2, "speculative_config": {"probe": path}}
         with pytest.raises(InputError, match=message):
-            Blueprint(EngineConfig.from_options({"model": deep / "model", **options}))
+            LoadPlan(EngineConfig.from_options({"model": deep / "model", **options}))
 
 
 def test_machines_that_would_compute_differently_are_refused(deep):
     def identity(**options):
         options = {"model": deep / "model", "pipeline_parallel_size": 2, **options}
-        return Holding(Blueprint(EngineConfig.from_options(options))).identity()
+        return ModelLoader(LoadPlan(EngineConfig.from_options(options))).identity()
 
     compare_identities(ours := identity(cpu_isa="plain"), identity(cpu_isa="plain"), "it")
     with pytest.raises(InputError, match=r"it would run on portable, but stage 0 on cpu \(plain"):

@@ -22,15 +22,15 @@ from tests.support import is_gone, wait_until
 FAULTS = """
 import os, sys, time
 if "fastdeploy_mtp.worker" in sys.orig_argv:
-    from fastdeploy_mtp.worker.runner import StepRunner
-    finish = StepRunner.finish
+    from fastdeploy_mtp.worker.model_runner import ModelRunner
+    finish = ModelRunner.finish
     def faulty(self, step):
         time.sleep(0.01)
         result = finish(self, step)
         if any(s.sampling.seed == 666 and len(s.token_ids) > 30 for s in self._sequences.values()):
             os.abort()
         return result
-    StepRunner.finish = faulty
+    ModelRunner.finish = faulty
 """
 LONG = {"model": "m", "prompt": "abc", "max_tokens": 150, "extra_body": {"ignore_eos": True}}
 

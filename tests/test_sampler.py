@@ -4,7 +4,7 @@ from scipy import stats
 
 from fastdeploy_mtp.conformance.sampling import FILTERS, LOGITS, distribution, sample
 from fastdeploy_mtp.ipc.messages import Admission, Request, Sampling
-from fastdeploy_mtp.worker.sequence import SequenceState, noise_key
+from fastdeploy_mtp.sampling.sequence import SequenceState, noise_key
 
 
 @pytest.mark.parametrize("spec", FILTERS, ids=lambda spec: str(spec[:4]))

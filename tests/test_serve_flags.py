@@ -6,7 +6,7 @@ import pytest
 
 from fastdeploy_mtp import InputError
 from fastdeploy_mtp.entrypoints.cli import build_parser
-from fastdeploy_mtp.entrypoints.openai.command import read_serve_flags
+from fastdeploy_mtp.entrypoints.server.command import read_serve_flags
 from tests.serving import serving
 
 # The flags are those of FastDeploy's documentation.

@@ -8,9 +8,14 @@ import pytest
 from fastdeploy_mtp import LLM, InputError, SamplingParams
 from fastdeploy_mtp.config import EngineConfig, SpeculativeConfig
 from fastdeploy_mtp.ipc.messages import Request, Sampling
-from fastdeploy_mtp.models.files import locate
+from fastdeploy_mtp.loader.hub import locate
 from fastdeploy_mtp.speculative.acceptance import AcceptanceModel
-from fastdeploy_mtp.speculative.suffix import Match, OutputCache, SuffixProposer, find_in_itself
+from fastdeploy_mtp.speculative.proposers.suffix import (
+    Match,
+    OutputCache,
+    SuffixProposer,
+    find_in_itself,
+)
 from fastdeploy_mtp.speculative.tree import Subject, Tree
 from fastdeploy_mtp.text.tokenizer import Tokenizer
 from tests.support import CYCLE, InProcess, command, run, set_costs

@@ -11,8 +11,8 @@ import pytest
 
 from fastdeploy_mtp import LLM, EngineError, SamplingParams
 from fastdeploy_mtp.config import INT8
+from fastdeploy_mtp.formats.trained_head import LayerShape
 from fastdeploy_mtp.ipc.messages import Request, Sampling
-from fastdeploy_mtp.models.config import LayerShape
 from fastdeploy_mtp.models.sharding import Shard
 from tests import tiny
 from tests.serving import child

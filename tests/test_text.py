@@ -6,10 +6,10 @@ from tokenizers import Tokenizer as RawTokenizer
 from tokenizers import decoders, models
 
 from fastdeploy_mtp import InputError
-from fastdeploy_mtp.models.files import locate
-from fastdeploy_mtp.text.chat_template import ChatTemplate
+from fastdeploy_mtp.chat.prompt_file import read_prompts
+from fastdeploy_mtp.chat.template import ChatTemplate
+from fastdeploy_mtp.loader.hub import locate
 from fastdeploy_mtp.text.detokenizer import Detokenizer, StopStrings
-from fastdeploy_mtp.text.prompt_file import read_prompts
 from fastdeploy_mtp.text.tokenizer import Tokenizer
 from tests.tiny import SMOLLM2
 

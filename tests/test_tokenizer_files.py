@@ -10,7 +10,7 @@ import sentencepiece
 import tokenizers
 
 from fastdeploy_mtp import LLM, GuidedDecodingParams, InputError
-from fastdeploy_mtp.models.files import locate
+from fastdeploy_mtp.loader.hub import locate
 from fastdeploy_mtp.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.support import run

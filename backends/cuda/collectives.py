@@ -1,14 +1,14 @@
 """The adapter with tensor parallelism, for which its memory must be Paddle's."""
 
-from fastdeploy_mtp.backend import Meeting
+from fastdeploy_mtp.backend import Rendezvous
 
 from .. import ranks
 from .adapter import Buffer, CudaBackend
 
 
 class CollectiveCudaBackend(CudaBackend):
-    def join_ranks(self, meeting: Meeting) -> None:
-        ranks.join(meeting)
+    def join_ranks(self, rendezvous: Rendezvous) -> None:
+        ranks.join(rendezvous)
 
     def sum_over_ranks(self, rows: int, x: Buffer) -> None:
         def add_up() -> None:

@@ -16,8 +16,8 @@ from fastdeploy_mtp.backend import (
     CacheShape,
     KvScales,
     MaskInputs,
-    Meeting,
     Norm,
+    Rendezvous,
     Routing,
     Rows,
     Samples,
@@ -158,8 +158,8 @@ class PortableBackend:
     def reset_clipping(self) -> None:
         self._written, self._clipped = 0, paddle.zeros([], "int64")
 
-    def join_ranks(self, meeting: Meeting) -> None:
-        ranks.join(meeting)
+    def join_ranks(self, rendezvous: Rendezvous) -> None:
+        ranks.join(rendezvous)
 
     def sum_over_ranks(self, rows: int, x: Buffer) -> None:
         x.tensor = ranks.ordered_sum(x.leading(rows))

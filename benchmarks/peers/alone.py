@@ -5,8 +5,8 @@ import sys
 import time
 
 from fastdeploy_mtp.config import EngineConfig
-from fastdeploy_mtp.worker.loading import load_runner
 from fastdeploy_mtp.worker.warm_up import time_target
+from fastdeploy_mtp.worker.worker import Worker
 from peers import ours, timed_backend
 from peers.setting import Setting
 
@@ -16,7 +16,7 @@ _CONTEXT = 128
 def four_rows(setting: Setting) -> list[float]:
     """The target's part of a step, in one process: building rows, the pass, sampling, verifying."""
     options = setting.options | {"speculative_config": {"method": "suffix"}}
-    runner, _ = load_runner(EngineConfig.from_options(options))
+    runner = Worker(EngineConfig.from_options(options)).runner
     return [time_target(runner, 4, _CONTEXT) / time_target(runner, 1, _CONTEXT) for _ in range(101)]
 
 

@@ -5,9 +5,9 @@ import shlex
 import subprocess
 from pathlib import Path
 
+from fastdeploy_mtp.formats.checkpoint import Checkpoint
+from fastdeploy_mtp.loader.hub import locate
 from fastdeploy_mtp.models.families import read_model_config
-from fastdeploy_mtp.models.files import locate
-from fastdeploy_mtp.models.weights.checkpoint import Checkpoint
 from fastdeploy_mtp_backends.cpu import available_isas
 from peers.turns import LIMIT, Entrant, Run, Sample
 

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
+from fastdeploy_mtp.chat.prompt_file import Entry
 from fastdeploy_mtp.entrypoints.bench import serve
 from fastdeploy_mtp.entrypoints.bench.http_client import Endpoint, Timing
-from fastdeploy_mtp.text.prompt_file import Entry
 from peers.turns import Sample
 
 _MAX_TOKENS = 128

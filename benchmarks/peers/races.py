@@ -12,7 +12,7 @@ from local_server import local_server
 from fastdeploy_mtp import LLM
 from fastdeploy_mtp.config import INT8
 from fastdeploy_mtp.entrypoints.bench.workload import load_prompts
-from fastdeploy_mtp.models.files import locate
+from fastdeploy_mtp.loader.hub import locate
 from peers import ours, over_http
 from peers.llama import Build
 from peers.peer_flags import FLAGS

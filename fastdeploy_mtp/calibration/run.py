@@ -13,23 +13,19 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from fastdeploy_mtp.backend import KVCache
 from fastdeploy_mtp.calibration.fitting import Recipe, Sample, fit_scales, spread_over_positions
 from fastdeploy_mtp.calibration.texts import Text, Texts, write_texts
+from fastdeploy_mtp.chat.prompt_file import read_prompts
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.models.config import AttentionConfig, layer_prefix
-from fastdeploy_mtp.models.files import read_json
-from fastdeploy_mtp.models.scale_files import SCALES_FORMAT, Calibration
+from fastdeploy_mtp.formats.kv_scales_file import SCALES_FORMAT, Calibration
+from fastdeploy_mtp.formats.text_files import read_json
+from fastdeploy_mtp.loader.model_files import ModelFiles
+from fastdeploy_mtp.loader.plan import choose_context
 from fastdeploy_mtp.quantization.kv_scales import name_scales, reorder_keys
 from fastdeploy_mtp.quantization.settings import refuse_kv_settings
-from fastdeploy_mtp.speculative.mtp import MtpProposer
-from fastdeploy_mtp.text.prompt_file import read_prompts
-from fastdeploy_mtp.worker.blueprint import choose_context
-from fastdeploy_mtp.worker.loading import load_runner
-from fastdeploy_mtp.worker.model_files import ModelFiles
-from fastdeploy_mtp.worker.runner import StepRunner
 from fastdeploy_mtp.worker.scoring import Comparison, logits_in_parts, prefill, score
+from fastdeploy_mtp.worker.worker import Worker
 
 _BLOCK_SIZE = 16
 _SHORTEST_CONTEXT = 128
@@ -65,7 +61,7 @@ def calibrate(
     config = dataclasses.replace(config, kv_cache_quant_type="none", block_size=_BLOCK_SIZE)
     with _folder_beside(output) as folder:
         texts = write_texts(config, files, prompts, context)
-        scales, reference = _fit(config, files, texts, recipe, context)
+        scales, reference = _fit(config, texts, recipe, context)
         calibration = Calibration(
             files.name,
             files.fingerprint,
@@ -118,9 +114,9 @@ def _blocks_for(text: Text) -> int:
     return -(-len(text) // _BLOCK_SIZE)
 
 
-def _load(config: EngineConfig, num_blocks: int) -> StepRunner:
+def _load(config: EngineConfig, num_blocks: int) -> Worker:
     gc.collect()  # The last runner's weights are held by cycles.
-    return load_runner(dataclasses.replace(config, num_gpu_blocks_override=num_blocks))[0]
+    return Worker(dataclasses.replace(config, num_gpu_blocks_override=num_blocks))
 
 
 def _with_progress(phase: str, texts: list[Text]) -> Iterator[Text]:
@@ -131,11 +127,12 @@ def _with_progress(phase: str, texts: list[Text]) -> Iterator[Text]:
 
 
 def _fit(
-    config: EngineConfig, files: ModelFiles, texts: Texts, recipe: Recipe, context: int
+    config: EngineConfig, texts: Texts, recipe: Recipe, context: int
 ) -> tuple[dict[str, Any], list[np.ndarray]]:
     """Returns the named scales, and the 16-bit cache's states for the held-out texts."""
     first_blocks = np.cumsum([0, *map(_blocks_for, texts.fitted)]).tolist()
-    runner = _load(config, max(first_blocks[-1], *map(_blocks_for, texts.held_out)))
+    worker = _load(config, max(first_blocks[-1], *map(_blocks_for, texts.held_out)))
+    runner = worker.runner
     reference = [prefill(runner, text) for text in _with_progress("reference", texts.held_out)]
     for text, block in zip(_with_progress("sampling", texts.fitted), first_blocks, strict=False):
         prefill(runner, text, block)
@@ -146,25 +143,19 @@ def _fit(
     # Stretches of a few hundred tokens, so that the halves differ in subject.
     halves = np.arange(len(slots)) // min(256, len(slots) // 2) % 2 == 0
 
-    layers: list[tuple[str, KVCache, AttentionConfig]] = [
-        (layer_prefix(index), cache, files.config.attention)
-        for index, cache in enumerate(runner.target.layers.caches)
-    ]
-    if files.head and runner.drafter:
-        [mtp] = [each for each in runner.drafter.proposers if isinstance(each, MtpProposer)]
-        layers.append((files.head.layout.layer, mtp.cache, files.head.attention))
-    tables = {each: each.rope_table(context) for each in {attention for *_, attention in layers}}
+    caches = worker.caches
+    tables = {rotary: rotary.table(context) for rotary in {each.spec.rotary for each in caches}}
     scales: dict[str, Any] = {}
-    for checkpoint_prefix, cache, attention in tqdm(layers, "fitting", unit="layer", mininterval=1):
-        sample = Sample(runner.backend.read_kv(cache, slots), positions, halves)
-        fitted = fit_scales(spread_over_positions(sample, tables[attention]), recipe)
-        fitted = reorder_keys(fitted, np.argsort(attention.key_order))
-        scales |= name_scales(checkpoint_prefix, fitted, recipe.zero_points)
+    for cache in tqdm(caches, "fitting", unit="layer", mininterval=1):
+        sample = Sample(runner.backend.read_kv(cache.blocks, slots), positions, halves)
+        fitted = fit_scales(spread_over_positions(sample, tables[cache.spec.rotary]), recipe)
+        fitted = reorder_keys(fitted, np.argsort(cache.spec.key_order))
+        scales |= name_scales(cache.name, fitted, recipe.zero_points)
     return scales, reference
 
 
 def _judge(config: EngineConfig, texts: list[Text], reference: list[np.ndarray]) -> Report:
-    runner, comparison = _load(config, max(map(_blocks_for, texts))), Comparison()
+    runner, comparison = _load(config, max(map(_blocks_for, texts))).runner, Comparison()
     for text, expected in zip(_with_progress("judging", texts), reference, strict=True):
         comparison.add(text, logits_in_parts(runner, expected), score(runner, text))
     return Report(comparison, runner.backend.clipping().rate, max(map(len, texts)))

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
+from fastdeploy_mtp.chat.messages import Message
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.text.messages import Message
-from fastdeploy_mtp.training.self_chat import SelfChat
-from fastdeploy_mtp.worker.model_files import ModelFiles
+from fastdeploy_mtp.loader.model_files import ModelFiles
+from fastdeploy_mtp.self_chat.generator import SelfChat
 
 Text = list[int]
 

@@ -3,15 +3,15 @@
 import dataclasses
 import time
 
+from fastdeploy_mtp.chat.reasoning import CLOSE_THOUGHT, OPEN_THOUGHT, ReasoningParser
+from fastdeploy_mtp.chat.tool_calls import ToolCallParser
+from fastdeploy_mtp.chat.tools import CLOSE_CALL, OPEN_CALL
 from fastdeploy_mtp.client.outputs import CompletionOutput, RequestMetrics, RequestOutput
 from fastdeploy_mtp.client.prompts import Prompt
 from fastdeploy_mtp.ipc.messages import Delta, Request, Source
 from fastdeploy_mtp.sampling_params import SamplingParams
 from fastdeploy_mtp.text.detokenizer import Detokenizer, StopStrings
-from fastdeploy_mtp.text.reasoning import CLOSE_THOUGHT, OPEN_THOUGHT, ReasoningParser
 from fastdeploy_mtp.text.tokenizer import Tokenizer
-from fastdeploy_mtp.text.tool_calls import ToolCallParser
-from fastdeploy_mtp.text.tools import CLOSE_CALL, OPEN_CALL
 
 
 class Choice:
@@ -85,7 +85,7 @@ class Choice:
         if delta.prompt_logprobs is not None:
             piece.prompt_logprobs = [None, *delta.prompt_logprobs]
         if error := delta.error:
-            piece.error_code, piece.error_msg = 400 if error.bad_input else 500, error.reason
+            piece.error_code, piece.error_msg = 400 if error.kind == "input" else 500, error.reason
         return piece
 
     def _sort_out(self, text: str, output: CompletionOutput, is_last: bool) -> str:

@@ -21,8 +21,8 @@ from fastdeploy_mtp.client.sampling import SamplingBuilder
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.errors import EngineError
 from fastdeploy_mtp.ipc.messages import Delta, Request
+from fastdeploy_mtp.loader.hub import locate
 from fastdeploy_mtp.models.families import read_model_config
-from fastdeploy_mtp.models.files import locate
 from fastdeploy_mtp.sampling_params import SamplingParams
 from fastdeploy_mtp.text.generation_config import read_generation_config
 

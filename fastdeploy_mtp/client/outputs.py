@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from fastdeploy_mtp.chat.tool_calls import ToolCall
 from fastdeploy_mtp.ipc.messages import FinishReason, Source, TokenLogprobs
-from fastdeploy_mtp.text.tool_calls import ToolCall
 
 
 @dataclass

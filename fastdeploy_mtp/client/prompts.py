@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from fastdeploy_mtp.chat.messages import Message
+from fastdeploy_mtp.chat.reasoning import CLOSE_THOUGHT, Thinking, thinking_after
+from fastdeploy_mtp.chat.template import ChatTemplate
+from fastdeploy_mtp.chat.tools import OPEN_CALL, Tool, ToolChoice, ToolUse, read_tool_use
 from fastdeploy_mtp.config import EngineConfig, refuse_unknown
 from fastdeploy_mtp.engine.request import allowed_cuts
 from fastdeploy_mtp.errors import InputError, PromptTooLongError
 from fastdeploy_mtp.models.config import ModelConfig
 from fastdeploy_mtp.sampling_params import check_number
-from fastdeploy_mtp.text.chat_template import ChatTemplate
-from fastdeploy_mtp.text.messages import Message
-from fastdeploy_mtp.text.reasoning import CLOSE_THOUGHT, Thinking, thinking_after
 from fastdeploy_mtp.text.tokenizer import Tokenizer, check_unicode
-from fastdeploy_mtp.text.tools import OPEN_CALL, Tool, ToolChoice, ToolUse, read_tool_use
 
 PromptInput = str | Sequence[int] | Mapping[str, Any]
 _PROMPT_KEYS = ["prompt", "prompt_token_ids", "attention_mask_offset", "cache_salt"]

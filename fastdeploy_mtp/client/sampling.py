@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from fastdeploy_mtp.chat.grammar import write_grammar
+from fastdeploy_mtp.chat.reasoning import CLOSE_THOUGHT, OPEN_THOUGHT, thinking_after
 from fastdeploy_mtp.client.prompts import Prompt, PromptBuilder
 from fastdeploy_mtp.errors import InputError, PromptTooLongError
 from fastdeploy_mtp.ipc.messages import Grammar, Sampling, ThinkingLimit
 from fastdeploy_mtp.sampling_params import MAX_BAD_WORDS, SamplingParams
 from fastdeploy_mtp.text.generation_config import GenerationConfig
-from fastdeploy_mtp.text.grammar import write_grammar
-from fastdeploy_mtp.text.reasoning import CLOSE_THOUGHT, OPEN_THOUGHT, thinking_after
 
 # Below this, dividing by the temperature overflows, and only the likeliest token could win anyway.
 _LEAST_TEMPERATURE = 1e-6

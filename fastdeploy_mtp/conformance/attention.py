@@ -44,12 +44,13 @@ class Layer:
         context: int = LIMITS.context,
         latent: Latent | None = None,
         rotated: int | None = None,
+        score_scale: float | None = None,
     ) -> None:
         self.backend = backend
         self.heads, self.kv_heads, self.dim = shape
         self.rng = np.random.default_rng(0)
         self.blocks = self.rng.permutation(context // 16).tolist()
-        self.shape = CacheShape(*shape[1:], 16, latent)
+        self.shape = CacheShape(*shape[1:], 16, latent, score_scale)
         if kv_type and not scales:
             scales = random_scales(self.rng, kv_type, *shape[1:], self.shape.slot[0])
         self.scales, self.cache = scales, backend.kv_cache(self.shape, len(self.blocks), scales)
@@ -57,7 +58,7 @@ class Layer:
         self.rows = make_rows(backend, dataclasses.replace(LIMITS, context=context))
         for table in range(LIMITS.sequences):
             self.rows.block_tables.write_row(table, self.blocks)
-        self.fill(np.full_like(self.random(LIMITS.rows), np.nan))
+        self.fill(np.full_like(self.random(LIMITS.tokens), np.nan))
 
     def random(self, count: int) -> np.ndarray:
         width = self.heads * self.dim + math.prod(self.shape.slot)
@@ -67,8 +68,8 @@ class Layer:
         return [slot_of(self.blocks, 16, place) for place in places]
 
     def fill(self, qkv: np.ndarray) -> None:
-        for first in range(0, len(qkv), LIMITS.rows):
-            part = qkv[first : first + LIMITS.rows]
+        for first in range(0, len(qkv), LIMITS.tokens):
+            part = qkv[first : first + LIMITS.tokens]
             self.run(part, range(first, first + len(part)), attends=False)
 
     def check_last(self, qkv: np.ndarray, rows: int) -> None:
@@ -138,6 +139,11 @@ def causal(backend: Backend, kv_type: str | None, rows: int = 22) -> None:
 
 def partial_rope(backend: Backend) -> None:
     layer = Layer(backend, None, rotated=10)
+    layer.check_last(layer.random(40), 5)
+
+
+def custom_score_scale(backend: Backend, kv_type: str | None) -> None:
+    layer = Layer(backend, kv_type, score_scale=0.07)
     layer.check_last(layer.random(40), 5)
 
 
@@ -218,6 +224,7 @@ def _checks_for(kv_type: str | None) -> list[Check]:
     cache = f"{kv_type or 'fp16'} attention"
     return [
         Check(f"{cache}: causal", causal, (kv_type,), kv_type),
+        Check(f"{cache}: custom score scale", custom_score_scale, (kv_type,), kv_type),
         Check(f"{cache}: any key range", any_key_range, (kv_type,), kv_type),
         Check(f"{cache}: trees", trees, (kv_type, False), kv_type),
         Check(f"exact: {cache} in any chunks", any_chunks, (kv_type,), kv_type, True),

@@ -8,7 +8,7 @@ import numpy as np
 from fastdeploy_mtp.backend import Backend, Buffer, filled_buffer
 from fastdeploy_mtp.models.rows import Limits
 
-LIMITS = Limits(rows=320, sampled_rows=8, sequences=2, context=320, block_size=16)
+LIMITS = Limits(tokens=320, sampled_tokens=8, sequences=2, context=320, block_size=16)
 
 KINDS = {16: "bf16", 8: "wint8", 4: "wint4"}
 

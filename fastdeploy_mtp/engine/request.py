@@ -35,12 +35,12 @@ class RequestState:
         return len(self.token_ids) - len(self.request.prompt_token_ids)
 
     @property
-    def num_owed(self) -> int:
+    def num_uncomputed(self) -> int:
         return len(self.token_ids) - self.num_computed
 
     @property
     def is_decoding(self) -> bool:
-        return self.num_owed == 1 and self.num_outputs > 0
+        return self.num_uncomputed == 1 and self.num_outputs > 0
 
     @property
     def is_scoring_prompt(self) -> bool:

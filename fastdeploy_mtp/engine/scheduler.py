@@ -1,11 +1,11 @@
-"""Decides what each step computes. A request is owed a row for every token not yet computed."""
+"""Decides which tokens each step computes."""
 
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
 
 from fastdeploy_mtp.config import EngineConfig
-from fastdeploy_mtp.engine.block_pool import BlockPool
+from fastdeploy_mtp.engine.kv_cache_manager import KVCacheManager
 from fastdeploy_mtp.engine.request import RequestState
 from fastdeploy_mtp.ipc.messages import (
     Admission,
@@ -31,7 +31,7 @@ class Scheduler:
     """
 
     def __init__(self, config: EngineConfig, num_blocks: int, max_drafts: int) -> None:
-        self.pool = BlockPool(num_blocks)
+        self.kv_cache = KVCacheManager(num_blocks, config.block_size, config.enable_prefix_caching)
         self.clipping = Clipping()
         self._traffic = Traffic()
         self._config = config
@@ -42,21 +42,22 @@ class Scheduler:
         self.under_way: set[int] = set()
         self._aborted_under_way: set[int] = set()
         self._released: list[int] = []
+        self._preempted: list[int] = []
         self._preemptions = 0
         self._reset_worker = False
-        self._rows_promised = 0  # to a bidirectional block that did not fit the last step
+        self._tokens_promised = 0  # to a bidirectional block that did not fit the last step
 
     @property
     def has_work(self) -> bool:
         return bool(self._running or self._waiting or self._released or self._reset_worker)
 
     def stats(self) -> Stats:
-        used_blocks = self.pool.num_blocks - self.pool.num_free
+        used_blocks = self.kv_cache.num_used_blocks
         running, waiting = len(self._running), len(self._waiting)
         return Stats(running, waiting, used_blocks, self._preemptions, self.clipping, self._traffic)
 
     def reset_caches(self) -> None:
-        self.pool.forget_prefixes()
+        self.kv_cache.reset_prefix_cache()
         self._reset_worker = True
 
     def add(self, request: Request, outputs: Sequence[int] = ()) -> None:
@@ -70,13 +71,13 @@ class Scheduler:
             self._release(request_id)
 
     def schedule(self) -> StepPlan:
-        """Rows go to decoding requests, then to prompts, then to drafts."""
-        rows = self._config.max_num_batched_tokens
-        promised, self._rows_promised = self._rows_promised, 0
+        """The token budget goes to decoding requests, then to prompts, then to drafts."""
+        budget = self._config.max_num_batched_tokens
+        promised, self._tokens_promised = self._tokens_promised, 0
         decoding, had_room = self._make_room_to_decode()
-        decoding = decoding[: min(rows - promised, self._micro_batch_size())]
+        decoding = decoding[: min(budget - promised, self._micro_batch_size())]
         runs = [self._run(state, 1) for state in decoding]
-        rows -= len(runs)
+        budget -= len(runs)
 
         # A long prompt must not switch speculation off, nor speculation starve the prompt.
         drafting = [
@@ -84,18 +85,19 @@ class Scheduler:
             for pair in zip(decoding, runs, strict=True)
             if pair[0].request.sampling.speculative
         ]
-        kept_for_drafts = min(len(drafting) * self._max_drafts, rows // 2, rows - promised)
-        chunks, admitted = self._prefill(rows - kept_for_drafts, had_room)
-        rows -= sum(chunk.num_tokens for chunk in chunks)
+        kept_for_drafts = min(len(drafting) * self._max_drafts, budget // 2, budget - promised)
+        chunks, admitted = self._prefill(budget - kept_for_drafts, had_room)
+        budget -= sum(chunk.num_tokens for chunk in chunks)
 
         for index, (state, run) in enumerate(drafting):
-            fair_share = -(-rows // (len(drafting) - index))
+            fair_share = -(-budget // (len(drafting) - index))
             run.max_drafts = self._grant_drafts(state, fair_share)
-            rows -= run.max_drafts
+            budget -= run.max_drafts
         released, self._released = self._released, []
+        preempted, self._preempted = self._preempted, []
         reset, self._reset_worker = self._reset_worker, False
         self.under_way.update(run.request_id for run in runs + chunks)
-        return StepPlan(released, admitted, runs + chunks, reset)
+        return StepPlan(released, admitted, runs + chunks, reset, preempted)
 
     def commit(self, plan: StepPlan, result: StepResult) -> list[Delta]:
         self.clipping, self._traffic = result.clipping, result.traffic
@@ -104,16 +106,6 @@ class Scheduler:
 
     def _run(self, state: RequestState, num_tokens: int) -> Run:
         return Run(state.request.request_id, state.num_computed, num_tokens, 0, state.block_ids)
-
-    def _blocks_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self._config.block_size)
-
-    def _grow(self, state: RequestState, num_tokens: int) -> bool:
-        """Takes as many of the blocks for `num_tokens` as there are; says if that was all."""
-        missing = self._blocks_for(num_tokens) - len(state.block_ids)
-        taken = min(missing, self.pool.num_free)
-        state.block_ids.extend(self.pool.allocate() for _ in range(taken))
-        return taken == missing
 
     def _idle(self) -> list[tuple[int, RequestState]]:
         return [pair for pair in self._running.items() if pair[0] not in self.under_way]
@@ -128,7 +120,10 @@ class Scheduler:
         decoding: list[RequestState] = []
         had_room = True
         for request_id, state in self._idle():
-            while request_id in self._running and not self._grow(state, len(state.token_ids)):
+            length = len(state.token_ids)
+            while (
+                request_id in self._running and self.kv_cache.allocate_slots(state, length) < length
+            ):
                 had_room = False
                 if self._must_wait_to_preempt():
                     return decoding, False
@@ -141,26 +136,26 @@ class Scheduler:
         """For the newest request to come back, or for the blocks that drafts have borrowed."""
         states = (self._running[request_id] for request_id in self.under_way)
         return next(reversed(self._running)) in self.under_way or any(
-            len(state.block_ids) > self._blocks_for(len(state.token_ids)) for state in states
+            map(self.kv_cache.has_draft_blocks, states)
         )
 
-    def _prefill(self, rows: int, may_admit: bool) -> tuple[list[Run], list[Admission]]:
+    def _prefill(self, budget: int, may_admit: bool) -> tuple[list[Run], list[Admission]]:
         unfinished = iter([state for _, state in self._idle() if not state.is_decoding])
         chunks: list[Run] = []
         admitted: list[Admission] = []
-        while rows:
+        while budget:
             state = next(unfinished, None)
             if state is None and may_admit and (state := self._admit()):
                 outputs = state.token_ids[len(state.request.prompt_token_ids) :]
                 admitted.append(Admission(state.request, outputs))
             if state is None:
                 break
-            end = state.cut_at_or_before(state.num_computed + min(rows, state.num_owed))
+            end = state.cut_at_or_before(state.num_computed + min(budget, state.num_uncomputed))
             if end > state.num_computed:
                 chunks.append(self._run(state, end - state.num_computed))
-                rows -= end - state.num_computed
+                budget -= end - state.num_computed
             else:
-                self._rows_promised = state.cut_at_or_after(end + 1) - end
+                self._tokens_promised = state.cut_at_or_after(end + 1) - end
             if end < len(state.token_ids):
                 break
         return chunks, admitted
@@ -170,36 +165,21 @@ class Scheduler:
         if not self._waiting or len(self._running) >= self._config.max_num_seqs:
             return None
         request_id, state = next(iter(self._waiting.items()))
-        cached = [] if state.is_scoring_prompt else self._cached_prefix(state)
-        needed = self._blocks_for(len(state.token_ids)) - len(cached)
-        if needed + self.pool.count_idle(cached) > self.pool.num_free:
+        if not self.kv_cache.admit(state):
             return None
         self._running[request_id] = self._waiting.pop(request_id)
-        self.pool.share(cached)
-        state.block_ids = cached
-        state.num_computed = len(cached) * self._config.block_size
         if not state.num_outputs:
             state.num_cached_tokens = state.num_computed
             state.seconds_queued = time.monotonic() - state.arrived
             state.prompt_logprobs = []
-        self._grow(state, len(state.token_ids))
         return state
 
-    def _cached_prefix(self, state: RequestState) -> list[int]:
-        blocks: list[int] = []
-        while (key := state.block_key(len(blocks))) and (block := self.pool.find(key)) is not None:
-            blocks.append(block)
-        size = self._config.block_size
-        while state.cut_at_or_before(len(blocks) * size) != len(blocks) * size:
-            blocks.pop()
-        return blocks
-
-    def _grant_drafts(self, state: RequestState, spare_rows: int) -> int:
+    def _grant_drafts(self, state: RequestState, budget: int) -> int:
         """Drafts get only what is free: nothing is preempted for them."""
         tokens_left = state.request.sampling.max_tokens - state.num_outputs
-        wanted = min(self._max_drafts, spare_rows, tokens_left - 1)
-        self._grow(state, len(state.token_ids) + wanted)
-        return min(wanted, len(state.block_ids) * self._config.block_size - len(state.token_ids))
+        wanted = min(self._max_drafts, budget, tokens_left - 1)
+        length = len(state.token_ids)
+        return self.kv_cache.allocate_slots(state, length + wanted) - length
 
     def _commit_run(self, run: Run, result: RunResult) -> Delta | None:
         state = self._running[run.request_id]
@@ -212,7 +192,7 @@ class Scheduler:
             return None
         if result.error:
             self._release(run.request_id)
-            failure = Failure(result.error, bad_input=True)
+            failure = Failure(result.error, "input")
             return Delta(run.request_id, [], None, 0, [], 0, "error", error=failure)
         state.prompt_logprobs += result.prompt_logprobs or ()
         prompt_logprobs = state.prompt_logprobs if state.is_scoring_prompt else None
@@ -224,16 +204,11 @@ class Scheduler:
             kept += 1
         state.num_computed += run.num_tokens + max(0, kept - 1)
 
-        if self._config.enable_prefix_caching:
-            size = self._config.block_size
-            for index in range(run.start // size, state.num_computed // size):
-                if key := state.block_key(index):
-                    self.pool.publish(state.block_ids[index], key)
+        self.kv_cache.cache_blocks(state, run.start)
         if finish_reason:
             self._release(run.request_id)
-        elif len(state.block_ids) > (needed := self._blocks_for(len(state.token_ids))):
-            self.pool.release(state.block_ids[needed:])
-            del state.block_ids[needed:]
+        else:
+            self.kv_cache.free_draft_blocks(state)
         if not (kept or finish_reason):
             return None
         return Delta(
@@ -250,9 +225,7 @@ class Scheduler:
 
     def _release(self, request_id: int) -> RequestState:
         state = self._running.pop(request_id)
-        self.pool.release(state.block_ids)
-        state.block_ids = []
-        state.num_computed = 0
+        self.kv_cache.free(state)
         self._released.append(request_id)
         return state
 
@@ -260,4 +233,5 @@ class Scheduler:
         request_id = next(reversed(self._running))
         self._waiting[request_id] = self._release(request_id)
         self._waiting.move_to_end(request_id, last=False)
+        self._preempted.append(request_id)
         self._preemptions += 1

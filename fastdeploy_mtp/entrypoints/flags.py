@@ -13,7 +13,7 @@ import yaml
 
 from fastdeploy_mtp.config import EngineConfig, refuse_unknown
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.models.files import read_text
+from fastdeploy_mtp.formats.text_files import read_text
 
 ENGINE_OPTIONS = [field.name for field in dataclasses.fields(EngineConfig)]
 DEVICE_OPTIONS = ["backend", "cpu_isa", "num_threads"]

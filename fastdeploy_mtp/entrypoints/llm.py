@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from fastdeploy_mtp.chat.messages import Message
+from fastdeploy_mtp.chat.tools import Tool, ToolChoice
 from fastdeploy_mtp.client.engine import EngineClient, Generation
 from fastdeploy_mtp.client.kv_stats import KvCacheStats
 from fastdeploy_mtp.client.outputs import Collector, RequestOutput
@@ -16,8 +18,6 @@ from fastdeploy_mtp.client.prompts import ChatOptions, Prompt, PromptInput
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.sampling_params import SamplingParams
-from fastdeploy_mtp.text.messages import Message
-from fastdeploy_mtp.text.tools import Tool, ToolChoice
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Chats = Sequence[Message] | Sequence[Sequence[Message]]

@@ -14,8 +14,8 @@ import zmq
 from zmq.auth.thread import ThreadAuthenticator
 from zmq.utils.monitor import recv_monitor_message
 
-from fastdeploy_mtp.errors import EngineError
-from fastdeploy_mtp.ipc.stage_messages import Address, Place, RingMessage
+from fastdeploy_mtp.errors import EngineError, LinkError
+from fastdeploy_mtp.ipc.stage_messages import Address, LinkMessage, WorkerId
 
 _TICK_MS = 100
 _HEARTBEATS_PER_TIMEOUT = 4
@@ -62,7 +62,7 @@ def _decode_array(_: type, encoded: Any) -> np.ndarray:
 
 
 encode = msgspec.msgpack.Encoder(enc_hook=_encode_array).encode
-_decode = msgspec.msgpack.Decoder(RingMessage, dec_hook=_decode_array).decode
+_decode = msgspec.msgpack.Decoder(LinkMessage, dec_hook=_decode_array).decode
 
 
 class _OneSender:
@@ -77,11 +77,11 @@ class Links:
     """One worker's inbox and its ways to other inboxes. They are for one thread."""
 
     def __init__(
-        self, place: Place, host: str | None, folder: str, timeout: float, alarm: Alarm
+        self, worker: WorkerId, host: str | None, folder: str, timeout: float, alarm: Alarm
     ) -> None:
         """Without a `host`, the inbox is a socket file in the private `folder`."""
         self.public_key, self._secret_key = zmq.curve_keypair()
-        self._place, self._host, self._folder = place, host, folder
+        self._worker, self._host, self._folder = worker, host, folder
         self._timeout_ms, self._alarm = round(1000 * timeout), alarm
         self._context = zmq.Context()
         self._context.setsockopt(zmq.LINGER, 0)
@@ -110,7 +110,7 @@ class Links:
             self._inbox.bind(f"tcp://{host}:*")
         else:
             self._inbox.bind(f"ipc://{os.path.join(self._folder, 'in')}")
-        return Address(self._place, self._inbox.get_string(zmq.LAST_ENDPOINT), self.public_key)
+        return Address(self._worker, self._inbox.get_string(zmq.LAST_ENDPOINT), self.public_key)
 
     def connect(self, address: Address) -> Callable[[bytes], object]:
         """Returns a function that sends there, and never waits."""
@@ -129,12 +129,12 @@ class Links:
             socket.curve_serverkey = address.public_key
         events = socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
         socket.connect(address.endpoint)
-        link = f"the link from {self._place} to {address.place}"
+        link = f"the link from {self._worker} to {address.worker}"
         link += f" at {address.endpoint}" * bool(self._host)
         if not events.poll(max(self._timeout_ms, _LEAST_OPENING_MS)) or (
             recv_monitor_message(events)["event"] != zmq.EVENT_HANDSHAKE_SUCCEEDED
         ):
-            raise EngineError(f"{link} could not be opened")
+            raise LinkError(f"{link} could not be opened")
         watcher = threading.Thread(target=self._watch, args=(events, link), daemon=True)
         self._watchers.append(watcher)
         watcher.start()
@@ -142,10 +142,10 @@ class Links:
     def _watch(self, events: zmq.Socket, link: str) -> None:
         while not self._closing.is_set():
             if events.poll(_TICK_MS):
-                self._alarm.sound_unless_explained(EngineError(f"{link} was lost"))
+                self._alarm.sound_unless_explained(LinkError(f"{link} was lost"))
                 return
 
-    def receive(self, on_idle: Callable[[], None] = lambda: None) -> tuple[RingMessage, int]:
+    def receive(self, on_idle: Callable[[], None] = lambda: None) -> tuple[LinkMessage, int]:
         """The next message and its size. Raises once the alarm has sounded."""
         while True:
             try:

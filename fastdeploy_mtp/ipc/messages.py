@@ -7,9 +7,10 @@ from typing import Literal
 import msgspec
 
 from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.errors import EngineError, InputError, LinkError
 
 FinishReason = Literal["stop", "length", "tool_calls", "error"]
-Source = Literal["target", "mtp", "suffix", "grammar"]
+Source = str  # where a token came from: "target", "grammar" or a proposer's name
 
 
 class Message(msgspec.Struct, tag=True, array_like=True, gc=False):
@@ -101,7 +102,18 @@ class Ready(Message):
 
 class Failure(Message):
     reason: str
-    bad_input: bool = False
+    kind: Literal["input", "engine", "link"] = "engine"
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        if isinstance(error, InputError):
+            return cls(str(error), "input")
+        return cls(str(error), "link" if isinstance(error, LinkError) else "engine")
+
+    def exception(self) -> Exception:
+        return {"input": InputError, "engine": EngineError, "link": LinkError}[self.kind](
+            self.reason
+        )
 
 
 # Front end and engine
@@ -175,7 +187,7 @@ class Progress(Message):
 
 
 class Run(Message):
-    """The rows owed to a request, and the spare rows and slots that it may fill with drafts."""
+    """The tokens to compute for one request, and how many drafts it has room for after them."""
 
     request_id: int
     start: int
@@ -189,6 +201,7 @@ class StepPlan(Message):
     admitted: list[Admission]
     runs: list[Run]
     reset_caches: bool = False
+    preempted: list[int] = msgspec.field(default_factory=list)  # of the released; they will return
 
 
 class RunResult(Message):
@@ -199,7 +212,7 @@ class RunResult(Message):
     num_drafted: int = 0
     accepted: list[Source] = msgspec.field(default_factory=list)
     prompt_logprobs: list[TokenLogprobs] | None = None
-    postponed: bool = False  # Nothing was computed, and the rows are still owed.
+    postponed: bool = False  # Nothing was computed, and the tokens must be scheduled again.
     error: str | None = None
 
 

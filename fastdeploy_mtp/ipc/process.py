@@ -111,7 +111,7 @@ class Child:
             raise EngineError(f"the {self._role} process {cause}")
         message = self.channel.receive()
         if isinstance(message, Failure):
-            raise (InputError if message.bad_input else EngineError)(message.reason)
+            raise message.exception()
         return message
 
     def stop(self) -> None:
@@ -160,7 +160,7 @@ def _exit_with_parent(folder: str, parent: int) -> NoReturn:
 
 def abandon(channel: Channel, error: Exception) -> NoReturn:
     """Ends a child from any thread, whatever its main one is stuck in."""
-    channel.send(Failure(str(error), bad_input=isinstance(error, InputError)))
+    channel.send(Failure.of(error))
     time.sleep(_LAST_WORDS_MS / 1000)
     os._exit(1)
 
@@ -173,7 +173,7 @@ def run_child(incoming: Any, serve: Callable[[Channel], None]) -> None:
     try:
         serve(channel)
     except (InputError, EngineError) as error:
-        channel.send(Failure(str(error), bad_input=isinstance(error, InputError)))
+        channel.send(Failure.of(error))
     except Exception as error:
         with contextlib.suppress(OSError):
             traceback.print_exc()

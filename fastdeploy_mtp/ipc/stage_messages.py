@@ -1,4 +1,4 @@
-"""What passes between the workers of a split model. The first of them is the leader."""
+"""What passes between the workers of a split model. The first of them is the driver."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from fastdeploy_mtp.ipc.messages import Clipping, Message
 Move = tuple[int, int]  # from a slot, to a slot
 
 
-class Place(NamedTuple):
+class WorkerId(NamedTuple):
     stage: int = 0
     rank: int = 0
 
@@ -21,21 +21,21 @@ class Place(NamedTuple):
         return f"rank {self.rank} of " * bool(self.rank) + f"stage {self.stage}"
 
 
-LEADER, ENGINE = Place(), Place(-1)
+DRIVER, ENGINE = WorkerId(), WorkerId(-1)
 
 
 class Address(Message):
-    place: Place
+    worker: WorkerId
     endpoint: str
     public_key: bytes
 
 
-# Starting: the leader asks, and each follower answers.
+# Starting: the driver asks, and each other worker answers.
 
 
 class Join(Message):
     config: EngineConfig
-    place: Place
+    worker: WorkerId
     host: str | None  # None if all workers are on one machine
     device: int
     workers_on_host: int
@@ -78,11 +78,11 @@ class Loaded(Message):
     weight_bytes: int
 
 
-class MeasureRoom(Message):
+class MeasureCapacity(Message):
     """Comes once all weights are loaded, since workers may share a machine's memory."""
 
 
-class Room(Message):
+class KVCapacity(Message):
     available_bytes: int
     block_bytes: int
 
@@ -95,14 +95,14 @@ class Allocated(Message):
     pass
 
 
-class Tally(Message):
-    """Sent unasked."""
+class ClippingReport(Message):
+    """Sent unasked, now and then."""
 
     clipping: Clipping
 
 
-Order = Join | Connect | Load | MeasureRoom | Allocate
-Report = Joined | Prepared | Loaded | Room | Allocated | Tally
+Order = Join | Connect | Load | MeasureCapacity | Allocate
+Report = Joined | Prepared | Loaded | KVCapacity | Allocated | ClippingReport
 
 
 # Serving: from worker to worker.
@@ -128,13 +128,13 @@ class Odds(Message):
 
 
 class Pass(Message):
-    """One micro-batch on its way round the ring."""
+    """One batch on its way through the stages."""
 
     layout: Layout
     states: np.ndarray  # the residual, unrounded: float32 [rows, hidden]
     moves: list[Move]  # They finish earlier passes, so they come first.
     odds: Odds | None = None
-    taps: dict[int, np.ndarray] = msgspec.field(default_factory=dict)
+    aux_hidden_states: dict[int, np.ndarray] = msgspec.field(default_factory=dict)
     # So far
     busy_seconds: float = 0.0
     sent_bytes: int = 0
@@ -149,7 +149,7 @@ class HeadPass(Message):
 
 
 class Ping(Message):
-    """Goes round the ring, to time the links."""
+    """Goes through every stage, to time the links."""
 
     filler: bytes
 
@@ -158,4 +158,4 @@ class WarmedUp(Message):
     """Reaches every worker. What was written before it is not counted."""
 
 
-RingMessage = Pass | HeadPass | Ping | WarmedUp
+LinkMessage = Pass | HeadPass | Ping | WarmedUp

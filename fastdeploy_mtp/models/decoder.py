@@ -1,10 +1,10 @@
-"""The target model of any family: its two ends, and the layers that this worker holds."""
+"""The target model of any family: embedding, layers, final norm and LM head."""
 
 from fastdeploy_mtp.backend import Buffer, Rows
 from fastdeploy_mtp.models.config import ModelConfig
-from fastdeploy_mtp.models.layers.parts import WeightLoader
+from fastdeploy_mtp.models.layers.weight_loader import WeightLoader
 from fastdeploy_mtp.models.rows import Limits
-from fastdeploy_mtp.models.stack import Stack
+from fastdeploy_mtp.models.stack import LayerStack
 from fastdeploy_mtp.models.vocabulary import Vocabulary
 
 
@@ -14,19 +14,19 @@ class Decoder:
         load: WeightLoader,
         config: ModelConfig,
         vocabulary: Vocabulary,
-        stack: Stack,
+        stack: LayerStack,
         limits: Limits,
     ) -> None:
         self.config = config
         self.stack = stack
-        self.taps = stack.taps
+        self.aux_hidden_states = stack.aux_hidden_states
         self.logits = vocabulary.logits
         self._backend = backend = load.backend
         self._vocabulary = vocabulary
-        self._norm = load.norm("model.norm")
-        hidden_size = config.layer.hidden_size
-        self.hidden = backend.buffer((limits.rows, hidden_size), "float32")
-        self._sampled_hidden = backend.buffer((limits.sampled_rows, hidden_size), "float32")
+        self._norm = config.final_norm.build(load, "model.norm")
+        hidden_size = config.hidden_size
+        self.hidden = backend.buffer((limits.tokens, hidden_size), "float32")
+        self._sampled_hidden = backend.buffer((limits.sampled_tokens, hidden_size), "float32")
 
     def embed(self, rows: Rows) -> None:
         table = self._vocabulary.embedding

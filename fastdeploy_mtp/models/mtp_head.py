@@ -1,104 +1,114 @@
-"""The MTP head: row i pairs a hidden state at position i with token i+1, and predicts token i+2."""
+"""The MTP head. From the hidden state at position i and token i+1, it predicts token i+2."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
-from fastdeploy_mtp.backend import Backend, Buffer, KVCache, Rows
-from fastdeploy_mtp.models.head_files import HeadFiles
-from fastdeploy_mtp.models.layers import DecoderLayer
-from fastdeploy_mtp.models.layers.parts import Projection, WeightLoader, Workspace
-from fastdeploy_mtp.models.native_head import NativeHead
+from fastdeploy_mtp.backend import Buffer, Rows, filled_buffer
+from fastdeploy_mtp.formats.checkpoint import Checkpoint
+from fastdeploy_mtp.formats.trained_head import TrainedHead
+from fastdeploy_mtp.models.config import MtpSpec
+from fastdeploy_mtp.models.layers.decoder_layer import BlockInput
+from fastdeploy_mtp.models.layers.weight_loader import Projection, WeightLoader
+from fastdeploy_mtp.models.layers.workspace import Workspace
 from fastdeploy_mtp.models.rows import Limits
-from fastdeploy_mtp.models.sharding import Ranks
 from fastdeploy_mtp.models.vocabulary import Vocabulary
-from fastdeploy_mtp.quantization.settings import WINT8, Precision
 
-HeadSource = HeadFiles | NativeHead
+
+@dataclass(frozen=True)
+class HeadSource:
+    """A head that has been found and not yet loaded: the model's own, or one from train-mtp."""
+
+    spec: MtpSpec
+    checkpoint: Checkpoint
+    aux_layers: tuple[int, ...]  # the target's layers whose output it reads
+    trained: TrainedHead | None = None
+
+    def can_be_split(self, ranks: int) -> bool:
+        """A trained head has two attention heads. With more ranks, the first holds all of it."""
+        return not self.trained or ranks <= self.trained.config.layer.num_attention_heads
 
 
 class HeadLayer:
-    """The part of a head that ranks share out."""
+    """A head's decoder layer, which is the part that tensor-parallel ranks share."""
 
-    def __init__(self, load: WeightLoader, source: HeadSource, limits: Limits) -> None:
+    def __init__(self, load: WeightLoader, spec: MtpSpec, limits: Limits) -> None:
         self.shard = load.shard
-        self.before_run: Callable[[Rows, Buffer], None] = lambda rows, num_drafting: None
-        self.cache_shape = load.shard.cache_shape(source.attention, limits.block_size)
-        space, layout = Workspace(load, limits), source.layout
-        self.residual = space.residual
-        width = 2 * source.attention.shape.hidden_size
-        self.joined = load.backend.buffer((limits.rows, width), "float32")
-        self.reads_joined = layout.attends_to_joined
-        joined = self.joined if self.reads_joined else None
-        self._layer = DecoderLayer(load, layout.layer, space, source.experts, joined)
+        self.before_forward: Callable[[Rows, Buffer], None] = lambda rows, num_drafting: None
+        space, width = Workspace(load, limits), 2 * load.hidden_size
+        self.joined = load.backend.buffer((limits.tokens, width), "float32")
+        """The normalised embedding and hidden state, side by side."""
+        self.reads_joined = spec.attends_to_joined
+        x = BlockInput(self.joined, width, None) if self.reads_joined else None
+        self._layer = spec.layer.build(load, spec.layer_name, space, x)
+        self.residual, self.caches = space.residual, space.caches
 
-    def run(self, rows: Rows, num_drafting: Buffer, cache: KVCache) -> None:
-        """Stores K and V for all rows; only the first `num_drafting` go further."""
-        self.before_run(rows, num_drafting)
-        self._layer.attention.store_kv(rows, cache)
-        self._layer.attention.attend(dataclasses.replace(rows, count=num_drafting), cache)
-        self._layer.feed_forward.run(num_drafting)
-
-
-def head_loader(
-    backend: Backend, source: HeadSource, ranks: Ranks | None = None, precision: Precision = WINT8
-) -> WeightLoader:
-    """A head's precision cannot change the output, and its size is its cost."""
-    # A trained head's two attention heads may be fewer than the ranks. It then stays whole.
-    if ranks and ranks.shard.size > source.attention.shape.num_attention_heads:
-        ranks = None
-    return WeightLoader(backend, source.checkpoint, source.attention, precision, ranks)
+    def forward(self, rows: Rows, num_drafting: Buffer) -> None:
+        """Caches K and V for all tokens; only the first `num_drafting` go further."""
+        self.before_forward(rows, num_drafting)
+        self._layer.mixer.update_cache(rows)
+        self._layer.mixer.forward(dataclasses.replace(rows, count=num_drafting))
+        self._layer.mlp.forward(num_drafting)
 
 
 class MtpHead:
     def __init__(
         self, load: WeightLoader, source: HeadSource, vocabulary: Vocabulary, limits: Limits
     ) -> None:
-        self._layout = layout = source.layout
-        backend, bits = load.backend, load.precision.fine
-        hidden_size = source.attention.shape.hidden_size
+        self._spec = spec = source.spec
+        backend, bits, hidden_size = load.backend, load.precision.fine, load.hidden_size
+        norm = spec.layer.input_norm
         self.vocab_size = vocabulary.size
         self._backend = backend
         self._embedding = vocabulary.embedding
-        self._embedding_norm = load.norm(layout.embedding_norm)
-        self._hidden_norm = load.norm(layout.hidden_norm)
-        self._taps = {
+        self._embedding_norm = norm.build(load, spec.embedding_norm)
+        self._hidden_norm = norm.build(load, spec.hidden_norm)
+        self._aux_projections = {
             index: (
-                load.norm(f"taps.{index}.norm"),
+                norm.build(load, f"taps.{index}.norm"),
                 load.matrix([Projection(f"taps.{index}", hidden_size)], hidden_size),
             )
-            for index in (source.tapped_layers if isinstance(source, HeadFiles) else ())
+            for index in (source.aux_layers if source.trained else ())
         }
-        projection = load.weight([Projection(layout.projection, hidden_size)], 2 * hidden_size)
-        if layout.hidden_first:
+        if self._aux_projections:
+            self._combined = backend.buffer((limits.tokens, hidden_size), "float32")
+            self._every_row = filled_buffer(backend, np.arange(limits.tokens, dtype=np.int32))
+        projection = load.weight([Projection(spec.projection, hidden_size)], 2 * hidden_size)
+        if spec.hidden_first:
             projection = np.roll(projection, hidden_size, 1)
         self._projection = backend.matrix(projection, bits=bits)
-        self.layer = HeadLayer(load, source, limits)
-        self._norm = load.norm(layout.norm)
-        self.hidden = backend.buffer((limits.sampled_rows, hidden_size), "float32")
+        self.layer = HeadLayer(load, spec, limits)
+        self._norm = norm.build(load, spec.norm)
+        self.hidden = backend.buffer((limits.sampled_tokens, hidden_size), "float32")
 
-        if isinstance(source, HeadFiles):
-            self.token_ids = source.draft_token_ids()
+        if source.trained:  # It drafts only the commonest tokens.
+            self.token_ids = source.trained.draft_token_ids()
             self._lm_head = backend.matrix(vocabulary.read_lm_head()[self.token_ids], bits=bits)
-            self.logits = backend.buffer((limits.sampled_rows, len(self.token_ids)), "float32")
         else:
             self.token_ids = np.arange(vocabulary.size, dtype=np.int32)
-            # The target's logits are spent by the time that the head runs.
-            self._lm_head, self.logits = vocabulary.lm_head, vocabulary.logits
+            self._lm_head = vocabulary.lm_head
+        self.logits = backend.buffer((limits.sampled_tokens, len(self.token_ids)), "float32")
         source.checkpoint.check_all_read()
 
-    def target_states(self, count: Buffer, taps: Mapping[int, Buffer], hidden: Buffer) -> Buffer:
-        """What the head takes from the target's pass. It may change `hidden`."""
+    def target_states(self, count: Buffer, hidden: Buffer, aux: Mapping[int, Buffer]) -> Buffer:
+        """Makes the head's input from the target's final and auxiliary hidden states."""
+        if self._spec.precedes_final_norm:
+            return aux[max(aux)]
+        if not self._aux_projections:
+            return hidden
         # The target's middle layers know more of the tokens after the next than its last does.
-        for index, (norm, matrix) in self._taps.items():
-            self._backend.linear(count, taps[index], matrix, hidden, norm=norm, accumulate=True)
-        return taps[max(taps)] if self._layout.precedes_final_norm else hidden
+        backend, combined = self._backend, self._combined
+        backend.gather_rows(count, hidden, self._every_row, combined)
+        for index, (norm, matrix) in self._aux_projections.items():
+            backend.linear(count, aux[index], matrix, combined, norm=norm, accumulate=True)
+        return combined
 
     def forward(
-        self, rows: Rows, num_drafting: Buffer, hidden: Buffer, hidden_rows: Buffer, cache: KVCache
+        self, rows: Rows, num_drafting: Buffer, hidden: Buffer, hidden_rows: Buffer
     ) -> None:
-        """Stores K and V for all rows; only the first `num_drafting` go on to logits."""
+        """Caches K and V for all tokens; only the first `num_drafting` go on to logits."""
         backend, residual, layer = self._backend, self.layer.residual, self.layer
         backend.embed(rows.count, self._embedding, rows.token_ids, residual)
         backend.mtp_norm_concat(
@@ -112,6 +122,6 @@ class MtpHead:
         )
         projected = num_drafting if layer.reads_joined else rows.count
         backend.linear(projected, layer.joined, self._projection, residual)
-        layer.run(rows, num_drafting, cache)
+        layer.forward(rows, num_drafting)
         backend.rms_norm(num_drafting, residual, self._norm, self.hidden)
         backend.linear(num_drafting, self.hidden, self._lm_head, self.logits)

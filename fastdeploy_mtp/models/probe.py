@@ -1,6 +1,6 @@
 """Probes, which judge drafts from their states part of the way through the target.
 
-docs/heads.md describes the format.
+docs/internals/formats.md describes the format.
 """
 
 import json
@@ -14,10 +14,10 @@ from safetensors import safe_open
 from safetensors.numpy import save
 
 from fastdeploy_mtp.backend import NO_PARENT
+from fastdeploy_mtp.config import Size
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.models.config import Size
-from fastdeploy_mtp.models.versioned import FileFormat, write_whole
-from fastdeploy_mtp.models.weights.checkpoint import Checkpoint
+from fastdeploy_mtp.formats.checkpoint import Checkpoint
+from fastdeploy_mtp.formats.versioned import FileFormat, write_whole
 
 NUM_PRIOR_FEATURES = 3
 LARGEST_SCORE = 20.0

@@ -74,3 +74,36 @@ class Rope:
             first, last = max(first, 0), min(last, 2 * pairs - 1)
             return 1 - np.clip((np.arange(pairs) - first) / (last - first or 1e-3), 0, 1)
         return float(self.rope_type == "default")
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """How one layer applies RoPE to each head of Q and K."""
+
+    rope: Rope | None
+    dim: int  # How many of a head's channels are rotated.
+    interleaved: bool = False  # Neighbouring channels form the pairs, not the two halves.
+
+    def check_fits(self, head_dim: int) -> None:
+        if self.dim % 2 or not 0 < self.dim <= head_dim:
+            raise ValueError(f"RoPE cannot turn {self.dim} channels of a head")
+
+    def table(self, positions: int) -> np.ndarray:
+        if self.rope:
+            return self.rope.table(positions, self.dim)
+        return np.tile(np.array([1, 0], np.float32), (positions, 1))
+
+    def channel_order(self, head_dim: int, rotates_last: bool = False) -> np.ndarray:
+        """For each channel of a head here, the checkpoint's channel that goes there.
+
+        The kernels rotate a head's first channels, and pair the two halves. Other layouts are
+        reordered to match while loading, which changes no attention score.
+        """
+        channels = np.roll(np.arange(head_dim), self.dim if rotates_last else 0)
+        if self.interleaved:
+            channels[: self.dim] = channels[: self.dim].reshape(-1, 2).T.flatten()
+        return channels
+
+
+# One pair of channels is rotated by zero, which is exact. So no back end needs a special case.
+NO_ROPE = Rotary(None, 2)

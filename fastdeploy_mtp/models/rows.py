@@ -14,10 +14,10 @@ from fastdeploy_mtp.backend import NO_PARENT, Backend, Buffer, MaskInputs, Rows
 class Limits:
     """The sizes that buffers are made for."""
 
-    rows: int
-    sampled_rows: int
+    tokens: int  # in one step, drafts included
+    sampled_tokens: int  # those of them that need logits
     sequences: int
-    context: int
+    context: int  # the longest sequence
     block_size: int
 
 
@@ -27,16 +27,16 @@ def make_rows(backend: Backend, limits: Limits, block_tables: Buffer | None = No
 
     rows = Rows(
         count=ints(1),
-        token_ids=ints(limits.rows),
-        positions=ints(limits.rows),
-        slots=ints(limits.rows),
-        parents=ints(limits.rows),
-        key_ranges=ints(2 * limits.rows),
-        table_of_row=ints(limits.rows),
+        token_ids=ints(limits.tokens),
+        positions=ints(limits.tokens),
+        slots=ints(limits.tokens),
+        parents=ints(limits.tokens),
+        key_ranges=ints(2 * limits.tokens),
+        table_of_row=ints(limits.tokens),
         block_tables=block_tables
         or ints(limits.sequences, -(-limits.context // limits.block_size)),
     )
-    rows.parents.write([NO_PARENT] * limits.rows)
+    rows.parents.write([NO_PARENT] * limits.tokens)
     return rows
 
 
@@ -68,7 +68,7 @@ class Visibility:
             seq_lens_encoder=per_slot(),
             seq_lens_decoder=per_slot(),
             cu_seqlens_q=backend.buffer((limits.sequences + 1,), "int32"),
-            attn_mask_offsets_full=per_slot(limits.rows),
+            attn_mask_offsets_full=per_slot(limits.tokens),
             attn_mask_offsets_decoder=per_slot(),
             is_block_step=per_slot(dtype="bool"),
             decode_states=per_slot(1),

@@ -1,12 +1,10 @@
-"""Which heads and MLP channels each of the workers that share a layer holds."""
+"""Tensor parallelism: which attention heads and MLP channels each rank holds."""
 
-import dataclasses
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from fastdeploy_mtp.backend import Buffer, CacheShape, KvScales
+from fastdeploy_mtp.backend import Buffer
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.models.config import AttentionConfig, Experts, LayerShape
 
 # Cuts fall between the products' groups of inputs, unless that would make the parts uneven.
 _GROUP, _GROUPS_PER_PART = 64, 4
@@ -31,10 +29,9 @@ class Shard:
     rank: int = 0
     size: int = 1
 
-    def heads(self, shape: LayerShape) -> Heads:
+    def heads(self, num_heads: int, kv_heads: int) -> Heads:
         """With more ranks than KV heads, several hold the same one and share out its queries."""
-        kv_heads = shape.num_key_value_heads
-        group = shape.num_attention_heads // kv_heads
+        group = num_heads // kv_heads
         if self.size <= kv_heads:
             keys = _share(kv_heads, self.rank, self.size)
             return Heads(range(keys.start * group, keys.stop * group), keys)
@@ -49,30 +46,19 @@ class Shard:
         units = _share(-(-size // unit), self.rank, self.size)
         return slice(units.start * unit, min(size, units.stop * unit))
 
-    def cache_shape(self, attention: AttentionConfig, block_size: int) -> CacheShape:
-        kv_heads = len(self.heads(attention.shape).keys)
-        return dataclasses.replace(attention.cache_shape(block_size), kv_heads=kv_heads)
-
-    def scales(self, attention: AttentionConfig, whole: KvScales | None) -> KvScales | None:
-        keys = channels(self.heads(attention.shape).keys, 1)
-        return whole and KvScales(
-            whole.quant_type, whole.steps[:, keys], whole.zero_points[:, keys]
-        )
+    def inner_size(self, size: int) -> int:
+        return len(range(size)[self.inner(size)])
 
 
-def check_divisible(ranks: int, shape: LayerShape, experts: Experts | None) -> None:
-    parts = {"attention heads": shape.num_attention_heads, "MLP channels": shape.intermediate_size}
-    if experts:
-        parts["channels in an expert"] = experts.size
-    for name, count in parts.items():
-        if ranks > count:
-            raise InputError(f"tensor_parallel_size {ranks} is above the model's {count} {name}")
+def check_enough(ranks: int, count: int, what: str) -> None:
+    if ranks > count:
+        raise InputError(f"tensor_parallel_size {ranks} is above the model's {count} {what}")
 
 
 class Ranks(Protocol):
-    """This worker's place among those that share its layers."""
+    """The tensor-parallel group that this worker belongs to."""
 
     shard: Shard
 
-    def add_up(self, count: Buffer, x: Buffer) -> None:
+    def all_reduce(self, count: Buffer, x: Buffer) -> None:
         """Replaces x by its sum over the ranks. It may be part of a recorded pass."""

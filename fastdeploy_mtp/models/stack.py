@@ -4,48 +4,43 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastdeploy_mtp.backend import KVCache, Norm, Rows, filled_buffer
-from fastdeploy_mtp.models.config import ModelConfig, layer_prefix
-from fastdeploy_mtp.models.layers import DecoderLayer
-from fastdeploy_mtp.models.layers.parts import WeightLoader, Workspace
+from fastdeploy_mtp.backend import Norm, Rows, filled_buffer
+from fastdeploy_mtp.models.config import ModelConfig
+from fastdeploy_mtp.models.layers.names import layer_prefix
+from fastdeploy_mtp.models.layers.weight_loader import WeightLoader
+from fastdeploy_mtp.models.layers.workspace import Workspace
 from fastdeploy_mtp.models.rows import Limits
 
 
-class Stack:
+class LayerStack:
     def __init__(
         self,
         load: WeightLoader,
         config: ModelConfig,
         limits: Limits,
         indices: range,
-        tapped_layers: Sequence[int],
+        aux_layers: Sequence[int],
     ) -> None:
         self.indices = indices
-        self.cache_shape = load.shard.cache_shape(config.attention, limits.block_size)
         self._backend = backend = load.backend
         space = Workspace(load, limits)
-        self.residual = space.residual
-        self._layers = []
-        for index in indices:
-            experts = config.experts if config.experts and index in config.experts.layers else None
-            self._layers.append(DecoderLayer(load, layer_prefix(index), space, experts))
+        self._layers = [config.layers[i].build(load, layer_prefix(i), space) for i in indices]
+        self.residual, self.caches = space.residual, space.caches
 
-        hidden_size = config.layer.hidden_size
-        self.taps = {
-            index: backend.buffer((limits.rows, hidden_size), "float32") for index in tapped_layers
-        }
-        unit_gain = filled_buffer(backend, np.ones(hidden_size, np.float32))
-        self._tap_norm = Norm(unit_gain, config.layer.rms_norm_eps)
+        shape = limits.tokens, config.hidden_size
+        self.aux_hidden_states = {index: backend.buffer(shape, "float32") for index in aux_layers}
+        """The normalised outputs of the layers that a drafter reads, by layer."""
+        unit_gain = filled_buffer(backend, np.ones(config.hidden_size, np.float32))
+        self._aux_norm = Norm(unit_gain, config.final_norm.epsilon)
 
-    def read_own_taps(self, rows: int) -> dict[int, np.ndarray]:
-        """Those that forward() fills, valid until it next runs."""
-        return {index: tap.read(rows) for index, tap in self.taps.items() if index in self.indices}
+    def read_aux_hidden_states(self, count: int) -> dict[int, np.ndarray]:
+        """Those of this stack's own layers, valid until forward() next runs."""
+        pairs = self.aux_hidden_states.items()
+        return {index: states.read(count) for index, states in pairs if index in self.indices}
 
-    def forward(self, rows: Rows, caches: Sequence[KVCache]) -> None:
-        """Takes `residual` through the layers, and fills their `taps` on the way."""
-        for index, layer, cache in zip(self.indices, self._layers, caches, strict=True):
-            layer.attention.store_kv(rows, cache)
-            layer.attention.attend(rows, cache)
-            layer.feed_forward.run(rows.count)
-            if index in self.taps:
-                self._backend.rms_norm(rows.count, self.residual, self._tap_norm, self.taps[index])
+    def forward(self, rows: Rows) -> None:
+        """Takes `residual` through the layers."""
+        for index, layer in zip(self.indices, self._layers, strict=True):
+            layer.forward(rows)
+            if (out := self.aux_hidden_states.get(index)) is not None:
+                self._backend.rms_norm(rows.count, self.residual, self._aux_norm, out)

@@ -3,9 +3,9 @@
 import numpy as np
 
 from fastdeploy_mtp.backend import Backend
+from fastdeploy_mtp.formats.checkpoint import Checkpoint
 from fastdeploy_mtp.models.config import ModelConfig
 from fastdeploy_mtp.models.rows import Limits
-from fastdeploy_mtp.models.weights.checkpoint import Checkpoint
 
 EMBEDDING, LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _ROWS_COMPARED_AT_ONCE = 4096
@@ -32,7 +32,7 @@ def spare_table_size(checkpoint: Checkpoint, config: ModelConfig) -> int:
 
 
 def _read(checkpoint: Checkpoint, config: ModelConfig, name: str) -> np.ndarray:
-    return checkpoint.weight(name, config.vocab_size, config.layer.hidden_size)
+    return checkpoint.weight(name, config.vocab_size, config.hidden_size)
 
 
 def read_embeddings(checkpoint: Checkpoint, config: ModelConfig) -> tuple[np.ndarray, np.ndarray]:
@@ -56,4 +56,4 @@ class Vocabulary:
         self.embedding = self.lm_head = backend.matrix(self.read_lm_head(), bits=bits)
         if inputs != outputs:
             self.embedding = backend.matrix(_read(checkpoint, config, inputs), bits=bits)
-        self.logits = backend.buffer((limits.sampled_rows, self.size), "float32")
+        self.logits = backend.buffer((limits.sampled_tokens, self.size), "float32")

@@ -1,38 +1,35 @@
-"""Decides, across all requests, which nodes the head extends and which are verified.
+"""Decides, across all requests, how much to draft and which drafts to verify.
 
-Time is priced at the tokens that it would have yielded otherwise. A row or a head pass is spent
-only if the tokens to expect from it are worth more than its time.
+Drafting and verifying take time in which the engine could have produced tokens. So a cost in
+seconds is converted to tokens at the recent rate, and the result is called a price. If the engine
+makes 100 tokens a second and one more draft adds 2 ms to the pass, its price is 0.2 tokens. It is
+then verified only if its chance of acceptance is above 20%.
 """
 
 from collections.abc import Sequence
-from operator import itemgetter
 from typing import NamedTuple, Protocol
 
 from fastdeploy_mtp.speculative.cost import StepCosts, Work
-from fastdeploy_mtp.speculative.tree import Node, Tree
+from fastdeploy_mtp.speculative.tree import Node, Tip, Tree
 
-Tip = tuple[Tree, Node]
-
-# No row is so cheap that less is worth its bookkeeping.
+# A less likely draft is not worth its bookkeeping, however cheap the pass.
 _LEAST_CHANCE = 0.02
 _SPEED_UP_RATE = 0.03
 
 
-class Load(NamedTuple):
-    """A step's rows before any draft."""
+class StepLoad(NamedTuple):
+    """A step's tokens before any draft."""
 
     decoding: Work
-    prompt_rows: int
+    prompt_tokens: int
 
 
 class Budget(Protocol):
-    width: int
-    """The most tokens that the head should offer after a node."""
-    floor: float
-    """No node with a lower chance can be chosen."""
+    max_children: int
+    min_chance: float
 
-    def choose_to_extend(self, tips: Sequence[Tip]) -> list[Tip]:
-        """Those that the next head pass should take, in their order. None ends the drafting."""
+    def choose_to_extend(self, source: int, tips: Sequence[Tip]) -> list[Tip]:
+        """Those that the proposer's next pass should take, in their order. None ends its turn."""
 
     def choose_to_verify(self) -> None:
         """Sets every tree's `chosen`."""
@@ -41,12 +38,12 @@ class Budget(Protocol):
 class FixedBudget:
     """A chain of the full length, whatever it costs."""
 
-    width, floor = 1, 0.0
+    max_children, min_chance = 1, 0.0
 
     def __init__(self, trees: Sequence[Tree]) -> None:
         self._trees = trees
 
-    def choose_to_extend(self, tips: Sequence[Tip]) -> list[Tip]:
+    def choose_to_extend(self, source: int, tips: Sequence[Tip]) -> list[Tip]:
         return list(tips)
 
     def choose_to_verify(self) -> None:
@@ -73,29 +70,31 @@ class SpeedUp:
 class AdaptiveBudget:
     """For one step."""
 
-    width = 8
+    max_children = 8
 
     def __init__(
-        self, trees: Sequence[Tree], load: Load, costs: StepCosts, speed_up: float
+        self, trees: Sequence[Tree], load: StepLoad, costs: StepCosts, speed_up: float
     ) -> None:
         self._trees = trees
         self._costs = costs
-        # Prompt rows must be computed some time, so they change only what one more row costs.
-        self._rows = load.decoding.rows + load.prompt_rows
-        self._price = speed_up * load.decoding.rows / costs.target.of(load.decoding)
-        self._key_price = self._price * costs.target.per_row_key
-        self.floor = max(_LEAST_CHANCE, min(self._row_price(0, rows) for rows in (1, 2, 4, 8)))
-        self.head_seconds = self.last_row_price = 0.0
+        # Prompt tokens must be computed some time, so they change only what one more draft costs.
+        self._num_tokens = load.decoding.tokens + load.prompt_tokens
+        self._price = speed_up * load.decoding.tokens / costs.target.of(load.decoding)
+        self._key_price = self._price * costs.target.per_token_key
+        self.min_chance = max(_LEAST_CHANCE, min(self._draft_price(0, n) for n in (1, 2, 4, 8)))
+        self.proposer_seconds: dict[int, float] = {}
+        """What the passes that were chosen are expected to take."""
+        self.marginal_price = 0.0
+        """Of the last draft that was chosen."""
 
-    def choose_to_extend(self, tips: Sequence[Tip]) -> list[Tip]:
-        head = self._costs.head
-        assert head is not None
-        # A suffix draft after the node has taken some of what the head could add.
+    def choose_to_extend(self, source: int, tips: Sequence[Tip]) -> list[Tip]:
+        cost = self._costs.proposers[source]
+        # Another proposer's draft after the node has taken some of what this one could add.
         reaches = [
             (node.chance - sum(child.chance for child in node.children.values()), index)
             for index, (_, node) in enumerate(tips)
         ]
-        reaches = sorted((each for each in reaches if each[0] > self.floor), reverse=True)
+        reaches = sorted((each for each in reaches if each[0] > self.min_chance), reverse=True)
         if not reaches:
             return []
         chosen = self._select()
@@ -103,47 +102,48 @@ class AdaptiveBudget:
         gain, best_gain, best_count, best_seconds, keys = 0.0, 0.0, 0, 0.0, 0
         for count, (reach, index) in enumerate(reaches, 1):
             tree = tips[index][0]
-            # A new node needs a row of its own, or takes the weakest node's.
-            bar = min(self._row_price(len(chosen) + count - 1, 2), weakest if count == 1 else 1.0)
+            # A new node needs a place in the batch, or takes the weakest node's.
+            bar = min(self._draft_price(len(chosen) + count - 1, 2), weakest if count == 1 else 1.0)
             bar += self._key_price * tree.position
-            chances = tree.subject.head_record.outlook
+            chances = tree.history.records[source].outlook
             gain += sum(reach * each - bar for each in chances if reach * each > bar) / len(chances)
             keys += tree.position
-            seconds = head.of(Work(count, keys, keys))
+            seconds = cost.of(Work(count, keys, keys))
             if gain - self._price * seconds > best_gain:
                 best_gain, best_count, best_seconds = gain - self._price * seconds, count, seconds
-        self.head_seconds += best_seconds
+        if best_count:
+            self.proposer_seconds[source] = self.proposer_seconds.get(source, 0.0) + best_seconds
         return [tips[index] for index in sorted(index for _, index in reaches[:best_count])]
 
     def choose_to_verify(self) -> None:
         by_tree: dict[Tree, list[Node]] = {}
         chosen = self._select()
-        self.last_row_price = self._row_price(max(0, len(chosen) - 2), 4)
+        self.marginal_price = self._draft_price(max(0, len(chosen) - 2), 4)
         for _, tree, node in chosen:
             by_tree.setdefault(tree, []).append(node)
         for tree, nodes in by_tree.items():
             tree.choose(nodes)
 
-    def _row_price(self, drafts: int, rows: int) -> float:
-        """Per row, of adding `rows` to this many drafts."""
-        of_rows, before = self._costs.target.of_rows, self._rows + drafts
-        return self._price * (of_rows(before + rows) - of_rows(before)) / rows
+    def _draft_price(self, drafts: int, added: int) -> float:
+        """The price of each, when `added` drafts join this many."""
+        of_tokens, before = self._costs.target.of_tokens, self._num_tokens + drafts
+        return self._price * (of_tokens(before + added) - of_tokens(before)) / added
 
     def _select(self) -> list[tuple[float, Tree, Node]]:
         """The nodes that pay best together, by falling value. A node never outranks its parent."""
         ranked = []
         for tree in self._trees:
             attention = self._key_price * tree.position
-            least = self.floor + attention
+            least = self.min_chance + attention
             own = [(n.chance - attention, tree, n) for n in tree.nodes if n.chance > least]
             if len(own) > tree.max_nodes:
                 own = sorted(own, key=itemgetter(0), reverse=True)[: tree.max_nodes]
             ranked += own
         ranked.sort(key=itemgetter(0), reverse=True)
-        of_rows, price, rows = self._costs.target.of_rows, self._price, self._rows
-        tokens, best_gain, best_count = price * of_rows(rows), 0.0, 0
+        of_tokens, price, before = self._costs.target.of_tokens, self._price, self._num_tokens
+        tokens, best_gain, best_count = price * of_tokens(before), 0.0, 0
         for count, (value, _, _) in enumerate(ranked, 1):
             tokens += value
-            if (gain := tokens - price * of_rows(rows + count)) > best_gain:
+            if (gain := tokens - price * of_tokens(before + count)) > best_gain:
                 best_gain, best_count = gain, count
         return ranked[:best_count]

@@ -1,88 +1,110 @@
 """Runs the proposers under a budget, and learns from each step."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from fastdeploy_mtp.ipc.messages import Run, Source
+from fastdeploy_mtp.sampling.sequence import SequenceState
 from fastdeploy_mtp.speculative.acceptance import AcceptanceModel
-from fastdeploy_mtp.speculative.budget import AdaptiveBudget, Budget, FixedBudget, Load, SpeedUp
+from fastdeploy_mtp.speculative.budget import AdaptiveBudget, Budget, FixedBudget, SpeedUp, StepLoad
 from fastdeploy_mtp.speculative.cost import StepCosts, Work
 from fastdeploy_mtp.speculative.forced import add_forced_tokens
-from fastdeploy_mtp.speculative.proposer import Proposer
-from fastdeploy_mtp.speculative.tree import Subject, Tree
-
-_LATER_SHARE = 0.7  # of a row's price: roughly what pruning it still saves
-_LEAST_FIXED_CHANCE = 0.04  # Without a budget there is no price.
+from fastdeploy_mtp.speculative.history import DraftHistory
+from fastdeploy_mtp.speculative.proposer import DraftStep, Proposer
+from fastdeploy_mtp.speculative.tree import Node, Tree
 
 
-class Spending(NamedTuple):
-    """What the budget made of one step."""
+class DraftCost(NamedTuple):
+    """What the adaptive budget expected of one step."""
 
-    head_seconds: float = 0.0
-    least_chance: float = 0.0  # of a draft that is worth taking through a pipeline's later stages
+    proposer_seconds: Mapping[int, float]
+    marginal_price: float  # in tokens, of verifying one draft more or fewer
 
 
 class Drafter:
-    def __init__(self, proposers: Sequence[Proposer], prune_below: float | None = None) -> None:
-        """The cheapest proposer comes first, so that a sure draft can spare the others' work."""
-        self.costs: StepCosts | None = None  # Without them, drafts have a fixed length.
-        self.acceptance = AcceptanceModel()
-        self.proposers = proposers
-        self._prune_below = prune_below
-        self._speed_up = SpeedUp()
+    """Only this class knows the proposers' names. Everything below it knows them by number."""
 
-    def draft(self, trees: Sequence[Tree], load: Load) -> Spending:
+    def __init__(self, proposers: Mapping[Source, Proposer]) -> None:
+        self.names, self.proposers = list(proposers), list(proposers.values())
+        self.costs: StepCosts | None = None  # Without them, drafts have a fixed length.
+        self.fastest_pass: dict[int, float] = {}  # of each proposer, while there are no costs
+        self.acceptance = AcceptanceModel()
+        self._speed_up = SpeedUp()
+        self._histories: defaultdict[SequenceState, DraftHistory] = defaultdict(DraftHistory)
+
+    def new_tree(self, sequence: SequenceState, run: Run, last_row: int, table: int) -> Tree:
+        history = self._histories[sequence]
+        return Tree(sequence, history, run.max_drafts, last_row, table, run.block_ids)
+
+    def draft(self, trees: Sequence[Tree], load: StepLoad) -> DraftCost | None:
+        """Grows the trees, and sets the nodes of each that are `chosen` for verification."""
         adaptive = None
         if self.costs and trees:
             adaptive = AdaptiveBudget(trees, load, self.costs, self._speed_up.factor)
         budget: Budget = adaptive or FixedBudget(trees)
-        add_forced_tokens(trees, budget.floor, self.acceptance)
-        for proposer in self.proposers:
-            proposer.propose(trees, budget, self.acceptance)
-        add_forced_tokens(trees, budget.floor, self.acceptance)  # now after the guesses too
+        add_forced_tokens(trees, budget.min_chance, self.acceptance)
+        for source, proposer in enumerate(self.proposers):
+            proposer.propose(DraftStep(source, trees, budget, self.acceptance, self._on_pass))
+        add_forced_tokens(trees, budget.min_chance, self.acceptance)  # now after the guesses too
         budget.choose_to_verify()
-        if not adaptive:
-            return Spending(0.0, self._prune_below or _LEAST_FIXED_CHANCE)
-        least_chance = min(_LATER_SHARE * adaptive.last_row_price, 1.0)
-        return Spending(adaptive.head_seconds, self._prune_below or least_chance)
+        for tree in trees:
+            grammar = tree.sequence.grammar
+            if grammar and not grammar.prepare([node.path for node in tree.chosen]):
+                tree.chosen = []  # Its masks would come too late for this step.
+        return DraftCost(adaptive.proposer_seconds, adaptive.marginal_price) if adaptive else None
+
+    def source_of(self, node: Node) -> Source:
+        """Of several proposers that drafted it, the last is named."""
+        return "grammar" if node.is_forced else self.names[node.sources.bit_length() - 1]
 
     def learn(
         self,
         outcomes: Sequence[tuple[Tree, Sequence[int]]],
-        load: Load,
-        spending: Spending,
+        load: StepLoad,
+        cost: DraftCost | None,
         seconds: float,
     ) -> None:
         """Takes each tree with the tokens that followed, and the time of the target's part."""
         if not self.costs:
             return
-        plain = load.decoding
-        rows, row_keys, tokens = plain.rows, plain.row_keys, plain.rows
+        plain, proposer_seconds = load.decoding, cost.proposer_seconds if cost else {}
+        computed, token_keys, produced = plain.tokens, plain.token_keys, plain.tokens
         for tree, token_ids in outcomes:
             self.acceptance.learn(tree, token_ids)
-            _note_head(tree, token_ids[0])
-            rows += len(tree.chosen)
-            row_keys += len(tree.chosen) * tree.position
-            tokens += len(token_ids) - 1
-        if plain.rows and not load.prompt_rows:
-            work, target = Work(rows, row_keys, plain.cached_keys), self.costs.target
-            time = (target.of(work) + spending.head_seconds) / target.of(plain)
-            self._speed_up.observe(tokens / plain.rows, time)
+            for source in self.costs.proposers:
+                _update_record(tree, source, token_ids[0])
+            computed += len(tree.chosen)
+            token_keys += len(tree.chosen) * tree.position
+            produced += len(token_ids) - 1
+        if plain.tokens and not load.prompt_tokens:
+            work, target = Work(computed, token_keys, plain.cached_keys), self.costs.target
+            time = (target.of(work) + sum(proposer_seconds.values())) / target.of(plain)
+            self._speed_up.observe(produced / plain.tokens, time)
             self.costs.observe_target(work, seconds)
             if outcomes:
-                self.costs.note_unused(plain.rows, rows > plain.rows, spending.head_seconds > 0)
+                self.costs.note_unused(plain.tokens, computed > plain.tokens, proposer_seconds)
 
-    def release(self, subject: Subject) -> None:
+    def release(self, sequence: SequenceState, is_finished: bool) -> None:
+        self._histories.pop(sequence, None)
         for proposer in self.proposers:
-            proposer.release(subject)
+            proposer.release(sequence, is_finished)
 
     def reset_caches(self) -> None:
         for proposer in self.proposers:
             proposer.reset_caches()
 
+    def _on_pass(self, source: int, work: Work, seconds: float) -> None:
+        if self.costs:
+            self.costs.observe_proposer(source, work, seconds)
+        else:
+            self.fastest_pass[source] = min(seconds, self.fastest_pass.get(source, seconds))
 
-def _note_head(tree: Tree, token: int) -> None:
-    best = max(tree.root.children.values(), key=lambda node: node.probability, default=None)
-    if best and best.probability:
-        tree.subject.head_record.note_draft(best.conditional, best.path[-1] == token)
+
+def _update_record(tree: Tree, source: int, token: int) -> None:
+    record = tree.history.records[source]
+    if own := [node for node in tree.root.children.values() if node.sources >> source & 1]:
+        best = max(own, key=lambda node: node.probability)
+        record.note_draft(best.conditional, best.path[-1] == token)
     else:
-        tree.subject.head_record.note_rest()
+        record.note_idle()

@@ -1,42 +1,13 @@
-"""One request's drafts for one step, and what is remembered of the request between steps."""
+"""One request's drafts for one step. They form a tree, whose root is the last real token."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
+from collections.abc import Sequence
 
-from fastdeploy_mtp.backend import SampleSpec
-from fastdeploy_mtp.ipc.messages import Request, Source
-from fastdeploy_mtp.speculative.head_record import HeadRecord
-
-
-class Guide(Protocol):
-    """What a request's grammar says about drafts that follow its committed tokens."""
-
-    def count_allowed(self, drafts: Sequence[int]) -> int: ...
-
-    def forced_after(self, paths: Sequence[Sequence[int]]) -> list[list[int]]:
-        """For each path, or for none if that would take too long."""
-
-    def prepare(self, paths: Sequence[tuple[int, ...]]) -> bool:
-        """Says whether rows that end these paths can be sampled in this step."""
-
-
-@dataclass(slots=True, eq=False)
-class Subject:
-    """A request, as proposers see it."""
-
-    request: Request
-    token_ids: list[int]  # the worker's own list, which grows
-    sample_spec: Callable[[Sequence[int]], SampleSpec]  # how the target samples after these drafts
-    guide: Guide | None = None
-    # For each kind of evidence: how this request differs, and how much that rests on.
-    biases: list[float] = field(default_factory=lambda: [0.0] * 3)
-    evidence: list[float] = field(default_factory=lambda: [0.0] * 3)
-    head_record: HeadRecord = field(default_factory=HeadRecord)
+from fastdeploy_mtp.sampling.sequence import SequenceState
+from fastdeploy_mtp.speculative.history import DraftHistory
 
 
 class Node:
-    """A drafted token, with each proposer's evidence for it. The root is the last real token."""
+    """A drafted token, with the evidence that it is right."""
 
     __slots__ = (
         "chance",
@@ -44,53 +15,61 @@ class Node:
         "conditional",
         "features",
         "is_forced",
-        "match",
+        "match_length",
         "parent",
         "path",
         "probability",
+        "sources",
     )
 
     def __init__(self, parent: "Node | None", path: tuple[int, ...]) -> None:
         self.parent = parent
         self.path = path  # the drafted tokens up to and including this one
         self.children: dict[int, Node] = {}
-        self.probability = 0.0  # under the head, if it proposed this token
-        self.match = 0  # the length of the earlier text that ended in this token's context
-        self.is_forced = False  # by a grammar
+        self.sources = 0  # Bit i is set if proposer i drafted it.
+        self.probability = 0.0  # that a drafting model gave it
+        self.match_length = 0  # how many tokens before it also came before an earlier use of it
+        self.is_forced = False  # A grammar allows no other token.
+        # The acceptance model sets these.
         self.features: tuple[float, ...] = ()
-        self.conditional = 1.0  # of being accepted if the parent is
-        self.chance = 1.0
-
-    @property
-    def source(self) -> Source:
-        return "grammar" if self.is_forced else "mtp" if self.probability else "suffix"
+        self.conditional = 1.0  # the chance that it is accepted, if its parent is
+        self.chance = 1.0  # the chance that it is accepted
 
 
 class Tree:
     __slots__ = (
         "block_ids",
         "chosen",
+        "history",
         "last_row",
         "max_nodes",
         "nodes",
         "position",
         "root",
-        "subject",
+        "sequence",
         "table",
     )
 
     def __init__(
-        self, subject: Subject, max_nodes: int, last_row: int, table: int, block_ids: Sequence[int]
+        self,
+        sequence: SequenceState,
+        history: DraftHistory,
+        max_nodes: int,
+        last_row: int,
+        table: int,
+        block_ids: Sequence[int],
     ) -> None:
-        self.subject = subject
-        self.max_nodes = max_nodes  # that may be verified; this many slots follow the root's
-        self.last_row = last_row  # the row of the previous target pass that gave the root
-        self.table = table
+        self.sequence, self.history = sequence, history
+        self.max_nodes = max_nodes  # that may be verified; this many KV slots follow the root's
+        self.last_row = (
+            last_row  # the row of the target's last pass from which the root was sampled
+        )
+        self.table = table  # the request's index in the batch, and so in the block tables
         self.block_ids = block_ids
-        self.position = len(subject.token_ids) - 1  # the root's
+        self.position = len(sequence.token_ids) - 1  # the root's
         self.root = Node(None, ())
         self.nodes: list[Node] = []  # without the root; parents come first
-        self.chosen: list[Node] = []  # for verification, in the order of their rows
+        self.chosen: list[Node] = []  # for verification, in their order in the batch
 
     def child(self, parent: Node, token: int) -> Node:
         """Proposers that agree share a node."""
@@ -101,7 +80,7 @@ class Tree:
         return node
 
     def choose(self, nodes: list[Node]) -> None:
-        """Takes nodes by falling chance, and puts the likeliest path first: it need not move."""
+        """Takes nodes by falling chance, and puts the likeliest path first: its KV stays put."""
         trunk, branches, tip = [], [], self.root
         for node in nodes:
             if node.parent is tip:
@@ -109,3 +88,6 @@ class Tree:
             else:
                 branches.append(node)
         self.chosen = trunk + branches
+
+
+Tip = tuple[Tree, Node]  # a node after which a proposer could draft more

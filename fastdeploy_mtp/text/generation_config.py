@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.models.files import read_json
+from fastdeploy_mtp.formats.text_files import read_json
 from fastdeploy_mtp.sampling_params import SamplingParams
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import tokenizers
 
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.models.tokenizer import find_tokenizer, read_tokenizer
+from fastdeploy_mtp.formats.tokenizer import find_tokenizer, read_tokenizer
 
 
 class Tokenizer:

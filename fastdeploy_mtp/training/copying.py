@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastdeploy_mtp.training.corpus import Chat
+from fastdeploy_mtp.self_chat.generator import Chat
 from fastdeploy_mtp.training.head import TrainableHead
 
 _SAMPLE_ROWS = 40_000

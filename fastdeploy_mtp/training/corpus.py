@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -10,16 +9,8 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.models.versioned import write_whole
-
-
-@dataclass(frozen=True)
-class Chat:
-    token_ids: np.ndarray
-    hidden: np.ndarray  # float16: the target's state after its final norm, one row per token
-    taps: np.ndarray  # float16: its normalised states after the tapped layers, side by side
-    answer_start: int
-    held_out: bool  # such answers are greedy, so that they show what greedy decoding would accept
+from fastdeploy_mtp.formats.versioned import write_whole
+from fastdeploy_mtp.self_chat.generator import Chat
 
 
 def read_tensors(path: Path) -> dict[str, np.ndarray]:
@@ -57,7 +48,7 @@ class Corpus:
         shard = {
             "token_ids": np.concatenate([chat.token_ids for chat in fresh]),
             "hidden": np.concatenate([chat.hidden for chat in fresh]),
-            "taps": np.concatenate([chat.taps for chat in fresh]),
+            "taps": np.concatenate([chat.aux for chat in fresh]),
             "ends": np.cumsum([len(chat.token_ids) for chat in fresh]),
             "answer_starts": np.array([chat.answer_start for chat in fresh]),
             "held_out": np.array([chat.held_out for chat in fresh]),

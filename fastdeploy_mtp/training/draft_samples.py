@@ -8,11 +8,13 @@ from itertools import accumulate
 import numpy as np
 
 from fastdeploy_mtp.backend import NO_PARENT
+from fastdeploy_mtp.chat.messages import Message
 from fastdeploy_mtp.config import EngineConfig
-from fastdeploy_mtp.speculative.cost import PassCost, StepCosts, Work
-from fastdeploy_mtp.text.messages import Message
-from fastdeploy_mtp.training.self_chat import SelfChat
-from fastdeploy_mtp.worker.model_files import ModelFiles
+from fastdeploy_mtp.distributed.pruning import priors
+from fastdeploy_mtp.loader.model_files import ModelFiles
+from fastdeploy_mtp.self_chat.generator import SelfChat
+from fastdeploy_mtp.speculative.cost import PassCost, StepCosts
+from fastdeploy_mtp.speculative.drafter import Drafter
 
 _DRAFTS, _CONCURRENCY = 8, 8
 
@@ -41,17 +43,16 @@ def join(samples: Sequence[DraftSample]) -> DraftSample:
     )
 
 
-class _CheapRows(StepCosts):
-    """Makes the trees as full as a slow link would."""
+def _cheap_drafts(drafter: Drafter, most: int) -> StepCosts:
+    """Costs that make the trees as full as a slow link would."""
 
-    def __init__(self, rows: int) -> None:
-        super().__init__(*(PassCost({1: s, rows: 2 * s}, 1e-12, rows) for s in (1.0, 0.01)))
+    def nearly_flat(seconds: float) -> PassCost:
+        return PassCost({1: seconds, most: 2 * seconds}, 1e-12, most)
 
-    def observe_target(self, work: Work, seconds: float) -> None:
-        pass
-
-    def note_unused(self, decoding_rows: int, had_drafts: bool, ran_head: bool) -> None:
-        pass
+    proposers = {
+        i: nearly_flat(0.01) for i, each in enumerate(drafter.proposers) if each.num_layers
+    }
+    return StepCosts(nearly_flat(1.0), proposers, learns=False)
 
 
 class DraftSampler:
@@ -69,27 +70,28 @@ class DraftSampler:
             files,
             prompts,
             0,
-            tapped_layers=layers,
+            aux_layers=layers,
             for_training=False,
             speculative=speculative,
         )
         runner = self._chat.runner
         assert runner.drafter
-        runner.drafter.costs = _CheapRows(runner.limits.sampled_rows)
+        runner.drafter.costs = _cheap_drafts(runner.drafter, runner.limits.sampled_tokens)
 
     def step(self) -> DraftSample | None:
         self._chat.step(_CONCURRENCY)
-        batch, target = self._chat.last_step.batch, self._chat.runner.target
+        runner = self._chat.runner
+        batch, aux = runner.last_step.batch, runner.target.model.aux_hidden_states
         if not any(batch.drafts):
             return None
         rows, count = np.array(batch.sampled_rows), len(batch.token_ids)
         parents = np.array(batch.parents)[rows]
         parents = np.where(parents == NO_PARENT, parents, np.searchsorted(rows, parents))
-        chosen = target.sampled_tokens(len(rows))[parents]
-        states = [target.model.taps[layer].read(count)[rows] for layer in self._layers]
+        chosen = runner.sampler.sampled_tokens(len(rows))[parents]
+        states = [aux[layer].read(count)[rows] for layer in self._layers]
         return DraftSample(
             np.stack(states, 1).astype(np.float16),
             parents,
-            batch.priors()[rows],
+            priors(batch)[rows],
             (parents != NO_PARENT) & (chosen == np.array(batch.token_ids)[rows]),
         )

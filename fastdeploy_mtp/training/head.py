@@ -8,8 +8,8 @@ import paddle
 from paddle.nn import functional
 
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.models.config import LayerShape, ModelConfig
-from fastdeploy_mtp.models.head_files import HeadFiles
+from fastdeploy_mtp.formats.trained_head import LayerShape, TrainedHead
+from fastdeploy_mtp.models.config import ModelConfig
 from fastdeploy_mtp.models.rope import Rope
 
 _INIT_STD = 0.02
@@ -24,7 +24,7 @@ class Unroll:
     """Chats laid end to end. A chain of drafts starts from each of the `start_rows`."""
 
     hidden: paddle.Tensor
-    taps: paddle.Tensor
+    aux: paddle.Tensor
     embeddings: paddle.Tensor  # of each row's next token
     positions: np.ndarray
     lengths: list[int]
@@ -33,18 +33,18 @@ class Unroll:
     later_embeddings: list[paddle.Tensor]  # per further depth, the token that each chain is fed
 
 
-def layers_to_tap(model: ModelConfig) -> tuple[int, ...]:
+def choose_aux_layers(model: ModelConfig) -> tuple[int, ...]:
     """Those that end the first half and the third quarter."""
     count = model.num_hidden_layers
     return tuple(sorted({max(0, count // 2 - 1), max(0, 3 * count // 4 - 1)}))
 
 
-def _head_shape(target: LayerShape) -> LayerShape:
+def _head_shape(target: ModelConfig) -> LayerShape:
     """Two wide attention heads: one must carry enough of a token to copy it."""
     size = target.hidden_size
     dim = min(_WIDEST_HEAD, max(2, size // 6 * 2))
     heads = len(_ATTENTION_HEADS)
-    return LayerShape(size, target.intermediate_size, heads, heads, dim, target.rms_norm_eps)
+    return LayerShape(size, target.intermediate_size, heads, heads, dim, target.final_norm.epsilon)
 
 
 class TrainableHead:
@@ -53,10 +53,10 @@ class TrainableHead:
         model: ModelConfig,
         output_gain: np.ndarray,
         context: int,
-        tapped_layers: Sequence[int] = (),
+        aux_layers: Sequence[int] = (),
     ) -> None:
-        self.tapped_layers = tuple(tapped_layers)
-        self.shape = shape = _head_shape(model.layer)
+        self.aux_layers = tuple(aux_layers)
+        self.shape = shape = _head_shape(model)
         self.rope_theta = _ROPE_THETA
         self._rope = Rope(self.rope_theta).table(context, shape.head_dim)
         rng, size = np.random.default_rng(0), shape.hidden_size
@@ -73,10 +73,10 @@ class TrainableHead:
             "down": matrix(shape.intermediate_size, size, _INIT_STD / 10),
             "norm": output_gain,
         }
-        if tapped_layers:
-            initial["taps"] = np.zeros((len(tapped_layers) * size, size))
+        if aux_layers:
+            initial["taps"] = np.zeros((len(aux_layers) * size, size))
         # Not trained: it evens out the channels, a few of which are far larger than the rest.
-        self.tap_gain = paddle.ones([len(tapped_layers) * size])
+        self.aux_gain = paddle.ones([len(aux_layers) * size])
         self.parameters = {
             name: paddle.to_tensor(value, "float32", stop_gradient=False)
             for name, value in initial.items()
@@ -104,13 +104,13 @@ class TrainableHead:
             "layer.mlp.down_proj": own["down"],
             "norm": own["norm"],
         }
-        for index, layer in enumerate(self.tapped_layers):
+        for index, layer in enumerate(self.aux_layers):
             part = slice(index * len(unit_gain), (index + 1) * len(unit_gain))
             stored[f"taps.{layer}"] = own["taps"][:, part]
-            stored[f"taps.{layer}.norm"] = self.tap_gain.numpy()[part]
+            stored[f"taps.{layer}.norm"] = self.aux_gain.numpy()[part]
         return {f"{name}.weight": weight for name, weight in stored.items()}
 
-    def load(self, stored: HeadFiles) -> None:
+    def load(self, stored: TrainedHead) -> None:
         """The reverse of export()."""
         checkpoint, config, own = stored.checkpoint, stored.config, self.export()
         if (config.layer, config.rope_theta) != (self.shape, self.rope_theta):
@@ -135,7 +135,7 @@ class TrainableHead:
         if config.tapped_layers:
             names = [f"taps.{layer}" for layer in config.tapped_layers]
             values["taps"] = np.concatenate(list(map(read, names)), axis=1)
-            self.tap_gain.set_value(np.concatenate([read(f"{name}.norm") for name in names]))
+            self.aux_gain.set_value(np.concatenate([read(f"{name}.norm") for name in names]))
         for name, value in values.items():
             self.parameters[name].set_value(np.ascontiguousarray(value.T))
 
@@ -146,8 +146,8 @@ class TrainableHead:
         """
         starts = paddle.to_tensor(batch.start_rows)
         hidden = batch.hidden
-        if self.tapped_layers:
-            hidden = hidden + (batch.taps * self.tap_gain) @ self.parameters["taps"]
+        if self.aux_layers:
+            hidden = hidden + (batch.aux * self.aux_gain) @ self.parameters["taps"]
         joined = self._join(batch.embeddings, hidden)
         queries, keys, values = self._qkv(joined, batch.positions)
         committed = keys.split(batch.lengths, 1), values.split(batch.lengths, 1)

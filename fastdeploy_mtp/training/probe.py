@@ -10,9 +10,13 @@ import paddle
 from paddle.nn import functional
 
 from fastdeploy_mtp.backend import NO_PARENT
+from fastdeploy_mtp.chat.messages import Message
 from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.distributed.pruning import path_chances
+from fastdeploy_mtp.formats.model_folder import PROBE_FILE
 from fastdeploy_mtp.host import available_memory
-from fastdeploy_mtp.models.files import PROBE_FILE
+from fastdeploy_mtp.loader.model_files import ModelFiles
+from fastdeploy_mtp.loader.plan import split_layers
 from fastdeploy_mtp.models.probe import (
     LARGEST_SCORE,
     Probe,
@@ -21,12 +25,8 @@ from fastdeploy_mtp.models.probe import (
     read_probes,
     write_probes,
 )
-from fastdeploy_mtp.speculative.pruning import path_chances
-from fastdeploy_mtp.text.messages import Message
 from fastdeploy_mtp.training.draft_samples import DraftSample, DraftSampler, join
 from fastdeploy_mtp.training.progress import Stopwatch, show, time_bar
-from fastdeploy_mtp.worker.blueprint import split_layers
-from fastdeploy_mtp.worker.model_files import ModelFiles
 
 KEPT_SHARE = 0.95
 _UNITS = 64
@@ -88,7 +88,7 @@ def train_probes(
         "held_out_share_pruned": [round(report.pruned, 3) for report in reports],
         "by_priors_alone": round(reports[0].pruned_by_priors, 3),
     }
-    hidden_size = files.config.layer.hidden_size
+    hidden_size = files.config.hidden_size
     stored = ProbeConfig(
         files.name, files.fingerprint, hidden_size, _UNITS, layers, record, _head_fingerprint(files)
     )

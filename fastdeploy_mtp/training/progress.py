@@ -11,7 +11,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.models.versioned import FileFormat
+from fastdeploy_mtp.formats.versioned import FileFormat
 
 
 @dataclass

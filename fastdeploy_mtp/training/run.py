@@ -13,16 +13,20 @@ from typing import NamedTuple
 
 import paddle
 
+from fastdeploy_mtp.chat.prompt_file import read_prompts
 from fastdeploy_mtp.config import EngineConfig, SpeculativeConfig
 from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.formats.trained_head import HeadConfig, TrainedHead, write_head
 from fastdeploy_mtp.host import available_memory
-from fastdeploy_mtp.models.files import locate
-from fastdeploy_mtp.models.head_files import HeadConfig, HeadFiles, open_head, write_head
+from fastdeploy_mtp.loader.hub import locate
+from fastdeploy_mtp.loader.model_files import ModelFiles
+from fastdeploy_mtp.loader.mtp_heads import open_trained_head
+from fastdeploy_mtp.loader.plan import split_layers
 from fastdeploy_mtp.models.vocabulary import read_embeddings
 from fastdeploy_mtp.quantization.settings import refuse_kv_settings
-from fastdeploy_mtp.text.prompt_file import read_prompts
+from fastdeploy_mtp.self_chat.generator import SelfChat
 from fastdeploy_mtp.training.corpus import Corpus, count_tokens
-from fastdeploy_mtp.training.head import layers_to_tap
+from fastdeploy_mtp.training.head import choose_aux_layers
 from fastdeploy_mtp.training.probe import ProbeReport, are_fitted, in_one_piece, train_probes
 from fastdeploy_mtp.training.progress import (
     Progress,
@@ -32,10 +36,7 @@ from fastdeploy_mtp.training.progress import (
     show,
     time_bar,
 )
-from fastdeploy_mtp.training.self_chat import SelfChat
 from fastdeploy_mtp.training.trainer import RECIPE, Acceptance, Trainer
-from fastdeploy_mtp.worker.blueprint import split_layers
-from fastdeploy_mtp.worker.model_files import ModelFiles
 
 GENERATION_SHARE, PROBE_SHARE = 0.45, 0.1
 _SAVE_SECONDS = 120
@@ -136,13 +137,13 @@ class TrainingRun:
             self._initial.checkpoint.fingerprint() if self._initial else None,
         )
         inherited = self._initial.config.tapped_layers if self._initial else ()
-        fresh.tapped_layers = inherited or layers_to_tap(self._model)
+        fresh.tapped_layers = inherited or choose_aux_layers(self._model)
         self._progress = resume(self._state, fresh)
         self._corpus = Corpus(self._state)
 
     def generate(self, seconds: float) -> None:
         progress, corpus = self._progress, self._corpus
-        token_bytes = 2 * self._model.layer.hidden_size * (1 + len(progress.tapped_layers))
+        token_bytes = 2 * self._model.hidden_size * (1 + len(progress.tapped_layers))
         room = available_memory() / token_bytes + count_tokens(corpus.chats)
 
         def is_enough() -> bool:
@@ -164,7 +165,7 @@ class TrainingRun:
             self._files,
             self._prompts,
             progress.chats_begun,
-            tapped_layers=progress.tapped_layers,
+            aux_layers=progress.tapped_layers,
         )
         # On a short budget, a large batch would end with every chat just begun.
         concurrency = min(_MAX_CONCURRENCY, 2 + int(seconds - progress.generation_seconds) // 4)
@@ -237,12 +238,11 @@ class TrainingRun:
         return Outcome(acceptance, before)
 
 
-def _find_initial_head(name: str, model: ModelFiles) -> HeadFiles:
-    if name != "bundled":
-        return open_head(locate(name), model.config)
-    if not isinstance(model.head, HeadFiles):
+def _find_initial_head(name: str, model: ModelFiles) -> TrainedHead:
+    head = model.head if name == "bundled" else open_trained_head(locate(name), model.config)
+    if not (head and head.trained):
         raise InputError(f"no MTP head is bundled for {model.name}, so --init must name one")
-    return model.head
+    return head.trained
 
 
 @contextlib.contextmanager

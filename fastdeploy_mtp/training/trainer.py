@@ -12,14 +12,14 @@ from paddle.nn import functional
 from safetensors.numpy import save
 
 from fastdeploy_mtp.errors import EngineError
+from fastdeploy_mtp.formats.trained_head import TrainedHead
+from fastdeploy_mtp.formats.versioned import write_whole
 from fastdeploy_mtp.models.config import ModelConfig
-from fastdeploy_mtp.models.head_files import HeadFiles
-from fastdeploy_mtp.models.versioned import write_whole
+from fastdeploy_mtp.self_chat.generator import MAX_CONTEXT, Chat
 from fastdeploy_mtp.training.copying import wire_for_copying
-from fastdeploy_mtp.training.corpus import Chat, read_tensors
+from fastdeploy_mtp.training.corpus import read_tensors
 from fastdeploy_mtp.training.head import TrainableHead, Unroll
 from fastdeploy_mtp.training.optimizer import Muon
-from fastdeploy_mtp.training.self_chat import MAX_CONTEXT
 
 RECIPE = "wired for copying, then KL and state regression against the target, with Muon"
 REPORTED_DEPTHS = 4
@@ -55,8 +55,8 @@ class Trainer:
         embeddings: np.ndarray,
         lm_head: np.ndarray,
         chats: Sequence[Chat],
-        tapped_layers: Sequence[int],
-        initial: HeadFiles | None = None,
+        aux_layers: Sequence[int],
+        initial: TrainedHead | None = None,
     ) -> None:
         self._chats = chats
         self._windows = [window for chat in chats for window in _windows(chat)]
@@ -75,16 +75,16 @@ class Trainer:
         sample = np.concatenate([chat.hidden for chat in chats[:32]]).astype(np.float32)
         self._state_variance = float(sample.var(axis=0).mean())
         output_gain = np.full(sample.shape[1], np.sqrt(np.square(sample).mean()))
-        self.head = TrainableHead(model, output_gain, MAX_CONTEXT + REPORTED_DEPTHS, tapped_layers)
-        if tapped_layers:
-            taps = np.concatenate([chat.taps[chat.answer_start :] for chat in chats[:200]])
-            channel_sizes = np.sqrt(np.square(taps, dtype=np.float32).mean(0) + 1e-6)
-            self.head.tap_gain.set_value((output_gain[0] / channel_sizes).astype(np.float32))
+        self.head = TrainableHead(model, output_gain, MAX_CONTEXT + REPORTED_DEPTHS, aux_layers)
+        if aux_layers:
+            aux = np.concatenate([chat.aux[chat.answer_start :] for chat in chats[:200]])
+            channel_sizes = np.sqrt(np.square(aux, dtype=np.float32).mean(0) + 1e-6)
+            self.head.aux_gain.set_value((output_gain[0] / channel_sizes).astype(np.float32))
         if initial:
             self.head.load(initial)
         else:
             wire_for_copying(self.head, embeddings, chats)
-        for_width = min(1.0, _TUNED_WIDTH / model.layer.hidden_size)
+        for_width = min(1.0, _TUNED_WIDTH / model.hidden_size)
         self._learning_rate = for_width * (_TUNING_RATE if initial else _LEARNING_RATE)
         self._optimizer = Muon(self.head.parameters, _SLOWED, is_wide=for_width < 1)
         self._unseen: list[int] = []
@@ -183,7 +183,7 @@ class Trainer:
         targets = [start_rows + depth for depth in range(1, depths + 1)]
         batch = Unroll(
             hidden=_floats(np.concatenate([chat.hidden for chat in chats])),
-            taps=_floats(np.concatenate([chat.taps for chat in chats])),
+            aux=_floats(np.concatenate([chat.aux for chat in chats])),
             # A chat's last row gets the wrong token, but no chain sees that row.
             embeddings=_floats(self._embeddings[np.roll(token_ids, -1)]),
             positions=np.concatenate([np.arange(length) for length in lengths]),
@@ -195,7 +195,7 @@ class Trainer:
         return batch, targets
 
     def _state(self) -> dict[str, paddle.Tensor]:
-        gain = {"tap_gain": self.head.tap_gain} if self.head.tapped_layers else {}
+        gain = {"tap_gain": self.head.aux_gain} if self.head.aux_layers else {}
         return self.head.parameters | gain | self._optimizer.state
 
     def save(self, folder: Path) -> None:
@@ -218,7 +218,7 @@ def _windows(chat: Chat) -> list[tuple[Chat, int]]:
     return [
         (
             replace(
-                chat, token_ids=chat.token_ids[:end], hidden=chat.hidden[:end], taps=chat.taps[:end]
+                chat, token_ids=chat.token_ids[:end], hidden=chat.hidden[:end], aux=chat.aux[:end]
             ),
             first,
         )

@@ -1,20 +1,17 @@
-"""Lays out one step's rows, flat and with no padding."""
+"""Lays out one step's tokens, one in each row, with no padding between requests."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from fastdeploy_mtp.backend import NO_PARENT, REJECTED, Rows, SampleSpec
 from fastdeploy_mtp.ipc.messages import Run
 from fastdeploy_mtp.models.rows import Span, slot_of
+from fastdeploy_mtp.sampling.sequence import SequenceState
 from fastdeploy_mtp.speculative.tree import Node
-from fastdeploy_mtp.worker.sequence import SequenceState
 
 
 class Sampled(NamedTuple):
-    """Where a run's sampled rows are: its last committed token and its drafts, or none."""
+    """The rows of a run that need logits: its last token and its drafts, or none in mid-prompt."""
 
     first_row: int
     first_sample: int
@@ -22,9 +19,7 @@ class Sampled(NamedTuple):
 
 
 class Batch:
-    def __init__(self, block_size: int, least_chance: float = 0.0) -> None:
-        self.least_chance = least_chance  # A draft that falls below it may be pruned on the way.
-        self.seconds = 0.0  # that its rows have cost
+    def __init__(self, block_size: int) -> None:
         self._block_size = block_size
         # Per row
         self.token_ids: list[int] = []
@@ -40,7 +35,6 @@ class Batch:
         self.spans: list[Span] = []
         self.sampled: list[Sampled] = []
         self.drafts: list[Sequence[Node]] = []
-        self.block_ids: list[list[int]] = []
 
     def add(self, run: Run, sequence: SequenceState, drafts: Sequence[Node]) -> None:
         """Drafts take the slots after the run's, in their order, whatever their positions."""
@@ -75,42 +69,11 @@ class Batch:
             last_visible = self.positions[root_row:]
         self.spans.append(Span(run.start, num_rows, last_visible))
         self.drafts.append(drafts)
-        self.block_ids.append(run.block_ids)
 
-    def describe(self, rows: Rows) -> None:
+    def write_to(self, rows: Rows) -> None:
         rows.count.write([len(self.token_ids)])
         rows.token_ids.write(self.token_ids)
         rows.positions.write(self.positions)
         rows.slots.write(self.slots)
         rows.parents.write(self.parents)
         rows.table_of_row.write(self.table_of_row)
-
-    def priors(self) -> np.ndarray:
-        """Each row's chance of standing if its parent does."""
-        priors = np.ones(len(self.token_ids), np.float32)
-        for (root, _, size), drafts in zip(self.sampled, self.drafts, strict=True):
-            priors[root + 1 : root + size] = [node.conditional for node in drafts]
-        return priors
-
-    def keep(self, rows: list[int]) -> None:
-        """Drops the other rows, all drafts, once the layers are done. None changes its slot."""
-        new_row = {NO_PARENT: NO_PARENT} | {row: index for index, row in enumerate(rows)}
-        self.token_ids, self.positions, self.slots, self.table_of_row, self.next_tokens = (
-            [values[row] for row in rows]
-            for values in (
-                self.token_ids,
-                self.positions,
-                self.slots,
-                self.table_of_row,
-                self.next_tokens,
-            )
-        )
-        self.parents = [new_row[self.parents[row]] for row in rows]
-        pairs = zip(self.sampled_rows, self.sample_specs, strict=True)
-        self.sample_specs = [spec for row, spec in pairs if row in new_row]
-        self.sampled_rows = [new_row[row] for row in self.sampled_rows if row in new_row]
-        for index, (root, _, size) in enumerate(self.sampled):
-            drafts = [n for row, n in enumerate(self.drafts[index], root + 1) if row in new_row]
-            first_sample = bisect_left(self.sampled_rows, new_row[root])
-            self.sampled[index] = Sampled(new_row[root], first_sample, size and 1 + len(drafts))
-            self.drafts[index] = drafts

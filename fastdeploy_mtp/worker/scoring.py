@@ -7,11 +7,11 @@ import numpy as np
 
 from fastdeploy_mtp.backend import filled_buffer
 from fastdeploy_mtp.ipc.messages import Admission, Request, Run, Sampling, StepPlan
-from fastdeploy_mtp.worker.runner import StepRunner
+from fastdeploy_mtp.worker.model_runner import ModelRunner
 
 
 def prefill(
-    runner: StepRunner,
+    runner: ModelRunner,
     token_ids: list[int],
     first_block: int = 0,
     attention_mask_offset: list[int] | None = None,
@@ -23,16 +23,18 @@ def prefill(
     limits, states = runner.limits, []
     admitted = [Admission(Request(0, token_ids, Sampling(1), attention_mask_offset), [])]
     blocks = [first_block + index for index in range(-(-len(token_ids) // limits.block_size))]
-    for start in range(0, len(token_ids), limits.rows):
-        count = min(limits.rows, len(token_ids) - start)
-        runner.step(StepPlan([], admitted if start == 0 else [], [Run(0, start, count, 0, blocks)]))
+    for start in range(0, len(token_ids), limits.tokens):
+        count = min(limits.tokens, len(token_ids) - start)
+        runner.execute(
+            StepPlan([], admitted if start == 0 else [], [Run(0, start, count, 0, blocks)])
+        )
         states.append(runner.target.model.hidden.read(count).copy())
-    runner.step(StepPlan([0], [], []))
+    runner.execute(StepPlan([0], [], []))
     return np.concatenate(states)
 
 
-def logits_in_parts(runner: StepRunner, states: np.ndarray) -> Iterator[np.ndarray]:
-    backend, model, size = runner.backend, runner.target.model, runner.limits.sampled_rows
+def logits_in_parts(runner: ModelRunner, states: np.ndarray) -> Iterator[np.ndarray]:
+    backend, model, size = runner.backend, runner.target.model, runner.limits.sampled_tokens
     count, rows = backend.buffer((1,), "int32"), filled_buffer(backend, np.arange(size, dtype="i4"))
     for first in range(0, len(states), size):
         part = states[first : first + size]
@@ -43,7 +45,7 @@ def logits_in_parts(runner: StepRunner, states: np.ndarray) -> Iterator[np.ndarr
 
 
 def score(
-    runner: StepRunner, token_ids: list[int], attention_mask_offset: list[int] | None = None
+    runner: ModelRunner, token_ids: list[int], attention_mask_offset: list[int] | None = None
 ) -> Iterator[np.ndarray]:
     """Every position's logits, in parts."""
     return logits_in_parts(runner, prefill(runner, token_ids, 0, attention_mask_offset))

@@ -1,114 +1,105 @@
-"""The target's part of a step: one pass over all rows, sampling, and keeping what was accepted."""
+"""The forward pass of the target: the model that is being served, as opposed to a drafter."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 
-import numpy as np
-
-from fastdeploy_mtp.backend import REJECTED, Backend, Rows, Samples, SampleSpec
-from fastdeploy_mtp.ipc.messages import TokenLogprobs
+from fastdeploy_mtp.backend import Backend
+from fastdeploy_mtp.ipc.stage_messages import Move
 from fastdeploy_mtp.models.decoder import Decoder
-from fastdeploy_mtp.models.rows import Limits, Visibility
-from fastdeploy_mtp.sampling_params import MAX_LOGPROBS
+from fastdeploy_mtp.models.layers.kv_cache import PagedCache
+from fastdeploy_mtp.models.rows import Limits, Visibility, make_rows
 from fastdeploy_mtp.worker.batch import Batch
-from fastdeploy_mtp.worker.layers import Layers
-from fastdeploy_mtp.worker.logit_edits import only
 
 
-class Target:
-    def __init__(
-        self,
-        backend: Backend,
-        model: Decoder,
-        rows: Rows,
-        layers: Layers,
-        limits: Limits,
-        reject_drafts: bool = False,
-    ) -> None:
-        self.model, self.rows, self.layers = model, rows, layers
+class Target(ABC):
+    """The buffers on both sides of the pass. A subclass says where the layers run."""
+
+    def __init__(self, backend: Backend, model: Decoder, limits: Limits) -> None:
+        self.model = model
+        self.rows = make_rows(backend, limits)
         self.block_ids: list[list[int]] = []
-        self.next_tokens = backend.buffer((limits.rows,), "int32")
-        self._backend = backend
-        self._reject_drafts = reject_drafts
-        self._max_sampled = limits.sampled_rows
-        self._visibility = Visibility(backend, rows, limits)
-        self._num_sampled = backend.buffer((1,), "int32")
-        self._sampled_rows = backend.buffer((limits.sampled_rows,), "int32")
-        shape = (limits.sampled_rows, 1 + MAX_LOGPROBS)
-        self._samples = Samples(backend.buffer(shape, "int32"), backend.buffer(shape, "float32"))
+        self.num_sampled = backend.buffer((1,), "int32")
+        self.sampled_rows = backend.buffer((limits.sampled_tokens,), "int32")
+        self._visibility = Visibility(backend, self.rows, limits)
+        self._logits = backend.record(self._issue_logits)
 
-        def logits() -> None:
-            model.compute_logits(self._num_sampled, self._sampled_rows)
+    @abstractmethod
+    def forward(self, batch: Batch) -> None:
+        """Fills the model's hidden states, and the logits of the batch's sampled rows."""
 
-        def conclude() -> None:
-            layers.issue_rest()
-            model.normalize(rows.count)
-            logits()
-
-        self._logits, self._conclude = map(backend.record, (logits, conclude))
+    @abstractmethod
+    def move_kv(self, moves: Sequence[Move]) -> None:
+        """Copies KV from slot to slot, in every layer."""
 
     def set_block_tables(self, block_ids: list[list[int]]) -> None:
-        """For the next batch, and for the head's passes before it."""
+        """For the next batch, and for the drafter's passes before it."""
         self.block_ids = block_ids
         for table, blocks in enumerate(block_ids):
             self.rows.block_tables.write_row(table, blocks)
 
-    def begin(self, batch: Batch) -> None:
-        batch.describe(self.rows)
+    def compute_logits(self, rows: Sequence[int]) -> None:
+        """Replaces the logits with those of other rows of the last pass."""
+        self._select(rows)
+        self._logits()
+
+    def reassign_slots(self, batch: Batch, new_slots: Mapping[int, int]) -> None:
+        """Gives some rows of the last pass other slots, and moves their KV there."""
+        self.move_kv([(batch.slots[row], slot) for row, slot in new_slots.items()])
+        # A drafter reads these to fill its own cache.
+        self.rows.slots.write([new_slots.get(row, slot) for row, slot in enumerate(batch.slots)])
+
+    def _write_inputs(self, batch: Batch) -> None:
+        batch.write_to(self.rows)
         self._visibility.update(batch.spans)
-        self.layers.begin(batch)
 
-    def finish(self, batch: Batch) -> list[int]:
-        """Returns each row's next token, or REJECTED. The batch may have lost drafts."""
-        rows = self.rows
-        self.layers.finish(batch)
-        self.next_tokens.write(batch.next_tokens)
-        self._num_sampled.write([len(batch.sampled_rows)])
-        self._sampled_rows.write(batch.sampled_rows)
-        self._conclude()
-        if batch.sampled_rows:
-            self._backend.sample(self.model.logits, batch.sample_specs, self._samples)
-            self._backend.verify_drafts(
-                self._num_sampled, self._sampled_rows, self._samples, rows, self.next_tokens
-            )
-        next_tokens = self.next_tokens.read(len(batch.token_ids)).tolist()
-        if self._reject_drafts:
-            pairs = zip(next_tokens, batch.parents, strict=True)
-            next_tokens = [token if parent < 0 else REJECTED for token, parent in pairs]
-            self.next_tokens.write(next_tokens)
-        return next_tokens
+    def _select(self, rows: Sequence[int]) -> None:
+        self.num_sampled.write([len(rows)])
+        self.sampled_rows.write(rows)
 
-    def sampled_tokens(self, count: int) -> np.ndarray:
-        """Those after rejected drafts too."""
-        return self._samples.token_ids.read(count)[:, 0]
+    def _issue_logits(self) -> None:
+        self.model.compute_logits(self.num_sampled, self.sampled_rows)
 
-    def compact(self, batch: Batch, moves: Sequence[tuple[int, int]]) -> None:
-        """Gives each row the slot that is paired with it, and moves its KV there."""
-        slots = list(batch.slots)
-        for row, slot in moves:
-            slots[row] = slot
-        self.layers.move_kv([(batch.slots[row], slot) for row, slot in moves])
-        self.rows.slots.write(slots)  # The head catches up into these.
 
-    def score(self, first_row: int, token_ids: Sequence[int], num_top: int) -> list[TokenLogprobs]:
-        """The logprobs of given tokens after consecutive rows. It overwrites the step's samples."""
-        scored = []
-        for start in range(0, len(token_ids), self._max_sampled):
-            part = token_ids[start : start + self._max_sampled]
-            self._num_sampled.write([len(part)])
-            self._sampled_rows.write(range(first_row + start, first_row + start + len(part)))
-            self._logits()
-            specs = [SampleSpec(num_logprobs=num_top, edits=only(token)) for token in part]
-            self._backend.sample(self.model.logits, specs, self._samples)
-            scored += self.logprobs(range(len(part)), num_top)
-        return scored
+class LocalTarget(Target):
+    """All layers are in this process, so the whole pass is recorded once and replayed."""
 
-    def logprobs(self, samples: Sequence[int], num_top: int) -> list[TokenLogprobs]:
-        width = 1 + min(num_top, self.model.config.vocab_size)
-        token_ids, logprobs = (
-            buffer.read(samples[-1] + 1)[list(samples), :width].tolist()
-            for buffer in (self._samples.token_ids, self._samples.logprobs)
-        )
-        return [
-            TokenLogprobs(ids[0], values[0], list(zip(ids[1:], values[1:], strict=True)))
-            for ids, values in zip(token_ids, logprobs, strict=True)
-        ]
+    def __init__(self, backend: Backend, model: Decoder, limits: Limits) -> None:
+        super().__init__(backend, model, limits)
+
+        def forward() -> None:
+            model.embed(self.rows)
+            model.stack.forward(self.rows)
+            model.normalize(self.rows.count)
+            self._issue_logits()
+
+        self._forward = backend.record(forward)
+        self._move_kv = KVMover(backend, model.stack.caches, limits)
+
+    def forward(self, batch: Batch) -> None:
+        self._write_inputs(batch)
+        self._select(batch.sampled_rows)
+        self._forward()
+
+    def move_kv(self, moves: Sequence[Move]) -> None:
+        self._move_kv(moves)
+
+
+class KVMover:
+    def __init__(self, backend: Backend, caches: Sequence[PagedCache], limits: Limits) -> None:
+        self._most = limits.sampled_tokens
+        self._count = count = backend.buffer((1,), "int32")
+        self._slots = [backend.buffer((self._most,), "int32") for _ in range(2)]
+
+        def move() -> None:
+            for cache in caches:
+                backend.move_kv(count, cache.blocks, *self._slots)
+
+        self._move = backend.record(move)
+
+    def __call__(self, moves: Sequence[Move]) -> None:
+        for start in range(0, len(moves), self._most):
+            part = moves[start : start + self._most]
+            self._count.write([len(part)])
+            for buffer, slots in zip(self._slots, zip(*part, strict=True), strict=True):
+                buffer.write(slots)
+            self._move()

@@ -4,88 +4,95 @@ import random
 import time
 
 from fastdeploy_mtp.ipc.messages import Admission, Request, Run, Sampling, StepPlan
-from fastdeploy_mtp.speculative.cost import PassCost, StepCosts, row_counts
-from fastdeploy_mtp.speculative.mtp import MtpProposer
+from fastdeploy_mtp.models.layers.moe import MoeSpec
+from fastdeploy_mtp.sampling.sequence import SequenceState
+from fastdeploy_mtp.speculative.cost import PassCost, StepCosts, token_counts
+from fastdeploy_mtp.speculative.drafter import Drafter
 from fastdeploy_mtp.speculative.tree import Node
 from fastdeploy_mtp.worker.batch import Batch
-from fastdeploy_mtp.worker.runner import StepRunner
+from fastdeploy_mtp.worker.model_runner import ModelRunner
 from fastdeploy_mtp.worker.scoring import prefill
-from fastdeploy_mtp.worker.sequence import SequenceState
 
 # Serving corrects the costs, so a rough start will do, and users wait for it.
 _SECONDS = 0.4
-_FIRST_ROW_COUNTS = (1, 4, 8, 16)
+_FIRST_TOKEN_COUNTS = (1, 4, 8, 16)
 _CONTEXT = 384
 
 
-def warm_up(runner: StepRunner, max_drafts: int) -> None:
+def warm_up(runner: ModelRunner, max_drafts: int) -> None:
     """Prefill, drafting and release. The drafter must not have costs yet, or it might not draft."""
-    drafts = min(3, max_drafts, runner.limits.sampled_rows - 1, runner.limits.context - 2)
+    drafts = min(3, max_drafts, runner.limits.sampled_tokens - 1, runner.limits.context - 2)
     request = Request(0, [0], Sampling(max_tokens=2 + drafts, temperature=1.0))
-    runner.step(StepPlan([], [Admission(request, [])], [Run(0, 0, 1, 0, [0])]))
-    runner.step(StepPlan([], [], [Run(0, 1, 1, drafts, [0])]))
-    runner.step(StepPlan([0], [], [], reset_caches=True))
+    runner.execute(StepPlan([], [Admission(request, [])], [Run(0, 0, 1, 0, [0])]))
+    runner.execute(StepPlan([], [], [Run(0, 1, 1, drafts, [0])]))
+    runner.execute(StepPlan([0], [], [], reset_caches=True))
 
 
-def run_every_size(runner: StepRunner, pool_tokens: int) -> None:
+def run_every_size(runner: ModelRunner, pool_tokens: int) -> None:
     """So that neither a request nor a timing meets a slow first run."""
     limits, vocab_size = runner.limits, runner.target.model.config.vocab_size
-    most = min(limits.rows, limits.context - 1, pool_tokens)
-    for rows in {min(most, 1 << shift) for shift in range(most.bit_length() + 1)}:
-        prefill(runner, [index % vocab_size for index in range(rows)])
+    most = min(limits.tokens, limits.context - 1, pool_tokens)
+    for tokens in {min(most, 1 << shift) for shift in range(most.bit_length() + 1)}:
+        prefill(runner, [index % vocab_size for index in range(tokens)])
 
 
-def measure_costs(runner: StepRunner, mtp: MtpProposer | None) -> StepCosts:
+def measure_costs(runner: ModelRunner, drafter: Drafter) -> StepCosts:
     """Everything is written to block 0, so the pool stays untouched."""
     limits, deadline = runner.limits, time.perf_counter() + _SECONDS
-    most = min(limits.sampled_rows, limits.context)
+    most = min(limits.sampled_tokens, limits.context)
     seconds: dict[int, float] = {}
 
-    def measure(rows: int) -> None:
-        seconds[rows] = min(seconds.get(rows, 1e9), time_target(runner, rows, 0))
+    def measure(tokens: int) -> None:
+        seconds[tokens] = min(seconds.get(tokens, 1e9), time_target(runner, tokens, 0))
 
-    counts = sorted({min(rows, most) for rows in _FIRST_ROW_COUNTS})
-    for rows in counts:
-        measure(rows)
-    # Where the rows no longer hide behind the weights, attention adds its whole time.
+    counts = sorted({min(tokens, most) for tokens in _FIRST_TOKEN_COUNTS})
+    for tokens in counts:
+        measure(tokens)
+    # With few tokens a pass waits for the weights, and that hides attention's time. So use many.
     context = min(_CONTEXT, limits.context - counts[-1])
     extra = time_target(runner, counts[-1], context) - seconds[counts[-1]]
     # One timing can be far off, and serving corrects this term only slowly.
     extra = min(max(extra, seconds[counts[-1]] / 20), seconds[counts[-1]] / 5)
-    per_row_key = extra / (counts[-1] * max(1, context))
-    for rows in 2 * counts + [each for each in row_counts(most) if each not in counts]:
+    per_token_key = extra / (counts[-1] * max(1, context))
+    for tokens in 2 * counts + [each for each in token_counts(most) if each not in counts]:
         if time.perf_counter() < deadline:
-            measure(rows)
-    has_experts = bool(runner.target.model.config.experts)
-    target = PassCost(seconds, per_row_key, limits.sampled_rows, is_convex=not has_experts)
-    return StepCosts(target, _measure_head(runner, mtp, target) if mtp else None)
+            measure(tokens)
+    has_experts = any(isinstance(each.mlp, MoeSpec) for each in runner.target.model.config.layers)
+    target = PassCost(seconds, per_token_key, limits.sampled_tokens, is_convex=not has_experts)
+    return StepCosts(target, _measure_proposers(runner, drafter, target))
 
 
-def _measure_head(runner: StepRunner, mtp: MtpProposer, target: PassCost) -> PassCost:
-    limits, timings = runner.limits, []
-    mtp.on_pass = lambda _, seconds: timings.append(seconds)
+def _measure_proposers(
+    runner: ModelRunner, drafter: Drafter, target: PassCost
+) -> dict[int, PassCost]:
+    """A pass of one token is timed. Larger ones are assumed to grow as the target's do."""
+    depths = {source: each.num_layers for source, each in enumerate(drafter.proposers)}
+    if not any(depths.values()):
+        return {}
+    drafter.fastest_pass.clear()
     warm_up(runner, max_drafts=3)
-    # The head is one layer, and its rows cost as the target's do, in proportion.
-    one_row = min(timings, default=target.of_rows(1))
-    share = one_row / target.of_rows(1)
-    counts = row_counts(limits.sampled_rows)
-    seconds = {rows: share * target.of_rows(rows) for rows in counts}
-    layers = runner.target.model.config.num_hidden_layers
-    return PassCost(seconds, target.per_row_key / layers, limits.sampled_rows)
+    costs, most = {}, runner.limits.sampled_tokens
+    for source, depth in depths.items():
+        if depth:
+            share = drafter.fastest_pass.get(source, target.of_tokens(1)) / target.of_tokens(1)
+            seconds = {tokens: share * target.of_tokens(tokens) for tokens in token_counts(most)}
+            attention = target.per_token_key * depth / runner.target.model.config.num_hidden_layers
+            costs[source] = PassCost(seconds, attention, most)
+    return costs
 
 
-def time_target(runner: StepRunner, rows: int, context: int) -> float:
-    sequence = SequenceState(Admission(Request(0, [0] * (context + 1), Sampling(rows)), []))
-    blocks = [0] * -(-(context + rows) // runner.limits.block_size)
+def time_target(runner: ModelRunner, tokens: int, context: int) -> float:
+    sequence = SequenceState(Admission(Request(0, [0] * (context + 1), Sampling(tokens)), []))
+    blocks = [0] * -(-(context + tokens) // runner.limits.block_size)
     runner.target.set_block_tables([blocks])
     chain = [Node(None, ())]
-    # Different tokens wake different experts, which is most of what a row costs in such a model.
+    # Different tokens wake different experts, which is most of what a token costs in such a model.
     vocab_size = runner.target.model.config.vocab_size
-    for token in random.Random(rows).choices(range(vocab_size), k=rows - 1):
+    for token in random.Random(tokens).choices(range(vocab_size), k=tokens - 1):
         chain.append(Node(chain[-1], (*chain[-1].path, token)))
     started = time.perf_counter()
     batch = Batch(runner.limits.block_size)
-    batch.add(Run(0, context, 1, rows - 1, blocks), sequence, chain[1:])
-    runner.target.begin(batch)
-    runner.target.finish(batch)
-    return time.perf_counter() - started + batch.seconds
+    batch.add(Run(0, context, 1, tokens - 1, blocks), sequence, chain[1:])
+    runner.target.forward(batch)
+    runner.sampler.sample(batch)
+    return time.perf_counter() - started

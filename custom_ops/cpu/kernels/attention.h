@@ -102,7 +102,7 @@ class GroupAttention {
   // Returns the end of the longest key range.
   int load_queries() {
     const int dim = cache_.head_dim, row_width = (args_.heads + 2 * cache_.kv_heads) * dim;
-    const float scale = Products::kUnit / __builtin_sqrtf(dim);
+    const float scale = Products::kUnit * args_.score_scale;
     int longest = 0;
     for (int query = 0; query < count_; ++query) {
       const float* source = args_.qkv + size_t(row(query)) * row_width + head(query) * dim;

@@ -76,7 +76,7 @@ struct Attention {
   const int32_t* slots;
   const int32_t* parents;
   float* out;
-  float latent_scale;  // of the scores
+  float score_scale;
 };
 
 // One KV head's queries in neighbouring rows that share a block table and the start of their range.

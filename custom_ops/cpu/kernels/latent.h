@@ -84,7 +84,7 @@ inline void attend_latent(const Attention& args, int row, const int32_t* table, 
   for (int head = 0; head < heads; ++head) {
     const float* query = args.qkv + (first_query + head) * dim;
     for (int i = 0; i < dim; ++i)
-      queries[i][head / kLanes][head % kLanes] = query[i] * args.latent_scale;
+      queries[i][head / kLanes][head % kLanes] = query[i] * args.score_scale;
   }
 
   ByHead peak = {splat(-kInfinity), splat(-kInfinity)}, total = {};

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from fastdeploy_mtp.chat.messages import Message, normalize
 from fastdeploy_mtp.entrypoints.bench import offline, serve
 from fastdeploy_mtp.entrypoints.bench.http_client import Endpoint
 from fastdeploy_mtp.entrypoints.bench.workload import load_prompts
@@ -18,7 +19,6 @@ from fastdeploy_mtp.entrypoints.flags import Parser, add_engine_flags, given
 from fastdeploy_mtp.entrypoints.llm import LLM
 from fastdeploy_mtp.errors import EngineError, InputError
 from fastdeploy_mtp.sampling_params import SamplingParams
-from fastdeploy_mtp.text.messages import Message, normalize
 
 _PATHS = {"openai-chat": "/v1/chat/completions", "openai": "/v1/completions"}
 _FEW_TOKENS = 32

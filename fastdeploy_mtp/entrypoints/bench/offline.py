@@ -8,11 +8,11 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from fastdeploy_mtp.chat.prompt_file import Entry
 from fastdeploy_mtp.client.outputs import RequestMetrics
 from fastdeploy_mtp.entrypoints.bench.totals import totals
 from fastdeploy_mtp.entrypoints.llm import LLM
 from fastdeploy_mtp.sampling_params import SamplingParams
-from fastdeploy_mtp.text.prompt_file import Entry
 
 ALL = "all"
 

@@ -3,7 +3,7 @@
 import itertools
 from pathlib import Path
 
-from fastdeploy_mtp.text.prompt_file import Entry, read_entries
+from fastdeploy_mtp.chat.prompt_file import Entry, read_entries
 
 _BUILT_IN = {
     "questions": [

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.formats.text_files import read_json
 from fastdeploy_mtp.models.config import ModelConfig
 from fastdeploy_mtp.models.families.deepseek_v3 import DeepseekV3
 from fastdeploy_mtp.models.families.ernie4_5 import Ernie, ErnieMoe
@@ -14,7 +15,6 @@ from fastdeploy_mtp.models.families.glm4_5 import GlmMoe
 from fastdeploy_mtp.models.families.llama import Llama
 from fastdeploy_mtp.models.families.mimo import Mimo
 from fastdeploy_mtp.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
-from fastdeploy_mtp.models.files import read_json
 
 BY_MODEL_TYPE: dict[str, type[Family]] = {
     "deepseek_v3": DeepseekV3,

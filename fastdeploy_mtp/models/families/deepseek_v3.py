@@ -3,17 +3,15 @@
 from typing import Literal
 
 from fastdeploy_mtp.backend import Routing
-from fastdeploy_mtp.models.config import (
-    AttentionConfig,
-    Count,
-    Experts,
-    HeadLayout,
-    LayerShape,
-    LowRank,
-    Size,
-    layer_prefix,
-)
+from fastdeploy_mtp.config import Count, Size
+from fastdeploy_mtp.models.config import MtpSpec
 from fastdeploy_mtp.models.families.family import Family
+from fastdeploy_mtp.models.layers.decoder_layer import FeedForwardSpec, LayerSpec
+from fastdeploy_mtp.models.layers.latent_attention import LatentAttentionSpec
+from fastdeploy_mtp.models.layers.mlp import MlpSpec
+from fastdeploy_mtp.models.layers.moe import MoeSpec
+from fastdeploy_mtp.models.layers.names import layer_prefix
+from fastdeploy_mtp.models.rope import Rotary
 
 
 class DeepseekExperts(Family, kw_only=True):
@@ -32,10 +30,11 @@ class DeepseekExperts(Family, kw_only=True):
     scoring_func: Literal["sigmoid"] = "sigmoid"
     topk_method: Literal["noaux_tc"] = "noaux_tc"
 
-    def experts(self) -> Experts:
+    def mlp(self, index: int) -> FeedForwardSpec:
+        if index < self.first_k_dense_replace:
+            return MlpSpec(self.intermediate_size)
         scale = self.routed_scaling_factor
-        return Experts(
-            range(self.first_k_dense_replace, self.num_hidden_layers),
+        return MoeSpec(
             self.n_routed_experts,
             self.num_experts_per_tok,
             self.moe_intermediate_size,
@@ -44,17 +43,17 @@ class DeepseekExperts(Family, kw_only=True):
             bias_name="gate.e_score_correction_bias",
         )
 
-    def native_head(self) -> HeadLayout:
+    def mtp(self) -> MtpSpec:
         first, count = self.num_hidden_layers, self.num_mtp_layers or self.num_nextn_predict_layers
         layer = layer_prefix(first)
-        return HeadLayout(
+        return MtpSpec(
+            self.layer(first),
             layer,
             embedding_norm=f"{layer}.enorm",
             hidden_norm=f"{layer}.hnorm",
             projection=f"{layer}.eh_proj",
             norm=f"{layer}.shared_head.norm",
-            all_layers=tuple(f"{layer_prefix(first + index)}." for index in range(max(1, count))),
-            has_experts=first >= self.first_k_dense_replace,
+            prefixes=tuple(f"{layer_prefix(first + index)}." for index in range(max(1, count))),
         )
 
 
@@ -69,20 +68,17 @@ class DeepseekV3(DeepseekExperts, kw_only=True):
     attention_bias: bool = False
     rope_interleave: bool = True
 
-    def attention(self) -> AttentionConfig:
-        rope, rotated = self.rope(), self.qk_rope_head_dim
+    def layer(self, index: int) -> LayerSpec:
+        norm, rope, rotated = self.rms_norm(), self.rope(), self.qk_rope_head_dim
         scale = rope.sharpening(rope.mscale_all_dim) ** 2 / (self.qk_nope_head_dim + rotated) ** 0.5
-        shape = LayerShape(
-            self.hidden_size,
-            self.intermediate_size,
-            self.num_attention_heads,
-            num_key_value_heads=1,
-            head_dim=rotated + self.kv_lora_rank,
-            rms_norm_eps=self.rms_norm_eps,
-            qkv_bias=self.attention_bias,
-            output_bias=self.attention_bias,
+        attention = LatentAttentionSpec(
+            num_heads=self.num_attention_heads,
+            query_rank=self.q_lora_rank,
+            kv_rank=self.kv_lora_rank,
+            rotary=Rotary(rope, rotated, self.rope_interleave),
+            unrotated_dim=self.qk_nope_head_dim,
+            value_dim=self.v_head_dim,
+            score_scale=scale,
+            bias=self.attention_bias,
         )
-        low_rank = LowRank(
-            self.q_lora_rank, self.kv_lora_rank, self.qk_nope_head_dim, self.v_head_dim, scale
-        )
-        return AttentionConfig(shape, rope, rotated, self.rope_interleave, low_rank=low_rank)
+        return LayerSpec(norm, attention, norm, self.mlp(index))

@@ -3,8 +3,12 @@
 from typing import ClassVar
 
 from fastdeploy_mtp.backend import Routing
-from fastdeploy_mtp.models.config import AttentionConfig, Count, Experts, HeadLayout, Size
+from fastdeploy_mtp.config import Count, Size
+from fastdeploy_mtp.models.config import MtpSpec
 from fastdeploy_mtp.models.families.family import Family
+from fastdeploy_mtp.models.layers.decoder_layer import FeedForwardSpec, LayerSpec
+from fastdeploy_mtp.models.layers.mlp import MlpSpec
+from fastdeploy_mtp.models.layers.moe import MoeSpec
 
 
 class Ernie(Family, kw_only=True):
@@ -16,20 +20,26 @@ class Ernie(Family, kw_only=True):
     tie_word_embeddings: bool = True
     use_bias: bool = False
 
-    def attention(self) -> AttentionConfig:
-        bias = self.use_bias
-        return self.grouped_query_attention(
-            qkv_bias=bias, output_bias=bias, mlp_bias=bias, interleaved=True
-        )
+    def layer(self, index: int) -> LayerSpec:
+        return self._layer_with(self.mlp(index))
 
-    def native_head(self) -> HeadLayout:
-        return HeadLayout(
+    def mlp(self, index: int) -> FeedForwardSpec:
+        return MlpSpec(self.intermediate_size, self.use_bias)
+
+    def _layer_with(self, mlp: FeedForwardSpec) -> LayerSpec:
+        norm, bias = self.rms_norm(), self.use_bias
+        attention = self.attention(self.rotary(interleaved=True), qkv_bias=bias, output_bias=bias)
+        return LayerSpec(norm, attention, norm, mlp)
+
+    def mtp(self) -> MtpSpec:
+        return MtpSpec(
+            self._layer_with(MlpSpec(self.intermediate_size, self.use_bias)),  # never experts
             "model.mtp_block.0",
             embedding_norm="model.mtp_emb_norm.0",
             hidden_norm="model.mtp_hidden_norm.0",
             projection="model.mtp_linear_proj.0",
             norm="model.norm",
-            all_layers=("model.mtp_",),
+            prefixes=("model.mtp_",),
         )
 
 
@@ -45,13 +55,14 @@ class ErnieMoe(Ernie, kw_only=True):
     moe_layer_end_index: int = -1
     moe_layer_interval: Size = 1
 
-    def experts(self) -> Experts:
+    def mlp(self, index: int) -> FeedForwardSpec:
         if self.use_bias:
             raise ValueError("use_bias is not supported with experts")
         end = self.moe_layer_end_index
         span = range(self.moe_layer_start_index, end + 1 if end >= 0 else self.num_hidden_layers)
-        return Experts(
-            {index for index in span if (index + 1) % self.moe_layer_interval == 0},
+        if index not in span or (index + 1) % self.moe_layer_interval:
+            return MlpSpec(self.intermediate_size)
+        return MoeSpec(
             self.moe_num_experts,
             self.moe_k,
             self.moe_intermediate_size,

@@ -1,30 +1,30 @@
-"""The keys of config.json that all families share. A family adds its own, with its defaults."""
+"""What all model families share. msgspec fills a family's fields from config.json."""
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 
-from fastdeploy_mtp.models.config import (
-    AttentionConfig,
-    Count,
-    Experts,
-    HeadLayout,
-    LayerShape,
-    ModelConfig,
-    Size,
-)
-from fastdeploy_mtp.models.rope import Rope
+from fastdeploy_mtp.config import Count, Size
+from fastdeploy_mtp.models.config import ModelConfig, MtpSpec
+from fastdeploy_mtp.models.layers.attention import AttentionSpec
+from fastdeploy_mtp.models.layers.decoder_layer import LayerSpec
+from fastdeploy_mtp.models.layers.norm import RMSNormSpec
+from fastdeploy_mtp.models.rope import Rope, Rotary
 from fastdeploy_mtp.quantization.settings import parse_stored_quantization
+
+_MAX_LAYERS = 4096
 
 
 class Family(msgspec.Struct, kw_only=True):
+    """A subclass adds its own keys, with transformers' defaults, and defines layer()."""
+
     ARCHITECTURES: ClassVar[tuple[str, ...]]
     HAS_PARTIAL_ROPE: ClassVar[bool] = False
 
     hidden_size: Size
     intermediate_size: Size
     num_attention_heads: Size
-    num_hidden_layers: Size
+    num_hidden_layers: Annotated[int, msgspec.Meta(gt=0, le=_MAX_LAYERS)]
     vocab_size: Size
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
@@ -51,13 +51,11 @@ class Family(msgspec.Struct, kw_only=True):
     use_sliding_window: bool = False
     sliding_window: int = 0
 
-    def attention(self) -> AttentionConfig:
+    def layer(self, index: int) -> LayerSpec:
         raise NotImplementedError
 
-    def experts(self) -> Experts | None:
-        return None
-
-    def native_head(self) -> HeadLayout | None:
+    def mtp(self) -> MtpSpec | None:
+        """The family's MTP layer, which a checkpoint may or may not hold."""
         return None
 
     def describe(self) -> ModelConfig:
@@ -66,50 +64,55 @@ class Family(msgspec.Struct, kw_only=True):
         for name in ("alibi", "rope_interleaved", "use_long_sequence_strategies"):
             if getattr(self, name):
                 raise ValueError(f"{name} is not supported")
-        attention, context = self.attention(), self.max_position_embeddings
-        if (rope := attention.rope).rope_type == "yarn":
+        layers = tuple(self.layer(index) for index in range(self.num_hidden_layers))
+        context = self.max_position_embeddings
+        if (rope := self.rope()).rope_type == "yarn":
             # Qwen's instructions add YaRN to the config and leave the length as it was.
             context = max(context, int(rope.original_max_position_embeddings * rope.factor))
         if self.use_sliding_window and self.sliding_window < context:
             raise ValueError("use_sliding_window is not supported")
         return ModelConfig(
-            attention,
-            self.experts(),
-            self.native_head(),
-            self.num_mtp_layers or self.num_nextn_predict_layers,
-            parse_stored_quantization(self.quantization_config),
-            self.num_hidden_layers,
-            self.vocab_size,
-            context,
-            self.tie_word_embeddings,
+            vocab_size=self.vocab_size,
+            hidden_size=self.hidden_size,
+            intermediate_size=self.intermediate_size,
+            layers=layers,
+            final_norm=self.rms_norm(),
+            tie_word_embeddings=self.tie_word_embeddings,
+            max_position_embeddings=context,
+            mtp=self.mtp(),
+            declared_mtp_layers=self.num_mtp_layers or self.num_nextn_predict_layers,
+            quantization=parse_stored_quantization(self.quantization_config),
         )
 
-    def grouped_query_attention(
+    def rms_norm(self) -> RMSNormSpec:
+        return RMSNormSpec(self.rms_norm_eps)
+
+    def attention(
         self,
+        rotary: Rotary,
         *,
         qkv_bias: bool = False,
         output_bias: bool = False,
-        mlp_bias: bool = False,
-        interleaved: bool = False,
-        qk_norm: bool = False,
-    ) -> AttentionConfig:
-        shape = LayerShape(
-            self.hidden_size,
-            self.intermediate_size,
+        qk_norm: RMSNormSpec | None = None,
+        score_scale: float | None = None,
+    ) -> AttentionSpec:
+        """Grouped-query attention, with the numbers of heads that config.json gives."""
+        return AttentionSpec(
             self.num_attention_heads,
             self.num_key_value_heads or self.num_attention_heads,
-            self.head_dim or self.hidden_size // self.num_attention_heads,
-            self.rms_norm_eps,
+            self._head_dim(),
+            rotary,
             qkv_bias,
             output_bias,
-            mlp_bias,
+            qk_norm,
+            score_scale,
         )
+
+    def rotary(self, *, interleaved: bool = False) -> Rotary:
         share = self._rope_settings().get("partial_rotary_factor", self.partial_rotary_factor)
         if share != 1 and not self.HAS_PARTIAL_ROPE:
             raise ValueError("partial_rotary_factor is not supported for this architecture")
-        return AttentionConfig(
-            shape, self.rope(), int(shape.head_dim * share), interleaved, qk_norm
-        )
+        return Rotary(self.rope(), int(self._head_dim() * share), interleaved)
 
     def rope(self) -> Rope:
         given = self._rope_settings()
@@ -123,6 +126,9 @@ class Family(msgspec.Struct, kw_only=True):
         if kind == "yarn" and "factor" not in given:
             raise ValueError("RoPE type 'yarn' needs a factor")
         return msgspec.convert({**defaults, **given, "rope_type": kind}, Rope)
+
+    def _head_dim(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
 
     def _rope_settings(self) -> dict[str, Any]:
         given = self.rope_parameters | self.rope_scaling

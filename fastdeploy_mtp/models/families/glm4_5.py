@@ -1,7 +1,8 @@
 """GLM-4.5 and GLM-4.5-Air."""
 
-from fastdeploy_mtp.models.config import AttentionConfig, Count, Size
+from fastdeploy_mtp.config import Count, Size
 from fastdeploy_mtp.models.families.deepseek_v3 import DeepseekExperts
+from fastdeploy_mtp.models.layers.decoder_layer import LayerSpec
 
 
 class GlmMoe(DeepseekExperts, kw_only=True):
@@ -17,5 +18,9 @@ class GlmMoe(DeepseekExperts, kw_only=True):
     attention_bias: bool = False
     use_qk_norm: bool = False
 
-    def attention(self) -> AttentionConfig:
-        return self.grouped_query_attention(qkv_bias=self.attention_bias, qk_norm=self.use_qk_norm)
+    def layer(self, index: int) -> LayerSpec:
+        norm = self.rms_norm()
+        attention = self.attention(
+            self.rotary(), qkv_bias=self.attention_bias, qk_norm=norm if self.use_qk_norm else None
+        )
+        return LayerSpec(norm, attention, norm, self.mlp(index))

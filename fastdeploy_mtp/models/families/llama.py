@@ -1,7 +1,8 @@
 """Llama 2 and 3, and SmolLM2."""
 
-from fastdeploy_mtp.models.config import AttentionConfig
 from fastdeploy_mtp.models.families.family import Family
+from fastdeploy_mtp.models.layers.decoder_layer import LayerSpec
+from fastdeploy_mtp.models.layers.mlp import MlpSpec
 
 
 class Llama(Family, kw_only=True):
@@ -10,6 +11,7 @@ class Llama(Family, kw_only=True):
     attention_bias: bool = False
     mlp_bias: bool = False
 
-    def attention(self) -> AttentionConfig:
-        bias = self.attention_bias
-        return self.grouped_query_attention(qkv_bias=bias, output_bias=bias, mlp_bias=self.mlp_bias)
+    def layer(self, index: int) -> LayerSpec:
+        norm, bias = self.rms_norm(), self.attention_bias
+        attention = self.attention(self.rotary(), qkv_bias=bias, output_bias=bias)
+        return LayerSpec(norm, attention, norm, MlpSpec(self.intermediate_size, self.mlp_bias))

@@ -1,15 +1,19 @@
 """Qwen2 and 2.5, Qwen3 and Qwen3-MoE."""
 
 from fastdeploy_mtp.backend import Routing
-from fastdeploy_mtp.models.config import AttentionConfig, Experts, Size
+from fastdeploy_mtp.config import Size
 from fastdeploy_mtp.models.families.family import Family
+from fastdeploy_mtp.models.layers.decoder_layer import FeedForwardSpec, LayerSpec
+from fastdeploy_mtp.models.layers.mlp import MlpSpec
+from fastdeploy_mtp.models.layers.moe import MoeSpec
 
 
 class Qwen2(Family, kw_only=True):
     ARCHITECTURES = ("Qwen2ForCausalLM",)
 
-    def attention(self) -> AttentionConfig:
-        return self.grouped_query_attention(qkv_bias=True)
+    def layer(self, index: int) -> LayerSpec:
+        norm, attention = self.rms_norm(), self.attention(self.rotary(), qkv_bias=True)
+        return LayerSpec(norm, attention, norm, MlpSpec(self.intermediate_size))
 
 
 class Qwen3(Family, kw_only=True):
@@ -18,9 +22,13 @@ class Qwen3(Family, kw_only=True):
     head_dim: Size | None = 128
     attention_bias: bool = False
 
-    def attention(self) -> AttentionConfig:
-        bias = self.attention_bias
-        return self.grouped_query_attention(qkv_bias=bias, output_bias=bias, qk_norm=True)
+    def layer(self, index: int) -> LayerSpec:
+        norm, bias = self.rms_norm(), self.attention_bias
+        attention = self.attention(self.rotary(), qkv_bias=bias, output_bias=bias, qk_norm=norm)
+        return LayerSpec(norm, attention, norm, self.mlp(index))
+
+    def mlp(self, index: int) -> FeedForwardSpec:
+        return MlpSpec(self.intermediate_size)
 
 
 class Qwen3Moe(Qwen3, kw_only=True):
@@ -35,10 +43,10 @@ class Qwen3Moe(Qwen3, kw_only=True):
     decoder_sparse_step: Size = 1
     mlp_only_layers: frozenset[int] = frozenset()
 
-    def experts(self) -> Experts:
-        step = self.decoder_sparse_step
-        return Experts(
-            set(range(step - 1, self.num_hidden_layers, step)) - self.mlp_only_layers,
+    def mlp(self, index: int) -> FeedForwardSpec:
+        if index in self.mlp_only_layers or (index + 1) % self.decoder_sparse_step:
+            return MlpSpec(self.intermediate_size)
+        return MoeSpec(
             self.num_local_experts or self.num_experts,
             self.num_experts_per_tok,
             self.moe_intermediate_size,

@@ -1,0 +1,50 @@
+"""What a device must offer. The implementations are in backends/, or in plug-ins."""
+
+from fastdeploy_mtp.backend.collectives import Collectives, Rendezvous
+from fastdeploy_mtp.backend.layers import NO_PARENT, LayerOps, MaskInputs, Norm, Routing, Rows
+from fastdeploy_mtp.backend.memory import (
+    KV_BOUNDS,
+    Buffer,
+    CacheShape,
+    KVCache,
+    KvScales,
+    Latent,
+    Matrix,
+    MatrixStack,
+    Memory,
+    filled_buffer,
+)
+from fastdeploy_mtp.backend.plugins import ENTRY_POINT_GROUP, create_backend, refuse_cpu_options
+from fastdeploy_mtp.backend.protocol import Backend, Recording
+from fastdeploy_mtp.backend.sampling import REJECTED, LogitEdits, Samples, SampleSpec, SamplingOps
+
+__all__ = [
+    "ENTRY_POINT_GROUP",
+    "KV_BOUNDS",
+    "NO_PARENT",
+    "REJECTED",
+    "Backend",
+    "Buffer",
+    "CacheShape",
+    "Collectives",
+    "KVCache",
+    "KvScales",
+    "Latent",
+    "LayerOps",
+    "LogitEdits",
+    "MaskInputs",
+    "Matrix",
+    "MatrixStack",
+    "Memory",
+    "Norm",
+    "Recording",
+    "Rendezvous",
+    "Routing",
+    "Rows",
+    "SampleSpec",
+    "Samples",
+    "SamplingOps",
+    "create_backend",
+    "filled_buffer",
+    "refuse_cpu_options",
+]

@@ -1,0 +1,37 @@
+"""The engine's loop: schedule a step, have the worker run it, and commit the result."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.engine.executor import Executor
+from fastdeploy_mtp.engine.scheduler import Scheduler
+from fastdeploy_mtp.ipc.messages import Delta, Request, StepPlan
+
+
+class EngineCore:
+    def __init__(self, config: EngineConfig, executor: Executor) -> None:
+        self.scheduler = Scheduler(config, executor.ready.num_blocks, executor.ready.max_drafts)
+        self._executor = executor
+        self._num_stages = config.pipeline_parallel_size
+        self._plans: deque[StepPlan] = deque()  # submitted, and not yet committed
+
+    @property
+    def has_work(self) -> bool:
+        return self.scheduler.has_work
+
+    def add(self, request: Request, outputs: Sequence[int] = ()) -> None:
+        """`outputs` are the tokens that it already had, if it is replayed after a restart."""
+        self.scheduler.add(request, outputs)
+
+    def abort(self, request_id: int) -> None:
+        self.scheduler.abort(request_id)
+
+    def step(self, while_waiting: Callable[[], None] = lambda: None) -> list[Delta]:
+        """Submits one plan, and commits one as soon as every pipeline stage has had a plan."""
+        self._plans.append(plan := self.scheduler.schedule())
+        self._executor.submit(plan)
+        while_waiting()
+        if len(self._plans) < self._num_stages:
+            return []
+        return self.scheduler.commit(self._plans.popleft(), self._executor.result())

@@ -1,0 +1,91 @@
+"""The flags and reports of `fastdeploy-mtp train-mtp`."""
+
+import argparse
+import json
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.entrypoints.flags import DEVICE_OPTIONS, add_engine_flags, given
+from fastdeploy_mtp.formats.model_folder import PROBE_FILE
+
+if TYPE_CHECKING:
+    from fastdeploy_mtp.training.probe import ProbeReport
+
+_OPTIONS = ["model", *DEVICE_OPTIONS, "quantization"]
+_FEW_POSITIONS = 1000
+
+
+def add_train_flags(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_train_mtp)
+    add_engine_flags(parser, _OPTIONS)
+    parser.add_argument("--output", type=Path, required=True, help="the folder to write to")
+    parser.add_argument("--prompts", type=Path, help="a file of prompts (default: the model's own)")
+    parser.add_argument(
+        "--init", metavar="HEAD", help="tune this head: a folder, a Hugging Face name or `bundled`"
+    )
+    parser.add_argument(
+        "--max-minutes",
+        type=float,
+        default=60,
+        help="the time budget, earlier runs into the same folder included (default: 60)",
+    )
+    parser.add_argument(
+        "--pipeline-parallel-size",
+        "-pp",
+        type=int,
+        default=2,
+        help="fit probes that prune drafts between this many stages; 1 fits none (default: 2)",
+    )
+    parser.add_argument("--pipeline-layers", help="the stages' numbers of layers, as for serve")
+    parser.add_argument(
+        "--probe-only",
+        action="store_true",
+        help="train no head: fit probes for --init, or else for the model's own drafts",
+    )
+
+
+def _train_mtp(args: argparse.Namespace) -> None:
+    from fastdeploy_mtp.training.environment import prepare_process
+
+    config = EngineConfig.from_options(given(args))
+    prepare_process(config.num_threads)
+    from fastdeploy_mtp.training.run import add_probes, train_head, train_only_probes
+
+    job = config, args.output, args.prompts, args.init, args.max_minutes
+    if args.probe_only:
+        _report_probes(train_only_probes(*job), args.output)
+        head = {} if args.init in (None, "bundled") else {"model": args.init}
+        setting = json.dumps(head | {"probe": str(args.output)})
+        return print(f"Serve with --speculative-config {shlex.quote(setting)}")
+    try:
+        acceptance, before = train_head(*job)
+    except KeyboardInterrupt:
+        print("\nStopped. Run the same command again to resume.", file=sys.stderr)
+        raise
+    print(f"Wrote the head to {args.output}.")
+    print(f"Greedy acceptance at {acceptance.positions:,} held-out positions:")
+    for depth, rate in enumerate(acceptance.by_depth, 1):
+        was = f" (was {before.by_depth[depth - 1]:.1%})" if before else ""
+        print(f"  depth {depth}: {rate:.1%}{was}")
+    if acceptance.positions < _FEW_POSITIONS:
+        print("That is too few to trust. A larger --max-minutes continues this run.")
+    probes = add_probes(config, args.output, args.prompts, args.max_minutes)
+    return _report_probes(probes, args.output)
+
+
+def _report_probes(reports: Sequence["ProbeReport"], folder: Path) -> None:
+    if reports:
+        print(
+            f"Wrote {folder / PROBE_FILE}. Held-out drafts pruned while 95% of the accepted stay:"
+        )
+    for each in reports:
+        print(
+            f"  after {each.layer + 1} layers: {each.pruned:.0%} of {each.drafts:,} "
+            f"({each.pruned_by_priors:.0%} by their priors alone)"
+        )
+    if any(each.pruned <= each.pruned_by_priors for each in reports):
+        print("That is no better than the priors. Give --probe-only more minutes before pruning.")

@@ -1,0 +1,148 @@
+"""Reads a folder's tensors one at a time, and accounts for every one of them."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import ClassVar, TypeVar
+
+import ml_dtypes
+import numpy as np
+
+from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.formats.model_folder import weight_files
+from fastdeploy_mtp.formats.pdparams import list_pdparams
+from fastdeploy_mtp.formats.stored_tensor import StoredTensor, list_safetensors
+from fastdeploy_mtp.quantization.kv_scales import is_scale_name
+from fastdeploy_mtp.quantization.weights import dequantize_fp8
+
+_FLOATS, _FP8 = ("BF16", "F16", "F32"), "F8_E4M3"
+_PACKED_SUFFIXES = (".qweight", ".weight_packed", ".quant_weight")
+# RoPE's frequencies follow from the config, and wint8 finds its own scales for activations.
+_NEEDLESS_SUFFIXES = ("rotary_emb.inv_freq", "_proj.input_scale", "_mqa.input_scale")
+_FINGERPRINT_ROWS = 4
+_LFS_POINTER = b"version https://git-lfs"
+_Kind = TypeVar("_Kind", bound="Checkpoint")
+
+
+@dataclass
+class Checkpoint:
+    FINGERPRINTED: ClassVar[str] = ".layers."
+
+    folder: Path
+    tensors: dict[str, StoredTensor]
+    scale_tensors: Mapping[str, StoredTensor] = field(default_factory=dict)
+    fp8_block: tuple[int, int] | None = None
+    on_read: Callable[[int], object] | None = None  # is told each tensor's size
+    _read: set[str] = field(default_factory=set)
+
+    @classmethod
+    def open(cls: type[_Kind], folder: Path) -> _Kind:
+        """`folder` may also be one file."""
+        return cls(folder, *_list_tensors(folder))
+
+    @property
+    def size(self) -> int:
+        return sum(tensor.size for tensor in self.tensors.values())
+
+    def select(self: _Kind, is_kept: Callable[[str], bool]) -> _Kind:
+        """Some of the tensors, of which none counts as read."""
+        kept = {name: stored for name, stored in self.tensors.items() if is_kept(name)}
+        return replace(self, tensors=kept, _read=set())
+
+    def tensor(self, name: str, *shape: int, dtypes: tuple[str, ...] = _FLOATS) -> np.ndarray:
+        stored = self._find(name)
+        if stored.dtype not in dtypes:
+            raise InputError(f"{stored} is {stored.dtype}; expected {' or '.join(dtypes)}")
+        if stored.shape != shape:
+            order = -1 if stored.is_column_major else 1
+            raise InputError(
+                f"{stored} has shape {list(stored.shape[::order])}; expected {list(shape[::order])}"
+            )
+        if self.on_read and name not in self._read:
+            self.on_read(stored.size)
+        self._read.add(name)
+        return stored.read()
+
+    def weight(self, name: str, outputs: int, inputs: int) -> np.ndarray:
+        values = self.tensor(name, outputs, inputs, dtypes=(*_FLOATS, _FP8))
+        if self.tensors[name].dtype != _FP8:
+            return values
+        # Both names are for the factor that restores the weight.
+        key = f"{name}_scale" if f"{name}_scale" in self.tensors else f"{name}_scale_inv"
+        shape = self._find(key).shape
+        if self.fp8_block:
+            block = self.fp8_block
+            shape = -(-outputs // block[0]), -(-inputs // block[1])
+        elif self._find(key).size == 1:
+            block = outputs, inputs
+        else:
+            block, shape = (1, inputs), (outputs, 1)[: len(shape)]
+        scales = self.tensor(key, *shape).astype(np.float32)
+        return dequantize_fp8(values, scales.reshape(-(-outputs // block[0]), -1), block)
+
+    def _find(self, name: str) -> StoredTensor:
+        if name not in self.tensors:
+            raise InputError(f"the weights in {self.folder} lack the tensor {name}")
+        return self.tensors[name]
+
+    def kv_scales(self) -> dict[str, np.ndarray]:
+        # compressed-tensors stores zero points for FP8 too, which are all 0.
+        return {
+            name: stored.read().astype(np.float64)
+            for name, stored in self.scale_tensors.items()
+            if not stored.dtype.startswith("F8")
+        }
+
+    def check_all_read(self) -> None:
+        if unread := self.tensors.keys() - self._read:
+            stored = self.tensors[min(unread)]
+            raise InputError(
+                f"{stored.path} holds {stored.name}, which the model in config.json does not use"
+            )
+
+    def fingerprint(self) -> str:
+        """Identifies the weights by the first rows of each layer's tensors, rounded to bf16.
+
+        Paths, sharding, layout, wider storage, KV scales and a copy of a tied LM head do not
+        change it.
+        """
+        digest = hashlib.sha256()
+        for name in sorted(self.tensors):
+            if self.FINGERPRINTED in name:
+                rows = self.tensors[name].read(_FINGERPRINT_ROWS)
+                digest.update(name.encode() + rows.astype(ml_dtypes.bfloat16).tobytes())
+        return digest.hexdigest()
+
+
+def _list_tensors(folder: Path) -> tuple[dict[str, StoredTensor], dict[str, StoredTensor]]:
+    """The weights, and the KV scales."""
+    if not (paths := [folder] if folder.is_file() else weight_files(folder)):
+        raise InputError(f"{folder} holds no weights: safetensors and .pdparams files are read")
+    tensors: dict[str, StoredTensor] = {}
+    scales = {}
+    for path in paths:
+        _refuse_lfs_pointer(path)
+        for stored in (list_pdparams if path.suffix == ".pdparams" else list_safetensors)(path):
+            name = stored.name
+            if name in tensors:
+                raise InputError(f"{name} is in both {tensors[name].path} and {path}")
+            if name.endswith(_PACKED_SUFFIXES):
+                raise InputError(
+                    f"{path} holds packed weights ({name}): AWQ, GPTQ and W4A8 checkpoints "
+                    "are not supported"
+                )
+            if is_scale_name(name):
+                scales[name] = stored
+            elif not name.endswith(_NEEDLESS_SUFFIXES):
+                tensors[name] = stored
+    return tensors, scales
+
+
+def _refuse_lfs_pointer(path: Path) -> None:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise InputError(
+                f"{path} is only a Git LFS pointer. Fetch the file with `git lfs pull`"
+            )

@@ -1,0 +1,39 @@
+"""Gives a model's tokenizer in the form of tokenizer.json, converting the older forms."""
+
+import importlib.util
+from pathlib import Path
+
+from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.formats.model_folder import SENTENCEPIECE_FILES, TOKENIZER_FILES
+from fastdeploy_mtp.formats.text_files import read_text
+from fastdeploy_mtp.formats.tokenizer.through_paddlenlp import convert_with_paddlenlp
+
+
+def find_tokenizer(folder: Path) -> Path:
+    for name in TOKENIZER_FILES:
+        if (folder / name).exists():
+            return folder / name
+    raise InputError(f"{folder} has no tokenizer: none of {', '.join(TOKENIZER_FILES)}")
+
+
+def read_tokenizer(folder: Path) -> str:
+    path = find_tokenizer(folder)
+    if path.name == "tokenizer.json":
+        return read_text(path)
+    if path.name in SENTENCEPIECE_FILES:
+        _require("sentencepiece", path)
+        from fastdeploy_mtp.formats.tokenizer.sentencepiece_model import convert_sentencepiece
+
+        return convert_sentencepiece(path).to_str()
+    if not (folder / "merges.txt").exists():
+        raise InputError(f"{folder} has {path.name}, but neither merges.txt nor tokenizer.json")
+    _require("paddlenlp", path)
+    return convert_with_paddlenlp(folder).to_str()
+
+
+def _require(package: str, path: Path) -> None:
+    if not importlib.util.find_spec(package):
+        raise InputError(
+            f"{path.parent} has no tokenizer.json, and reading {path.name} takes {package}. In "
+            "fastdeploy-mtp's source folder, run: pip install '.[paddlenlp]'"
+        )

@@ -1,0 +1,109 @@
+"""Finds and checks the files that an engine's options name, before any weights are loaded."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from fastdeploy_mtp.config import EngineConfig, SpeculativeConfig
+from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.formats.model_folder import PROBE_FILE
+from fastdeploy_mtp.formats.trained_head import is_trained_head
+from fastdeploy_mtp.loader.hub import hub_name, locate
+from fastdeploy_mtp.loader.mtp_heads import (
+    find_bundled_head,
+    find_native_head,
+    open_native_head,
+    open_trained_head,
+    take_mtp_tensors,
+)
+from fastdeploy_mtp.loader.paddle_layout import open_checkpoint
+from fastdeploy_mtp.models.families import read_model_config
+from fastdeploy_mtp.models.mtp_head import HeadSource
+from fastdeploy_mtp.models.probe import Probe, read_probes
+
+_PROBE_ADVICE = (
+    "Fit one with `fastdeploy-mtp train-mtp --probe-only` and this split's --pipeline flags"
+)
+
+
+class ModelFiles:
+    def __init__(self, config: EngineConfig) -> None:
+        self.folder = folder = locate(config.model)
+        self.name = hub_name(folder) or folder.resolve().name  # what a stored file calls the model
+        self.config = read_model_config(folder)
+        self.checkpoint = open_checkpoint(folder, self.config)
+        self._mtp_tensors = take_mtp_tensors(self.checkpoint, self.config)
+        self._speculative = speculative = config.speculative_config
+        self._probe_warnings: list[str] = []
+        self.head = self._find_head(speculative) if speculative.uses_head else None
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return self.checkpoint.fingerprint()
+
+    def describe_head(self) -> str:
+        if self._speculative.model:
+            return f"the head in {self._speculative.model}"
+        return "the bundled head" if self.head and self.head.trained else "the model's own layer"
+
+    def probes(self, layers: Sequence[int]) -> dict[int, Probe]:
+        """For those of the layers that have one: the named probes, or else the head's."""
+        speculative = self._speculative
+        if not layers or not speculative.may_prune:
+            return {}
+        beside = self.head.checkpoint.folder if self.head else self.folder
+        path = Path(speculative.probe) if speculative.probe else beside
+        path = path / PROBE_FILE if path.is_dir() else path
+        if not path.exists() and not speculative.probe:
+            if speculative.asks_for_pruning:
+                raise InputError(f"pruning needs a probe, and {beside} holds none. {_PROBE_ADVICE}")
+            return {}
+        config, probes = read_probes(path)
+        if config.hidden_size != self.config.hidden_size:
+            raise InputError(f"{path} is for {config.base_model}, which has another hidden size")
+        if config.base_fingerprint != self.fingerprint:
+            self._probe_warnings.append(
+                f"{path} was fitted for other weights ({config.base_model}). Output is unchanged, "
+                "but may be slower."
+            )
+        if speculative.asks_for_pruning and probes.keys().isdisjoint(layers):
+            ends, wanted = ([layer + 1 for layer in each] for each in (probes, layers))
+            raise InputError(
+                f"{path} is for stages that end after {ends} layers, not {wanted}. {_PROBE_ADVICE}"
+            )
+        return {layer: probes[layer] for layer in layers if layer in probes}
+
+    def head_warnings(self) -> Iterator[str]:
+        yield from self._probe_warnings
+        head, config = self.head, self.config
+        trained = head and head.trained
+        if trained and trained.config.base_fingerprint != self.fingerprint:
+            yield (
+                f"The head in {trained.checkpoint.folder} was trained for other weights "
+                f"({trained.config.base_model}). Output is unchanged, but may be slower."
+            )
+        if self._speculative.uses_head and not head and config.mtp and config.declared_mtp_layers:
+            yield (
+                "config.json declares an MTP layer, but the weights lack it, as after saving with "
+                'transformers. To use the original model\'s, name that as "model" in '
+                "speculative_config."
+            )
+
+    def _find_head(self, speculative: SpeculativeConfig) -> HeadSource | None:
+        """The named one, or else the model's own, or else a bundled one."""
+        if speculative.model:
+            folder = locate(speculative.model)
+            if self.config.mtp and not is_trained_head(folder):
+                return open_native_head(folder, self.checkpoint, self.config)
+            return open_trained_head(folder, self.config)
+        if native := find_native_head(self.checkpoint, self._mtp_tensors, self.config):
+            return native
+        if bundled := find_bundled_head(self.config, lambda: self.fingerprint):
+            return open_trained_head(bundled, self.config)
+        if speculative.method == "mtp":
+            raise InputError(
+                "these weights hold no MTP layer, and no head is bundled for them. Make one with "
+                '`fastdeploy-mtp train-mtp --model MODEL --output DIR`, and name DIR as "model" in '
+                "speculative_config"
+            )
+        return None

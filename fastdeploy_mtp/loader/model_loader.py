@@ -1,0 +1,137 @@
+"""Streams one worker's part of a model and head onto its device, after checking that it fits."""
+
+from tqdm import tqdm
+
+from fastdeploy_mtp.backend import Backend
+from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.ipc.stage_messages import DRIVER, KVCapacity, WorkerId
+from fastdeploy_mtp.loader.plan import LoadPlan
+from fastdeploy_mtp.models.decoder import Decoder
+from fastdeploy_mtp.models.layers.kv_cache import PagedCache
+from fastdeploy_mtp.models.layers.names import layer_of
+from fastdeploy_mtp.models.layers.weight_loader import WeightLoader
+from fastdeploy_mtp.models.mtp_head import HeadLayer, MtpHead
+from fastdeploy_mtp.models.sharding import Ranks
+from fastdeploy_mtp.models.stack import LayerStack
+from fastdeploy_mtp.models.vocabulary import Vocabulary, spare_table_size
+from fastdeploy_mtp.quantization.settings import WINT4, WINT8, Precision
+
+_QUIET_SECONDS = 5
+
+
+def mebibytes(size: int) -> str:
+    return f"{round(size / 2**20):,} MiB"
+
+
+class ModelLoader:
+    """With a split model, only the driver has a `model` and a `head`.
+
+    Every worker has a `stack` of layers, and each rank of the first stage may have a `head_layer`.
+    """
+
+    def __init__(
+        self,
+        plan: LoadPlan,
+        backend: Backend,
+        worker: WorkerId = DRIVER,
+        ranks: Ranks | None = None,
+    ) -> None:
+        self.plan, self.backend, self._worker = plan, backend, worker
+        files, hidden_size = plan.files, plan.files.config.hidden_size
+        own = files.checkpoint.select(self._holds)
+        self._load = WeightLoader(backend, own, hidden_size, plan.precision, ranks)
+        self._load_head = None
+        if files.head and worker.stage == 0:
+            head_ranks = ranks if ranks and files.head.can_be_split(ranks.shard.size) else None
+            if worker == DRIVER or head_ranks:
+                # A head's precision cannot change the output, and a smaller head is faster.
+                self._load_head = WeightLoader(
+                    backend, files.head.checkpoint, hidden_size, WINT8, head_ranks
+                )
+        self._check_fit()
+        self.model: Decoder | None = None
+        self.head: MtpHead | None = None
+        self.head_layer: HeadLayer | None = None
+
+    @property
+    def caches(self) -> list[PagedCache]:
+        return self.stack.caches + (self.head_layer.caches if self.head_layer else [])
+
+    def load(self) -> None:
+        checkpoints = [load.checkpoint for load in (self._load, self._load_head) if load]
+        with tqdm(
+            desc="loading",
+            total=sum(each.size for each in checkpoints),
+            unit=" weights",
+            unit_scale=True,
+            delay=_QUIET_SECONDS,
+            mininterval=1,
+            disable=self._worker != DRIVER,
+        ) as bar:
+            for each in checkpoints:
+                each.on_read = bar.update
+            self._read_weights()
+        self._load.checkpoint.check_all_read()
+
+    def kv_capacity(self) -> KVCapacity:
+        backend, quant_type = self.backend, self.plan.scales.quant_type
+        block_bytes = sum(backend.kv_block_bytes(cache.shape, quant_type) for cache in self.caches)
+        return KVCapacity(backend.available_memory(), block_bytes)
+
+    def allocate_caches(self, num_blocks: int) -> None:
+        scales = self.plan.scales
+        for cache in self.caches:
+            own = scales.by_layer[cache.name] if scales.quant_type else None
+            cache.allocate(self.backend, num_blocks, own)
+
+    def _holds(self, name: str) -> bool:
+        layer = layer_of(name, self.plan.files.config.num_hidden_layers)
+        if layer is None:
+            return self._worker == DRIVER
+        return layer in self.plan.stages[self._worker.stage]
+
+    def _read_weights(self) -> None:
+        plan, load, vocabulary = self.plan, self._load, None
+        config, source, limits = plan.files.config, plan.files.head, plan.limits
+        # The largest tensors come first, while there is most room to hold one twice.
+        if self._worker == DRIVER:
+            vocabulary = Vocabulary(
+                self.backend, load.checkpoint, config, limits, load.precision.fine
+            )
+        if source and self._load_head and vocabulary:
+            self.head = MtpHead(self._load_head, source, vocabulary, limits)
+            self.head_layer = self.head.layer
+        elif source and self._load_head:
+            self.head_layer = HeadLayer(self._load_head, source.spec, limits)
+        layers = plan.stages[self._worker.stage]
+        self.stack = LayerStack(load, config, limits, layers, plan.aux_layers)
+        if vocabulary:
+            self.model = Decoder(load, config, vocabulary, self.stack, limits)
+
+    def _bytes_needed(self, precision: Precision) -> int:
+        config, load = self.plan.files.config, self._load
+        sizes = {16: self.backend.float_bytes, 8: 1, 4: 0.5625}  # with the groups' scales
+        total = -spare_table_size(load.checkpoint, config) * sizes[precision.fine]
+        for name, tensor in load.checkpoint.tensors.items():
+            if layer_of(name, config.num_hidden_layers) is None:
+                total += tensor.size * sizes[precision.fine]
+            else:
+                bits = precision.experts if ".experts." in name else precision.dense
+                total += tensor.size * sizes[bits] / load.shard.size
+        if self._load_head:
+            total += self._load_head.checkpoint.size / self._load_head.shard.size
+        return round(total)
+
+    def _check_fit(self) -> None:
+        precision, config = self._load.precision, self.plan.config
+        if (needed := self._bytes_needed(precision)) > (free := self.backend.available_memory()):
+            whose = self.plan.files.name + f" for {self._worker}" * (config.num_workers > 1)
+            advice = "".join(
+                f". With quantization wint{each.dense} they need {mebibytes(size)}"
+                for each in (WINT8, WINT4)
+                if (size := self._bytes_needed(each)) < needed
+            )
+            raise InputError(
+                f"the weights of {whose} need {mebibytes(needed)}, but {self.backend.description} "
+                f"has {mebibytes(free)} available{advice}"
+            )

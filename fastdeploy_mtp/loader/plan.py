@@ -1,0 +1,88 @@
+"""What every worker derives from the options and the model's files, before it loads a weight."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.ipc.stage_messages import WorkerId
+from fastdeploy_mtp.loader.kv_scales import find_scales
+from fastdeploy_mtp.loader.model_files import ModelFiles
+from fastdeploy_mtp.models.config import ModelConfig
+from fastdeploy_mtp.models.layers.names import layer_of
+from fastdeploy_mtp.models.probe import Probe
+from fastdeploy_mtp.models.rows import Limits
+from fastdeploy_mtp.models.vocabulary import spare_table_size
+from fastdeploy_mtp.quantization.settings import resolve_quantization
+
+
+class LoadPlan:
+    def __init__(self, config: EngineConfig, aux_layers: Sequence[int] = ()) -> None:
+        """Training names `aux_layers`, whose output it wants besides that of the last layer."""
+        self.config = config
+        self.files = files = ModelFiles(config)
+        quantization = resolve_quantization(config, files.config.quantization)
+        self.precision = quantization.precision
+        self.scales = find_scales(config, quantization, files)
+        self.limits = _limits(config, files.config)
+        self.aux_layers = sorted({*aux_layers, *(files.head.aux_layers if files.head else ())})
+        for layer in files.config.layers:
+            layer.check_tensor_parallel(config.tensor_parallel_size)
+        self.stages = split_layers(config, files)
+        self.probes = files.probes([layers[-1] for layers in self.stages[:-1]])
+
+    def probe_at(self, worker: WorkerId) -> Probe | None:
+        return None if worker.rank else self.probes.get(self.stages[worker.stage][-1])
+
+
+def choose_context(config: EngineConfig, model: ModelConfig) -> int:
+    context = config.max_model_len or model.max_position_embeddings
+    if context > model.max_position_embeddings:
+        raise InputError(
+            f"max_model_len {context} is above the model's max_position_embeddings, "
+            f"{model.max_position_embeddings}"
+        )
+    return context
+
+
+def _limits(config: EngineConfig, model: ModelConfig) -> Limits:
+    tokens, context = config.max_num_batched_tokens, choose_context(config, model)
+    sequences = min(config.max_num_seqs, tokens)
+    sampled = min(tokens, sequences * (1 + config.speculative_config.max_drafts))
+    return Limits(tokens, sampled, sequences, context, config.block_size)
+
+
+def split_layers(config: EngineConfig, files: ModelFiles) -> list[range]:
+    count, stages = files.config.num_hidden_layers, config.pipeline_parallel_size
+    if stages > count:
+        raise InputError(f"pipeline_parallel_size {stages} is above the model's {count} layers")
+    if stages == 1 and not config.stage_sizes:
+        return [range(count)]
+    sizes = config.stage_sizes or _balance(_count_weights(files), stages)
+    if sum(sizes) != count:
+        raise InputError(f"pipeline_layers adds up to {sum(sizes)}; the model has {count} layers")
+    return [range(*ends) for ends in pairwise([0, *accumulate(sizes)])]
+
+
+def _count_weights(files: ModelFiles) -> np.ndarray:
+    """By layer. The first stands for the vocabulary too.
+
+    A trained head is small, and is left out so that its probes fit the split with or without it.
+    """
+    weights = np.zeros(files.config.num_hidden_layers)
+    for name, tensor in files.checkpoint.tensors.items():
+        weights[layer_of(name, len(weights)) or 0] += tensor.size
+    weights[0] -= spare_table_size(files.checkpoint, files.config)
+    if files.head and not files.head.trained:
+        weights[0] += files.head.checkpoint.size
+    return weights
+
+
+def _balance(weights: np.ndarray, stages: int) -> list[int]:
+    if stages == 1:
+        return [len(weights)]
+    running = np.cumsum(weights[: len(weights) - (stages - 1)])
+    size = 1 + int(np.abs(running - weights.sum() / stages).argmin())
+    return [size, *_balance(weights[size:], stages - 1)]

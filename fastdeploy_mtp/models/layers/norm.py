@@ -1,0 +1,16 @@
+"""The norms that come before a layer's blocks and after the last layer."""
+
+from dataclasses import dataclass
+
+from fastdeploy_mtp.backend import Norm, filled_buffer
+from fastdeploy_mtp.models.layers.weight_loader import WeightLoader
+
+
+@dataclass(frozen=True)
+class RMSNormSpec:
+    epsilon: float
+
+    def build(self, load: WeightLoader, name: str, size: int | None = None) -> Norm:
+        """The size is the hidden size, unless it is given."""
+        gain = load.gain(name, size or load.hidden_size)
+        return Norm(filled_buffer(load.backend, gain), self.epsilon)

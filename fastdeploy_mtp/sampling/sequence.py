@@ -1,0 +1,87 @@
+"""The worker's record of one request, which says how to sample its next token."""
+
+import hashlib
+import struct
+from collections.abc import Sequence
+
+from fastdeploy_mtp.backend import SampleSpec
+from fastdeploy_mtp.ipc.messages import Admission, ThinkingLimit
+from fastdeploy_mtp.sampling.grammar import GrammarState
+from fastdeploy_mtp.sampling.logit_edits import LogitEditor, only
+
+_OPENING_TOKENS = 2  # A line break may come before <think>.
+
+
+def noise_key(seed: int, choice: int, position: int) -> int:
+    """Randomness is a function of the place in the request, so no batch or draft can shift it."""
+    digest = hashlib.blake2b(struct.pack("<QII", seed, choice, position), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+class SequenceState:
+    def __init__(self, admission: Admission, grammar: GrammarState | None = None) -> None:
+        self.request = request = admission.request
+        self.token_ids = request.prompt_token_ids + admission.output_token_ids
+        self.grammar = grammar
+        self.sampling = sampling = request.sampling
+        self._num_prompt_tokens = len(request.prompt_token_ids)
+        self._mask_offsets = request.attention_mask_offset or []
+        self._editor = LogitEditor(sampling, request.prompt_token_ids)
+        self._editor.commit(admission.output_token_ids)
+
+    def commit(self, token_ids: Sequence[int]) -> None:
+        self.token_ids += token_ids
+        self._editor.commit(token_ids)
+        if self.grammar and self.sampling.stop_token_ids.isdisjoint(token_ids):
+            self.grammar.commit(token_ids)
+
+    def grammar_error(self, token_ids: Sequence[int]) -> str | None:
+        """Why these sampled tokens cannot be committed."""
+        if not (grammar := self.grammar):
+            return None
+        if not all(grammar.allows(token_ids[:at], token) for at, token in enumerate(token_ids)):
+            return grammar.error or "every token that the grammar allows is banned"
+        return grammar.error
+
+    def prompt_tokens_to_score(self, start: int, end: int) -> list[int]:
+        """What follows each token from `start` to `end`, if prompt logprobs are still wanted."""
+        has_outputs = len(self.token_ids) > self._num_prompt_tokens
+        if self.sampling.num_prompt_logprobs is None or has_outputs:
+            return []
+        return self.token_ids[start + 1 : end + 1]
+
+    def last_visible(self, start: int, end: int) -> list[int]:
+        given = self._mask_offsets[start:end]
+        return [*given, *range(start + len(given), end)]
+
+    def sample_spec(self, drafts: Sequence[int]) -> SampleSpec:
+        """How to sample the token that follows the committed ones and then `drafts`."""
+        sampling = self.sampling
+        position = len(self.token_ids) + len(drafts)
+        num_logprobs = -1 if sampling.num_logprobs is None else sampling.num_logprobs
+        if sampling.thinking_limit and self._must_stop_thinking(sampling.thinking_limit, drafts):
+            edits = only(sampling.thinking_limit.end_token_id)
+            return SampleSpec(num_logprobs=num_logprobs, edits=edits)
+        may_stop = position - self._num_prompt_tokens >= sampling.min_tokens
+        mask = self.grammar and self.grammar.mask_after(drafts)
+        return SampleSpec(
+            sampling.temperature,
+            sampling.top_p,
+            sampling.min_p,
+            sampling.top_k,
+            noise_key(sampling.seed, sampling.choice, position) if sampling.temperature else 0,
+            num_logprobs,
+            self._editor.edits(drafts, may_stop or bool(mask and mask.must_stop)),
+            mask.allowed if mask else None,
+        )
+
+    def _must_stop_thinking(self, limit: ThinkingLimit, drafts: Sequence[int]) -> bool:
+        first = self._num_prompt_tokens
+        if len(self.token_ids) + len(drafts) - first < limit.max_tokens + (not limit.starts_open):
+            return False
+        outputs = [*self.token_ids[first:], *drafts]
+        is_open = limit.starts_open or limit.start_token_id in outputs[:_OPENING_TOKENS]
+        if not is_open or limit.end_token_id in outputs:
+            return False
+        # A grammar first wants any unfinished character completed.
+        return not self.grammar or self.grammar.allows(drafts, limit.end_token_id)

@@ -1,0 +1,196 @@
+"""Runs one step: draft, forward, sample, accept."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fastdeploy_mtp.backend import REJECTED, Backend
+from fastdeploy_mtp.ipc.messages import Run, RunResult, StepPlan, StepResult, TokenLogprobs
+from fastdeploy_mtp.models.rows import Limits, slot_of
+from fastdeploy_mtp.sampling.grammar import GrammarState, Matchers, wait_for_grammars
+from fastdeploy_mtp.sampling.sequence import SequenceState
+from fastdeploy_mtp.speculative.budget import StepLoad
+from fastdeploy_mtp.speculative.cost import Work
+from fastdeploy_mtp.speculative.drafter import DraftCost, Drafter
+from fastdeploy_mtp.speculative.tree import Tree
+from fastdeploy_mtp.worker.batch import Batch
+from fastdeploy_mtp.worker.sampler import Sampler
+from fastdeploy_mtp.worker.target import Target
+
+
+@dataclass
+class Step:
+    """A plan with its drafts chosen and its batch laid out."""
+
+    plan: StepPlan
+    runs: list[Run]  # the plan's, less those in `skipped`
+    skipped: dict[int, RunResult]  # by request id
+    trees: dict[int, Tree]  # by index in `runs`
+    load: StepLoad
+    draft_cost: DraftCost | None
+    batch: Batch
+    started: float  # when drafting ended and the target's part began
+
+
+class ModelRunner:
+    last_step: Step
+
+    def __init__(
+        self,
+        backend: Backend,
+        target: Target,
+        sampler: Sampler,
+        drafter: Drafter | None,
+        matchers: Matchers,
+        limits: Limits,
+    ) -> None:
+        self.backend, self.target, self.sampler = backend, target, sampler
+        self.drafter, self.limits = drafter, limits
+        self._matchers = matchers
+        self._sequences: dict[int, SequenceState] = {}
+        # For each request that got a token from the last pass, the row that it was sampled from.
+        # It is None once the drafter has seen that pass.
+        self._last_rows: dict[int, int] | None = None
+
+    def execute(self, plan: StepPlan) -> StepResult:
+        step = self.prepare(plan)
+        if step.runs:
+            self.target.forward(step.batch)
+        return self.finish(step)
+
+    def prepare(self, plan: StepPlan) -> Step:
+        """Drafts, and lays out the batch."""
+        self._update_sequences(plan)
+        skipped = self._skip_late_grammars(plan.runs)
+        runs = [run for run in plan.runs if run.request_id not in skipped]
+        self.target.set_block_tables([run.block_ids for run in runs])
+        load = _load_of(runs)
+        trees, draft_cost = self._draft(runs, load)
+
+        started, batch = time.perf_counter(), Batch(self.limits.block_size)
+        for index, run in enumerate(runs):
+            drafts = trees[index].chosen if index in trees else []
+            batch.add(run, self._sequences[run.request_id], drafts)
+        return Step(plan, runs, skipped, trees, load, draft_cost, batch, started)
+
+    def finish(self, step: Step) -> StepResult:
+        """After the forward pass: samples, keeps the accepted drafts, and tells the drafter."""
+        self.last_step, results = step, []
+        if step.runs:
+            next_tokens = self.sampler.sample(step.batch)
+            results = self._accept(step, next_tokens)
+            self._learn(step, results)
+        computed = iter(results)
+        in_order = [step.skipped.get(run.request_id) or next(computed) for run in step.plan.runs]
+        return StepResult(in_order, self.backend.clipping())
+
+    def _update_sequences(self, plan: StepPlan) -> None:
+        for request_id in plan.released:
+            sequence = self._sequences.pop(request_id)
+            if self._last_rows:
+                self._last_rows.pop(request_id, None)
+            if self.drafter:
+                self.drafter.release(sequence, is_finished=request_id not in plan.preempted)
+            if sequence.grammar:
+                sequence.grammar.pending.cancel()
+        if plan.reset_caches and self.drafter:
+            self.drafter.reset_caches()
+        for admission in plan.admitted:
+            request, outputs = admission.request, admission.output_token_ids
+            grammar = request.sampling.grammar
+            state = GrammarState(self._matchers, grammar, outputs) if grammar else None
+            self._sequences[request.request_id] = SequenceState(admission, state)
+
+    def _skip_late_grammars(self, runs: Sequence[Run]) -> dict[int, RunResult]:
+        """The results of the requests whose grammar is not ready, or has failed."""
+        grammars = {
+            run.request_id: sequence.grammar
+            for run in runs
+            if (sequence := self._sequences[run.request_id]).grammar
+            and run.start + run.num_tokens == len(sequence.token_ids)
+        }
+        if grammars:
+            wait_for_grammars(grammars.values(), has_other_work=len(grammars) < len(runs))
+        return {
+            request_id: RunResult([], postponed=not error, error=error)
+            for request_id, grammar in grammars.items()
+            if (error := grammar.error) or grammar.is_late
+        }
+
+    def _draft(
+        self, runs: Sequence[Run], load: StepLoad
+    ) -> tuple[dict[int, Tree], DraftCost | None]:
+        """The drafter sees each pass of the target once, before the next overwrites its outputs."""
+        last_rows, self._last_rows = self._last_rows, None
+        if not self.drafter or last_rows is None:
+            return {}, None
+        trees = {}
+        for index, run in enumerate(runs):
+            sequence, row = self._sequences[run.request_id], last_rows.get(run.request_id)
+            is_slow = sequence.grammar and not sequence.grammar.is_quick
+            if run.max_drafts and row is not None and not is_slow:
+                trees[index] = self.drafter.new_tree(sequence, run, row, index)
+        return trees, self.drafter.draft(list(trees.values()), load)
+
+    def _accept(self, step: Step, next_tokens: list[int]) -> list[RunResult]:
+        """Commits each request's accepted drafts and the token that follows them."""
+        batch, results, new_slots = step.batch, [], {}
+        self._last_rows = {}
+        to_score = self._prompt_tokens_to_score(step.runs)
+        for run, sampled, drafts in zip(step.runs, batch.sampled, batch.drafts, strict=True):
+            root, sequence = sampled.first_row, self._sequences[run.request_id]
+            # Offsets from the root: 0, and then the accepted drafts. None in mid-prompt.
+            path = [at for at in range(sampled.size) if next_tokens[root + at] != REJECTED]
+            token_ids = [next_tokens[root + at] for at in path]
+            error = sequence.grammar_error(token_ids) if path else None
+            results.append(result := RunResult([] if error else token_ids, error=error))
+            if not result.token_ids:
+                continue
+            sequence.commit(token_ids)
+            self._last_rows[run.request_id] = root + path[-1]
+            # A draft from a side branch of the tree left its KV in a later slot.
+            for position, at in enumerate(path[1:], run.start + run.num_tokens):
+                slot = slot_of(run.block_ids, self.limits.block_size, position)
+                if slot != batch.slots[root + at]:
+                    new_slots[root + at] = slot
+            if self.drafter:
+                result.accepted = [self.drafter.source_of(drafts[at - 1]) for at in path[1:]]
+            if (num_top := sequence.sampling.num_logprobs) is not None:
+                samples = [sampled.first_sample + at for at in path]
+                result.logprobs = self.sampler.logprobs(samples, num_top)
+        if new_slots:
+            self.target.reassign_slots(batch, new_slots)
+        for index, token_ids in to_score.items():
+            results[index].prompt_logprobs = self._score_prompt(step, index, token_ids)
+        return results
+
+    def _prompt_tokens_to_score(self, runs: Sequence[Run]) -> dict[int, list[int]]:
+        """By index in `runs`, for the requests that want prompt logprobs."""
+        found = {}
+        for index, run in enumerate(runs):
+            sequence = self._sequences[run.request_id]
+            if token_ids := sequence.prompt_tokens_to_score(run.start, run.start + run.num_tokens):
+                found[index] = token_ids
+        return found
+
+    def _score_prompt(self, step: Step, index: int, token_ids: list[int]) -> list[TokenLogprobs]:
+        run = step.runs[index]
+        num_top = self._sequences[run.request_id].sampling.num_prompt_logprobs or 0
+        first_row = step.batch.sampled[index].first_row + 1 - run.num_tokens
+        return self.sampler.prompt_logprobs(first_row, token_ids, num_top)
+
+    def _learn(self, step: Step, results: Sequence[RunResult]) -> None:
+        outcomes = []
+        for index, tree in step.trees.items():
+            results[index].num_drafted = len(tree.chosen)
+            if not results[index].error:
+                outcomes.append((tree, results[index].token_ids))
+        if self.drafter:
+            seconds = time.perf_counter() - step.started
+            self.drafter.learn(outcomes, step.load, step.draft_cost, seconds)
+
+
+def _load_of(runs: Sequence[Run]) -> StepLoad:
+    contexts = [run.start for run in runs if run.num_tokens == 1]
+    prompt_tokens = sum(run.num_tokens for run in runs) - len(contexts)
+    return StepLoad(Work(len(contexts), sum(contexts), sum(contexts)), prompt_tokens)

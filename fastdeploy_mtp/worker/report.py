@@ -1,0 +1,51 @@
+"""What a worker tells the engine and the user once it is ready."""
+
+from collections.abc import Sequence
+
+from fastdeploy_mtp.ipc.messages import Ready
+from fastdeploy_mtp.loader.model_loader import mebibytes
+from fastdeploy_mtp.loader.plan import LoadPlan
+from fastdeploy_mtp.worker.model_runner import ModelRunner
+
+
+def report_ready(
+    plan: LoadPlan,
+    runner: ModelRunner,
+    num_blocks: int,
+    block_bytes: int,
+    weight_bytes: Sequence[int],
+    notes: Sequence[str] = (),
+) -> Ready:
+    """`block_bytes` is summed over the workers, and `weight_bytes` has an entry for each."""
+    config, scales, backend = plan.config, plan.scales, runner.backend
+    warnings = [*scales.warnings, *plan.files.head_warnings()]
+    pool_tokens, kv_bytes = num_blocks * config.block_size, num_blocks * block_bytes
+    max_model_len = min(plan.limits.context, pool_tokens)
+    if config.max_model_len and max_model_len < config.max_model_len:
+        warnings.append(
+            f"The KV pool holds only {max_model_len} tokens, so max_model_len is lowered to that."
+        )
+    cache = f"{scales.quant_type or 'unquantised'} KV cache"
+    cache += f" with scales from {scales.source}" if scales.quant_type else ""
+    parts = backend.description, str(plan.precision), cache, _speculation(plan, runner), *notes
+    summary = (
+        f"{', '.join(parts)}. Memory: weights {' + '.join(map(mebibytes, weight_bytes))}, buffers "
+        f"{mebibytes(backend.buffer_bytes)}, KV pool {mebibytes(kv_bytes)} for "
+        f"{pool_tokens:,} tokens"
+    )
+    max_drafts = config.speculative_config.max_drafts if runner.drafter else 0
+    return Ready(
+        num_blocks, max_model_len, max_drafts, scales.quant_type, kv_bytes, summary, warnings
+    )
+
+
+def _speculation(plan: LoadPlan, runner: ModelRunner) -> str:
+    if not runner.drafter:
+        return "no speculation"
+    speculative, files = plan.config.speculative_config, plan.files
+    text = f"up to {speculative.max_drafts} drafts a step from {' and '.join(runner.drafter.names)}"
+    if files.head:
+        return f"{text} ({files.describe_head()})"
+    if speculative.uses_head:
+        return f"{text} (`fastdeploy-mtp train-mtp` makes an MTP head for this model)"
+    return text

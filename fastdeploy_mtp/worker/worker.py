@@ -1,0 +1,68 @@
+"""Loads a model in this process, and assembles the ModelRunner that steps it."""
+
+from collections.abc import Sequence
+
+from fastdeploy_mtp.backend import create_backend
+from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.ipc.messages import StepPlan, StepResult
+from fastdeploy_mtp.ipc.stage_messages import DRIVER
+from fastdeploy_mtp.loader.kv_pool import count_blocks
+from fastdeploy_mtp.loader.model_loader import ModelLoader
+from fastdeploy_mtp.loader.plan import LoadPlan
+from fastdeploy_mtp.sampling.grammar import Matchers
+from fastdeploy_mtp.speculative.drafter import Drafter
+from fastdeploy_mtp.speculative.proposer import ProposerContext, TargetOutputs
+from fastdeploy_mtp.speculative.proposers import create_proposers
+from fastdeploy_mtp.worker.model_runner import ModelRunner
+from fastdeploy_mtp.worker.report import report_ready
+from fastdeploy_mtp.worker.sampler import Sampler
+from fastdeploy_mtp.worker.target import LocalTarget, Target
+from fastdeploy_mtp.worker.warm_up import measure_costs, run_every_size, warm_up
+
+
+class Worker:
+    """Holds the whole model."""
+
+    def __init__(self, config: EngineConfig, aux_layers: Sequence[int] = ()) -> None:
+        assert config.num_workers == 1
+        plan = LoadPlan(config, aux_layers)
+        loader = ModelLoader(plan, backend := create_backend(config))
+        loader.load()
+        capacity = loader.kv_capacity()
+        num_blocks = count_blocks(plan, {DRIVER: capacity})
+        loader.allocate_caches(num_blocks)
+        assert loader.model
+        self.caches = loader.caches
+        target = LocalTarget(backend, loader.model, plan.limits)
+        self.runner = create_runner(loader, target, num_blocks)
+        self.ready = report_ready(
+            plan, self.runner, num_blocks, capacity.block_bytes, [backend.weight_bytes]
+        )
+
+    def submit(self, plan: StepPlan) -> StepResult:
+        return self.runner.execute(plan)
+
+    def close(self) -> None:
+        """It has no other process to end."""
+
+
+def create_runner(loader: ModelLoader, target: Target, num_blocks: int) -> ModelRunner:
+    """Adds the sampler and the drafter to a loaded target, and warms them all up."""
+    plan, backend, model = loader.plan, loader.backend, target.model
+    limits, speculative = plan.limits, plan.config.speculative_config
+    sampler = Sampler(backend, target, limits, reject_drafts=speculative.benchmark_mode)
+    outputs = TargetOutputs(target.rows, model.hidden, model.aux_hidden_states, sampler.next_tokens)
+    proposers = create_proposers(
+        ProposerContext(speculative, backend, limits, outputs, loader.head)
+    )
+    drafter = Drafter(proposers) if proposers else None
+    matchers = Matchers(plan.files.folder, model.config.vocab_size, limits.sequences)
+    runner = ModelRunner(backend, target, sampler, drafter, matchers, limits)
+
+    if backend.checks_first_runs:
+        run_every_size(runner, num_blocks * limits.block_size)
+    warm_up(runner, speculative.max_drafts)
+    if drafter and speculative.adaptive:
+        drafter.costs = measure_costs(runner, drafter)
+    backend.reset_clipping()
+    return runner
