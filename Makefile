@@ -9,23 +9,28 @@ BIN := .venv/bin
 OPS := fastdeploy_mtp/_custom_ops.so
 OP_SOURCES := $(shell find custom_ops -type f)
 # Every install compiles the ops, so the first one brings the tools too if they are wanted.
-DEV := $(if $(filter test lint,$(MAKECMDGOALS)),[dev])
+DEV := $(if $(filter test test-all lint,$(MAKECMDGOALS)),[dev])
 
-.PHONY: run test lint sanitize clean
+.PHONY: run test test-all lint sanitize clean
 
 # Through the environment, so that neither make nor the shell rewrites the text.
 run: export QUESTION := $(value PROMPT)
 run: $(OPS)
 	$(BIN)/fastdeploy-mtp chat --model $(MODEL) --temperature 0 --max-tokens 200 "$$QUESTION" </dev/null
 
+PYTEST := $(BIN)/pytest -q -rs --numprocesses 2 --dist loadfile
+
 test: $(OPS) .venv/dev-tools
-	$(BIN)/pytest -q -rs --numprocesses 2 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-all: $(OPS) .venv/dev-tools
+	$(PYTEST)
 
 lint: $(OPS) .venv/dev-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(OP_SOURCES) tests/sanitize.cc benchmarks/peers/limits.cc
+	$(BIN)/clang-format --dry-run --Werror $(OP_SOURCES) tests/custom_ops/sanitize.cc benchmarks/peers/limits.cc
 	$(BIN)/lint-imports
 
 sanitize: build/address/sanitize build/thread/sanitize
@@ -38,7 +43,7 @@ AVX2 := -mavx2 -mfma -mf16c
 AVX512 := $(AVX2) $(addprefix -mavx512,f bw dq vl vnni bf16)
 KERNELS := custom_ops/cpu/kernels/kernels.cc
 
-build/%/sanitize: tests/sanitize.cc $(OP_SOURCES)
+build/%/sanitize: tests/custom_ops/sanitize.cc $(OP_SOURCES)
 	mkdir -p $(@D)
 	$(SANITIZED) -DFDMTP_ISA_AVX2 $(AVX2) -c $(KERNELS) -o $(@D)/avx2.o
 	$(SANITIZED) -DFDMTP_ISA_AVX512 $(AVX512) -c $(KERNELS) -o $(@D)/avx512.o

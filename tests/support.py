@@ -5,7 +5,8 @@ import json
 import subprocess
 import sys
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -16,16 +17,19 @@ from fastdeploy_mtp.calibration.fitting import Recipe
 from fastdeploy_mtp.calibration.run import calibrate
 from fastdeploy_mtp.config import INT8, EngineConfig
 from fastdeploy_mtp.conformance import CHECKS, reason_to_skip
-from fastdeploy_mtp.distributed.worker_group import WorkerGroup
-from fastdeploy_mtp.engine.scheduler import Scheduler
 from fastdeploy_mtp.formats.checkpoint import Checkpoint
 from fastdeploy_mtp.formats.trained_head import HeadConfig, write_head
+from fastdeploy_mtp.in_process import InProcessEngine
+from fastdeploy_mtp.ipc.messages import Admission, Request, Sampling
 from fastdeploy_mtp.models.families import read_model_config
+from fastdeploy_mtp.sampling.sequence import SequenceState
 from fastdeploy_mtp.speculative.cost import PassCost, StepCosts, token_counts
+from fastdeploy_mtp.speculative.history import DraftHistory
+from fastdeploy_mtp.speculative.tree import Tree
 from fastdeploy_mtp.training.head import TrainableHead
 from fastdeploy_mtp.worker.scoring import score
-from fastdeploy_mtp.worker.worker import load_runner
 
+ROOT = Path(__file__).parent.parent
 CYCLE = "one two three four five six " * 3 + "one two"
 COMMAND = [sys.executable, "-m", "fastdeploy_mtp"]
 
@@ -80,15 +84,15 @@ def is_gone(process):
     return True
 
 
-def write_random_head(folder, model_folder, tapped_layers=(0,)):
+def write_random_head(folder, model_folder, aux_layers=(0,)):
     model = read_model_config(model_folder)
-    head = TrainableHead(model, np.ones(model.layer.hidden_size), 512, tapped_layers)
+    head = TrainableHead(model, np.ones(model.hidden_size), 512, aux_layers)
     rng = np.random.default_rng(1)
     # Large enough that attention, and so the head's cache, decides the drafts.
     for name in ("copying_qkv", "free_qkv", "output", "taps"):
         parameter = head.parameters[name]
         parameter.set_value(rng.normal(0, 0.2, parameter.shape).astype(np.float32))
-    head.tap_gain.set_value(rng.normal(0.5, 0.1, head.tap_gain.shape).astype(np.float32))
+    head.aux_gain.set_value(rng.normal(0.5, 0.1, head.aux_gain.shape).astype(np.float32))
     token_ids = np.delete(np.arange(model.vocab_size), slice(40, 60))
     config = HeadConfig(
         "tiny",
@@ -98,7 +102,7 @@ def write_random_head(folder, model_folder, tapped_layers=(0,)):
         head.shape,
         head.rope_theta,
         {},
-        head.tapped_layers,
+        head.aux_layers,
     )
     write_head(folder, config, head.export(), token_ids)
     return head, token_ids
@@ -110,56 +114,51 @@ def write_scales(path, model, kv_type=INT8, per_channel=True, zero_points=None, 
     return calibrate(config, recipe, path, None, max_loss=np.inf)
 
 
-def set_costs(engine, free_rows, head_share=0.03):
-    """Stands in for the clock: rows are nearly free up to a number, and cost in full after it."""
-    rows = engine.runner.limits.sampled_tokens
-    seconds = {count: max(1 + count / 100, count / free_rows) for count in token_counts(rows + 1)}
-    head = PassCost({count: head_share * each for count, each in seconds.items()}, 1e-9, rows)
-    costs = StepCosts(PassCost(seconds, 1e-9, rows), head)
-    costs.observe_target = costs.note_unused = lambda *_: None
-    engine.runner.drafter.costs = costs
-    return costs
+def set_costs(engine, free_tokens, head_share=0.03):
+    """Stands in for the clock: tokens are nearly free up to a number, and cost in full after it."""
+    most, drafter = engine.runner.limits.sampled_tokens, engine.runner.drafter
+    seconds = {count: max(1 + count / 100, count / free_tokens) for count in token_counts(most + 1)}
+    head = PassCost({count: head_share * each for count, each in seconds.items()}, 1e-9, most)
+    heads = {source: head for source, each in enumerate(drafter.proposers) if each.num_layers}
+    drafter.costs = StepCosts(PassCost(seconds, 1e-9, most), heads, learns=False)
 
 
-class InProcess:
-    """The real scheduler and step runner without their sockets, so that a test can look inside."""
+class InProcess(InProcessEngine):
+    """The real engine without its sockets. It keeps every step's drafts and tokens."""
 
     def __init__(self, model, **options):
-        config = EngineConfig.from_options({"model": model, **options})
-        self.team = WorkerGroup(config) if config.num_workers > 1 else None
-        self._stages, self.steps = config.pipeline_parallel_size, deque()
-        try:
-            self.runner, ready = load_runner(config, team=self.team)
-        except BaseException:
-            self.close()
-            raise
-        self.ready = ready
-        self.scheduler = Scheduler(config, ready.num_blocks, ready.max_drafts)
+        super().__init__(EngineConfig.from_options({"model": model, **options}))
         self.deltas = defaultdict(list)
         self.branched = 0  # how many trees did
         self.drafts = defaultdict(dict)  # request id -> position of the first draft -> tokens
 
-    def close(self):
-        if self.team:
-            self.team.close()
-
     def step(self):
-        self.steps.append(begun := self.runner.begin(self.scheduler.schedule()))
-        for run, drafts in zip(begun.runs, begun.batch.drafts, strict=True):
-            if drafts:
-                self.branched += len({node.parent for node in drafts}) < len(drafts)
-                self.drafts[run.request_id][run.start + 1] = [node.path[-1] for node in drafts]
-        if len(self.steps) == self._stages:
-            oldest = self.steps.popleft()
-            for delta in self.scheduler.commit(oldest.plan, self.runner.finish(oldest)):
-                self.deltas[delta.request_id].append(delta)
-        return begun.plan
+        """Returns the plan that it submitted."""
+        for delta in super().step(while_waiting=self._note_plan):
+            self.deltas[delta.request_id].append(delta)
+        step = self.runner.last_step
+        for index, tree in step.trees.items():
+            self._note_drafts(step.runs[index], tree.chosen)
+        return self._plan
+
+    def _note_plan(self):
+        self._plan = self._plans[-1]
+
+    def _note_drafts(self, run, drafts):
+        if drafts:
+            self.branched += len({node.parent for node in drafts}) < len(drafts)
+            self.drafts[run.request_id][run.start + 1] = [node.path[-1] for node in drafts]
 
     def finish(self, *requests):
         for request in requests:
             self.scheduler.add(request)
         while self.scheduler.has_work:
             self.step()
+
+    def clipping(self):
+        """Of all workers. An empty step fetches the count."""
+        self.step()
+        return self.scheduler.stats().clipping
 
     def tokens(self, request_id):
         return [token for delta in self.deltas[request_id] for token in delta.token_ids]
@@ -169,3 +168,15 @@ class InProcess:
 
     def accepted(self, request_id):
         return sum(len(delta.accepted) for delta in self.deltas[request_id])
+
+
+def spy_on_moves(engine):
+    """A list that gains each KV move of an accepted draft from a side branch."""
+    moves, move_kv = [], engine.runner.target.move_kv
+    engine.runner.target.move_kv = lambda each: (moves.extend(each), move_kv(each))
+    return moves
+
+
+def new_tree(token_ids, max_nodes=16, history=None):
+    sequence = SequenceState(Admission(Request(0, token_ids, Sampling(9)), []))
+    return Tree(sequence, history or DraftHistory(), max_nodes, 0, 0, [0])

@@ -10,7 +10,9 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SAVED_MODELS = Path(__file__).parent / "reference/models"
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
+REFERENCE = Path(__file__).parent / "reference"
+SAVED_MODELS = REFERENCE / "models"
 VOCAB_SIZE = 259
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"

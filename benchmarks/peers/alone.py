@@ -4,11 +4,11 @@ import subprocess
 import sys
 import time
 
+from benchmarks.peers import ours, timed_backend
+from benchmarks.peers.setting import Setting
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.worker.warm_up import time_target
 from fastdeploy_mtp.worker.worker import Worker
-from peers import ours, timed_backend
-from peers.setting import Setting
 
 _CONTEXT = 128
 

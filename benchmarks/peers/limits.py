@@ -5,11 +5,12 @@ import shlex
 import subprocess
 from pathlib import Path
 
-from fastdeploy_mtp.formats.checkpoint import Checkpoint
+from benchmarks.peers.turns import LIMIT, Entrant, Run, Sample
 from fastdeploy_mtp.loader.hub import locate
+from fastdeploy_mtp.loader.paddle_layout import open_checkpoint
 from fastdeploy_mtp.models.families import read_model_config
+from fastdeploy_mtp.models.layers.attention import AttentionSpec
 from fastdeploy_mtp_backends.cpu import available_isas
-from peers.turns import LIMIT, Entrant, Run, Sample
 
 
 class Limits:
@@ -24,10 +25,11 @@ class Limits:
     def entrant(self, model: str, bits: int, length: int) -> Entrant:
         """For a prompt of this length, and then for decoding with an int8 cache."""
         config = read_model_config(folder := locate(model))
-        weights, layer = Checkpoint.open(folder, config).size, config.layer
+        weights, layer = open_checkpoint(folder, config).size, config.layers[0].mixer
+        assert isinstance(layer, AttentionSpec)
         # A prompt token meets the layers' weights, and on average half of the keys and values.
         attention = length * layer.query_size * config.num_hidden_layers
-        operations = 2 * (weights - config.vocab_size * layer.hidden_size + attention)
+        operations = 2 * (weights - config.vocab_size * config.hidden_size + attention)
         held_bits = 12 if bits == 16 and self.isa == "avx512" else bits
         read = weights * held_bits // 8 + 2 * length * layer.kv_size * config.num_hidden_layers
         kind = "bf16" if bits == 16 else "int8"

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from benchmarks.peers.turns import Run, Sample
 from fastdeploy_mtp.entrypoints.bench.http_client import Endpoint
 from fastdeploy_mtp.errors import InputError
-from peers.turns import Run, Sample
 
 BENCH, SERVER = "llama-batched-bench", "llama-server"
 _START_SECONDS = 120

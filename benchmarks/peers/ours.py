@@ -3,8 +3,8 @@
 import random
 from collections.abc import Sequence
 
+from benchmarks.peers.turns import Run, Sample
 from fastdeploy_mtp import LLM, SamplingParams
-from peers.turns import Run, Sample
 
 
 def random_prompt(length: int) -> list[int]:

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
+from benchmarks.peers.turns import Sample
 from fastdeploy_mtp.chat.prompt_file import Entry
 from fastdeploy_mtp.entrypoints.bench import serve
 from fastdeploy_mtp.entrypoints.bench.http_client import Endpoint, Timing
-from peers.turns import Sample
 
 _MAX_TOKENS = 128
 _OPTIONS = {

@@ -7,17 +7,16 @@ import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from local_server import local_server
-
+from benchmarks.local_server import local_server
+from benchmarks.peers import ours, over_http
+from benchmarks.peers.llama import Build
+from benchmarks.peers.peer_flags import FLAGS
+from benchmarks.peers.setting import LARGE, Setting
+from benchmarks.peers.turns import OURS, Entrant, Run, Sample, Series, race
 from fastdeploy_mtp import LLM
 from fastdeploy_mtp.config import INT8
 from fastdeploy_mtp.entrypoints.bench.workload import load_prompts
 from fastdeploy_mtp.loader.hub import locate
-from peers import ours, over_http
-from peers.llama import Build
-from peers.peer_flags import FLAGS
-from peers.setting import LARGE, Setting
-from peers.turns import OURS, Entrant, Run, Sample, Series, race
 
 STREAMS, STEPS, SHORT, LONG = 16, 64, 512, 4096
 SPECULATION_PROMPTS, HTTP_PROMPTS, HTTP_ROUNDS = 16, 32, 2

@@ -6,10 +6,10 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from msgspec import Struct
 
-from peers.peer_flags import IK_LLAMA_CPP, LLAMA_CPP
-from peers.setting import Weights
-from peers.table import BOUNDS, COMPARISONS, Comparison, Outcome
-from peers.turns import OURS, Series
+from benchmarks.peers.peer_flags import IK_LLAMA_CPP, LLAMA_CPP
+from benchmarks.peers.setting import Weights
+from benchmarks.peers.table import BOUNDS, COMPARISONS, Comparison, Outcome
+from benchmarks.peers.turns import OURS, Series
 
 _ENGINES = {OURS: "tab:blue", IK_LLAMA_CPP: "tab:gray", LLAMA_CPP: "lightgray"}
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks.peers.limits import Limits
+from benchmarks.peers.llama import Build
 from fastdeploy_mtp import LLM
-from peers.limits import Limits
-from peers.llama import Build
 
 SMALL, LARGE = "135M", "360M"
 

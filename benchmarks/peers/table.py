@@ -7,11 +7,11 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from benchmarks.peers import alone, races
+from benchmarks.peers.peer_flags import FLAGS
+from benchmarks.peers.setting import BF16, LARGE, SMALL, WINT4, WINT8, Setting, Weights
+from benchmarks.peers.turns import LIMIT, OURS, Sample, Series
 from fastdeploy_mtp.config import INT8
-from peers import alone, races
-from peers.peer_flags import FLAGS
-from peers.setting import BF16, LARGE, SMALL, WINT4, WINT8, Setting, Weights
-from peers.turns import LIMIT, OURS, Sample, Series
 
 _SMALL_CACHES = [INT8, *(each.small_cache for each in FLAGS.values() if each.small_cache)]
 

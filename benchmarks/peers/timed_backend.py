@@ -39,6 +39,6 @@ def installed(folder: Path) -> Iterator[np.ndarray]:
     (package / "METADATA").write_text("Name: timed\nVersion: 0\n")
     entry = f"[fastdeploy_mtp.backends]\ntimed = {__name__}:TimedBackend\n"
     (package / "entry_points.txt").write_text(entry)
-    path = os.pathsep.join(map(str, [folder, Path(__file__).parents[1]]))
+    path = os.pathsep.join(map(str, [folder, Path(__file__).parents[2]]))
     with mock.patch.dict(os.environ, {"PYTHONPATH": path, _VARIABLE: str(folder / "seconds")}):
         yield np.memmap(folder / "seconds", np.float64, "w+", shape=1)

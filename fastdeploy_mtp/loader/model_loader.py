@@ -16,6 +16,7 @@ from fastdeploy_mtp.models.stack import LayerStack
 from fastdeploy_mtp.models.vocabulary import Vocabulary, spare_table_size
 from fastdeploy_mtp.quantization.settings import WINT4, WINT8, Precision
 
+HEAD_PRECISION = WINT8  # It cannot change the output, and a smaller head is faster.
 _QUIET_SECONDS = 5
 
 
@@ -44,9 +45,8 @@ class ModelLoader:
         if files.head and worker.stage == 0:
             head_ranks = ranks if ranks and files.head.can_be_split(ranks.shard.size) else None
             if worker == DRIVER or head_ranks:
-                # A head's precision cannot change the output, and a smaller head is faster.
                 self._load_head = WeightLoader(
-                    backend, files.head.checkpoint, hidden_size, WINT8, head_ranks
+                    backend, files.head.checkpoint, hidden_size, HEAD_PRECISION, head_ranks
                 )
         self._check_fit()
         self.model: Decoder | None = None

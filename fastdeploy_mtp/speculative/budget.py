@@ -7,6 +7,7 @@ then verified only if its chance of acceptance is above 20%.
 """
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import NamedTuple, Protocol
 
 from fastdeploy_mtp.speculative.cost import StepCosts, Work

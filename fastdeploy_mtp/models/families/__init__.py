@@ -1,5 +1,9 @@
 """Reads config.json through the family that it names."""
 
+import functools
+import inspect
+import pkgutil
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -8,25 +12,17 @@ import msgspec
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.formats.text_files import read_json
 from fastdeploy_mtp.models.config import ModelConfig
-from fastdeploy_mtp.models.families.deepseek_v3 import DeepseekV3
-from fastdeploy_mtp.models.families.ernie4_5 import Ernie, ErnieMoe
 from fastdeploy_mtp.models.families.family import Family
-from fastdeploy_mtp.models.families.glm4_5 import GlmMoe
-from fastdeploy_mtp.models.families.llama import Llama
-from fastdeploy_mtp.models.families.mimo import Mimo
-from fastdeploy_mtp.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
 
-BY_MODEL_TYPE: dict[str, type[Family]] = {
-    "deepseek_v3": DeepseekV3,
-    "ernie4_5": Ernie,
-    "ernie4_5_moe": ErnieMoe,
-    "glm4_moe": GlmMoe,
-    "llama": Llama,
-    "mimo": Mimo,
-    "qwen2": Qwen2,
-    "qwen3": Qwen3,
-    "qwen3_moe": Qwen3Moe,
-}
+
+@functools.cache
+def known_families() -> dict[str, type[Family]]:
+    """By MODEL_TYPE. Every module in this folder is searched, so a new family is one new file."""
+    modules = (import_module(f"{__name__}.{each.name}") for each in pkgutil.iter_modules(__path__))
+    classes = (
+        each for module in modules for _, each in inspect.getmembers(module, inspect.isclass)
+    )
+    return {each.MODEL_TYPE: each for each in classes if "MODEL_TYPE" in vars(each)}
 
 
 def read_model_config(folder: Path) -> ModelConfig:
@@ -44,9 +40,9 @@ def _choose_family(settings: dict[str, Any]) -> type[Family]:
     if "base_fingerprint" in settings:
         raise ValueError('this is an MTP head; name it as "model" in speculative_config')
     model_type, named = settings["model_type"], settings.get("architectures")
-    family = BY_MODEL_TYPE.get(model_type)
+    family = known_families().get(model_type)
     if not family or (named and not any(each in named for each in family.ARCHITECTURES)):
-        known = ", ".join(each.ARCHITECTURES[0] for each in BY_MODEL_TYPE.values())
+        known = ", ".join(each.ARCHITECTURES[0] for each in known_families().values())
         raise ValueError(
             f"{named[0] if named else model_type} (model_type {model_type!r}) is not supported, "
             f"only {known}"

@@ -58,6 +58,7 @@ class DeepseekExperts(Family, kw_only=True):
 
 
 class DeepseekV3(DeepseekExperts, kw_only=True):
+    MODEL_TYPE = "deepseek_v3"
     ARCHITECTURES = ("DeepseekV3ForCausalLM",)
 
     kv_lora_rank: Size

@@ -12,6 +12,7 @@ from fastdeploy_mtp.models.layers.moe import MoeSpec
 
 
 class Ernie(Family, kw_only=True):
+    MODEL_TYPE = "ernie4_5"
     ARCHITECTURES: ClassVar[tuple[str, ...]] = ("Ernie4_5ForCausalLM", "Ernie4_5_ForCausalLM")
 
     head_dim: Size | None = 128
@@ -44,6 +45,7 @@ class Ernie(Family, kw_only=True):
 
 
 class ErnieMoe(Ernie, kw_only=True):
+    MODEL_TYPE = "ernie4_5_moe"
     ARCHITECTURES = ("Ernie4_5_MoeForCausalLM",)
 
     head_dim: Size | None = None

@@ -18,6 +18,7 @@ _MAX_LAYERS = 4096
 class Family(msgspec.Struct, kw_only=True):
     """A subclass adds its own keys, with transformers' defaults, and defines layer()."""
 
+    MODEL_TYPE: ClassVar[str]
     ARCHITECTURES: ClassVar[tuple[str, ...]]
     HAS_PARTIAL_ROPE: ClassVar[bool] = False
 

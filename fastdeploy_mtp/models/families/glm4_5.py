@@ -6,6 +6,7 @@ from fastdeploy_mtp.models.layers.decoder_layer import LayerSpec
 
 
 class GlmMoe(DeepseekExperts, kw_only=True):
+    MODEL_TYPE = "glm4_moe"
     ARCHITECTURES = ("Glm4MoeForCausalLM",)
     HAS_PARTIAL_ROPE = True
 

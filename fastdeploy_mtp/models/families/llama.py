@@ -6,6 +6,7 @@ from fastdeploy_mtp.models.layers.mlp import MlpSpec
 
 
 class Llama(Family, kw_only=True):
+    MODEL_TYPE = "llama"
     ARCHITECTURES = ("LlamaForCausalLM",)
 
     attention_bias: bool = False

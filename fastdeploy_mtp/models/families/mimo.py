@@ -5,6 +5,7 @@ from fastdeploy_mtp.models.families.qwen import Qwen2
 
 
 class Mimo(Qwen2, kw_only=True):
+    MODEL_TYPE = "mimo"
     ARCHITECTURES = ("MiMoForCausalLM",)
 
     def mtp(self) -> MtpSpec:

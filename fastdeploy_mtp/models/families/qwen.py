@@ -9,6 +9,7 @@ from fastdeploy_mtp.models.layers.moe import MoeSpec
 
 
 class Qwen2(Family, kw_only=True):
+    MODEL_TYPE = "qwen2"
     ARCHITECTURES = ("Qwen2ForCausalLM",)
 
     def layer(self, index: int) -> LayerSpec:
@@ -17,6 +18,7 @@ class Qwen2(Family, kw_only=True):
 
 
 class Qwen3(Family, kw_only=True):
+    MODEL_TYPE = "qwen3"
     ARCHITECTURES = ("Qwen3ForCausalLM",)
 
     head_dim: Size | None = 128
@@ -32,6 +34,7 @@ class Qwen3(Family, kw_only=True):
 
 
 class Qwen3Moe(Qwen3, kw_only=True):
+    MODEL_TYPE = "qwen3_moe"
     ARCHITECTURES = ("Qwen3MoeForCausalLM",)
 
     head_dim: Size | None = None

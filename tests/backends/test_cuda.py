@@ -1,0 +1,169 @@
+"""The real cuda adapter and kernels, under Triton's interpreter."""
+
+import logging
+import random
+from collections import Counter
+
+import msgspec
+import numpy as np
+import pytest
+
+from fastdeploy_mtp import LLM
+from fastdeploy_mtp.backend import create_backend
+from fastdeploy_mtp.config import INT8, EngineConfig
+from fastdeploy_mtp.conformance import layers
+from fastdeploy_mtp.conformance.support import floats, ints
+from fastdeploy_mtp.errors import EngineError
+from fastdeploy_mtp.ipc.messages import Request, Sampling
+from tests import tiny
+from tests.oracles import head_errors, share_of_drafts_as_trained
+from tests.support import (
+    InProcess,
+    every_check,
+    fixed_drafts,
+    run,
+    run_check,
+    set_costs,
+    spy_on_moves,
+)
+from tests.traffic import random_request
+
+pytest.importorskip("triton", reason="Triton is not installed; it has wheels only for Linux")
+SMALL = {"max_num_batched_tokens": 32, "max_num_seqs": 4, "block_size": 16}
+
+
+@pytest.fixture
+def cuda():
+    return create_backend(EngineConfig("unused", backend="cuda"))
+
+
+@pytest.fixture
+def warnings(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("fastdeploy_mtp"), "propagate", True)
+    return caplog
+
+
+@every_check
+def test_conformance(cuda, check):
+    run_check(cuda, check)
+
+
+def test_the_whole_engine_with_mtp_and_c8(tiny_model, tiny_head, tiny_scales):
+    options = {"kv_cache_scales": tiny_scales[INT8], **SMALL}
+    params = {"max_tokens": 12, "logprobs": 1, "logit_bias": {70: 50.0, 71: 50.0}}
+    results = {}
+    for backend, drafts in [("cuda", fixed_drafts(2, tiny_head)), ("cpu", {"method": "none"})]:
+        with LLM(tiny_model, backend=backend, speculative_config=drafts, **options) as llm:
+            results[backend] = run(llm, "Once upon a time", **params)
+    ours, reference = (results[name].outputs for name in ("cuda", "cpu"))
+    assert ours.token_ids == reference.token_ids
+    logprobs = ([entry.logprob for entry in each.logprobs] for each in (ours, reference))
+    np.testing.assert_allclose(*logprobs, atol=0.1)
+    assert results["cuda"].metrics.num_accepted_tokens > 0
+
+
+def test_drafts_are_those_of_the_head_as_trained(tiny_model, tiny_head):
+    drafts = fixed_drafts(2, tiny_head)
+    engine = InProcess(tiny_model, backend="cuda", speculative_config=drafts, **SMALL)
+    engine.finish(request := Request(0, [1, 2, 3], Sampling(14)))
+    # Rounding to bf16 can decide a close call the other way.
+    assert share_of_drafts_as_trained(engine, request, tiny_model, tiny_head) > 0.7
+
+
+def test_trees_in_a_batch_give_the_bits_of_solo_runs(tiny_model, tiny_head, tiny_scales, warnings):
+    options = {"backend": "cuda", "quantization": "wint8", **SMALL}
+    options["kv_cache_scales"] = tiny_scales[INT8]
+    rng = random.Random(3)
+    requests = [random_request(rng, i, [rng.choices(range(256), k=12)]) for i in range(1, 4)]
+    for request in requests:
+        request.sampling = msgspec.structs.replace(request.sampling, max_tokens=8, min_tokens=8)
+    solo = InProcess(tiny_model, **options, speculative_config={"method": "none"})
+    trees = {"model": tiny_head, "num_speculative_tokens": 5, "adaptive": False}
+    busy = InProcess(tiny_model, **options, speculative_config=trees)
+    set_costs(busy, free_tokens=64)
+    moves = spy_on_moves(busy)
+    busy.finish(*requests)
+    for request in requests:
+        solo.finish(request)
+        assert busy.logprobs(request.request_id) == solo.logprobs(request.request_id)
+    assert busy.branched and moves and sum(map(busy.accepted, range(1, 4))) > 4
+    assert busy.runner.backend.clipping().written and not warnings.records
+
+
+def test_experts_latent_attention_and_a_native_head(tmp_path):
+    model = tiny.copy_saved_model(tmp_path, "deepseek_v3")
+    engine = InProcess(
+        model, backend="cuda", speculative_config=fixed_drafts(1), max_num_batched_tokens=4
+    )
+    reference = InProcess(model, speculative_config=fixed_drafts(1))
+    for each in (engine, reference):
+        each.finish(Request(0, [5, 6, 7], Sampling(4, num_logprobs=0, logit_bias={70: 50.0})))
+    logprobs = ([entry.logprob for entry in each.logprobs(0)] for each in (engine, reference))
+    np.testing.assert_allclose(*logprobs, atol=0.1)
+    assert np.median(head_errors(engine, model, rows=[2, 5])) < 0.03
+
+
+def test_a_pass_is_one_graph_between_one_upload_and_one_download(
+    tiny_model, tiny_head, monkeypatch
+):
+    from fastdeploy_mtp_backends.cuda.interpreter import Interpreter
+
+    calls, copy = Counter(), Interpreter.copy
+
+    def counted_copy(self, destination, source, size):
+        calls["copy"] += 1
+        copy(self, destination, source, size)
+
+    def capture(self, launch):
+        return lambda: (calls.update(["graph"]), launch())
+
+    monkeypatch.setattr(Interpreter, "copy", counted_copy)
+    monkeypatch.setattr(Interpreter, "capture", capture)
+    drafts = fixed_drafts(2, tiny_head)
+    engine = InProcess(tiny_model, backend="cuda", speculative_config=drafts, **SMALL)
+    assert {case[0] for case in engine.runner.target._forward._checked} == {1, 4, 16, 64}
+    engine.scheduler.add(Request(0, [1, 2, 3], Sampling(20, temperature=0.8, num_logprobs=1)))
+    for _ in range(3):
+        calls.clear()
+        engine.step()
+    assert calls == {"graph": 3, "copy": 2 * 3}  # two head passes and the target's
+
+
+def no_graph(launch):
+    raise EngineError("capture failed")
+
+
+@pytest.mark.parametrize(
+    "capture,message",
+    [(lambda launch: lambda: None, "differs from an eager run"), (no_graph, "capture failed")],
+)
+def test_a_bad_graph_falls_back_to_eager_with_a_warning(cuda, capture, message, warnings):
+    cuda._device.capture = capture
+    layers.replay(cuda)
+    assert message in warnings.text
+
+
+def test_writes_and_launches_keep_their_order(cuda):
+    """Small and large buffers take different ways to the device."""
+    rng = np.random.default_rng(0)
+    for width in (3, 20_000):
+        mirrors = [np.zeros((4, width), np.float32) for _ in range(3)]
+        buffers = [floats(cuda, mirror) for mirror in mirrors]
+        count, order = ints(cuda, [0]), ints(cuda, range(4))
+        for _ in range(150):
+            first, second = rng.permutation(3)[:2]
+            rows, values = rng.integers(1, 5), rng.normal(size=(4, width)).astype(np.float32)
+            match rng.integers(4):
+                case 0:
+                    buffers[first].write(values[:rows])
+                    mirrors[first][:rows] = values[:rows]
+                case 1:
+                    buffers[first].write_row(rows - 1, values[0, :2])
+                    mirrors[first][rows - 1, :2] = values[0, :2]
+                case 2:
+                    count.write([rows])
+                    order.write(indices := rng.permutation(4))
+                    cuda.gather_rows(count, buffers[first], order, buffers[second])
+                    mirrors[second][:rows] = mirrors[first][indices[:rows]]
+                case 3:
+                    assert np.array_equal(buffers[first].read(rows), mirrors[first][:rows])

@@ -1,0 +1,193 @@
+// Takes every CPU op through odd shapes, for `make sanitize`. Buffers have their exact sizes, and
+// each result must be the same on one thread and on more threads than there are cores.
+#include <cstdio>
+#include <cstring>
+#include <random>
+#include <thread>
+#include <vector>
+
+#include "../../custom_ops/cpu/isa.h"
+#include "../../custom_ops/cpu/kv_layout.h"
+#include "../../custom_ops/cpu/sampler.h"
+
+namespace fdmtp {
+namespace {
+
+using Floats = std::vector<float>;
+using Ints = std::vector<int32_t>;
+using Bytes = std::vector<uint8_t>;
+
+constexpr int kSeeds = 60;
+
+struct Random {
+  std::mt19937 engine;
+
+  int from(int low, int high) { return low + engine() % (high - low + 1); }
+
+  Floats floats(size_t size, float low = -1, float high = 1) {
+    Floats values(size);
+    for (float& value : values) value = std::uniform_real_distribution<float>(low, high)(engine);
+    return values;
+  }
+
+  Ints order(int size) {
+    Ints values(size);
+    std::iota(values.begin(), values.end(), 0);
+    std::shuffle(values.begin(), values.end(), engine);
+    return values;
+  }
+};
+
+Floats joined(std::initializer_list<Floats> parts) {
+  Floats all;
+  for (const Floats& part : parts) all.insert(all.end(), part.begin(), part.end());
+  return all;
+}
+
+bool pack_stack(Cpu cpu, Random& random, MatrixShape shape, int experts, Bytes& stack) {
+  const size_t size = cpu.kernels.matrix_layout(shape).bytes, height = shape.outputs << shape.gated;
+  const int tiny = random.from(0, 12);  // exceptions for 12 bits, which may be too many
+  stack = Bytes(experts * size);
+  for (int expert = 0; expert < experts; ++expert) {
+    Floats weights = random.floats(height * shape.inputs), bias = random.floats(height);
+    for (int i = 0; i < tiny; ++i) weights[random.from(0, weights.size() - 1)] = 1e-9f;
+    if (!pack_matrix(cpu, shape, {weights.data(), false, bias.data()}, &stack[expert * size]))
+      return false;
+  }
+  return true;
+}
+
+Floats products(Cpu cpu, Random& random) {
+  MatrixShape shape = {random.from(1, 70), random.from(1, 200), 4 * random.from(1, 4),
+                       random.from(0, 1) == 1};
+  const int rows = random.from(1, 40), experts = 6, chosen = 2;
+  Bytes stack;
+  while (!pack_stack(cpu, random, shape, experts, stack)) shape.bits = 16;
+  const uint8_t* last = &stack[stack.size() / experts * (experts - 1)];
+  Floats x = random.floats(rows * shape.inputs), out(rows * shape.outputs);
+  if (shape.bits > 4 && !shape.gated)
+    embed(cpu, rows, shape, last, Ints(rows, shape.outputs - 1).data(), x.data());
+  const Floats gain = random.floats(shape.inputs);
+  linear(cpu, rows, x.data(), {gain.data(), 1e-5f}, {shape, last, nullptr, out.data(), true});
+
+  const Floats logits = random.floats(rows * experts), bias = random.floats(experts);
+  Ints choices(rows * chosen);
+  Floats shares(rows * chosen), parts(rows * chosen * shape.outputs);
+  const Routing routing = {experts,     chosen, 3, random.from(1, 3),
+                           shape.gated, true,   2, bias.data()};
+  route(cpu, rows, logits.data(), routing, choices.data(), shares.data());
+  grouped_linear(cpu, rows, x.data(), {choices.data(), chosen, experts, true},
+                 {shape, stack.data(), nullptr, parts.data()});
+  add_weighted(cpu, rows, shape.outputs, chosen, parts.data(), shares.data(), out.data());
+  return out;
+}
+
+Floats norms(Cpu cpu, Random& random) {
+  const int rows = random.from(1, 20), heads = random.from(1, 3), dim = 2 * random.from(1, 20);
+  const int width = heads * dim, rotated = 2 * random.from(1, dim / 2);
+  const Floats gain = random.floats(width), table = random.floats(rows * rotated);
+  const Norm norm = {gain.data(), 1e-5f};
+  const Ints order = random.order(rows);
+  Floats x = random.floats(rows * width), normed(x.size()), both(2 * x.size());
+  norm_heads(cpu, rows, width, heads, dim, x.data(), norm);
+  rotate(cpu, rows, x.data(), heads, dim, {table.data(), rotated, order.data()});
+  rms_norm(cpu, rows, width, x.data(), norm, normed.data());
+  mtp_norm_concat(cpu, rows, width, x.data(), norm, normed.data(), order.data(), norm, both.data());
+  return both;
+}
+
+// One sequence in shuffled blocks, which ends in a tree of drafts.
+Floats attention_over_a_tree(Cpu cpu, Random& random) {
+  const KvType type = KvType(random.from(0, 2));
+  const int dim = 2 * random.from(2, 40), rank = random.from(0, 3) ? 0 : random.from(1, dim - 2);
+  const int kv_heads = rank ? 1 : random.from(1, 3), heads = kv_heads * random.from(1, 7);
+  const int block_size = 16 * random.from(1, 3), prompt = random.from(1, 150);
+  const int rows = prompt + random.from(0, 9), blocks = (rows + block_size - 1) / block_size;
+  KvCache cache = kv_cache(nullptr, type, kv_heads, dim, block_size, rank, nullptr);
+  Bytes memory(blocks * kv_heads * head_bytes(cache));
+  const Floats scales = random.floats(2 * slot_width(cache), 0.005f, 0.02f);
+  cache.data = memory.data();
+  cache.scales = type == kFloat16 ? nullptr : scales.data();
+
+  const Ints table = random.order(blocks), table_of_row(rows);
+  Ints positions(rows), slots(rows), parents(rows), ranges(2 * rows);
+  for (int row = 0; row < rows; ++row) {
+    parents[row] = row < prompt ? -1 : random.from(prompt - 1, row - 1);
+    positions[row] = row < prompt ? row : positions[parents[row]] + 1;
+    slots[row] = table[row / block_size] * block_size + row % block_size;
+    ranges[2 * row + 1] = positions[row] + 1;
+  }
+  const Floats turns = random.floats(rows * 2);
+  const RopeTable rope = {turns.data(), 2, positions.data()};
+  Floats written = random.floats(rows * ((rank ? 0 : heads * dim) + slot_width(cache)));
+  rope_and_cache(cpu, rows, written.data(), rank ? 0 : heads, rope, cache, slots.data());
+  const Floats queries = rank ? random.floats(rows * heads * dim) : written;
+  Floats out(rows * heads * (rank ? rank : dim)), stored(rows * slot_width(cache));
+  attention(cpu, rows,
+            {queries.data(), heads, cache, ranges.data(), positions.data(), slots.data(),
+             parents.data(), out.data(), 0.1f},
+            {table.data(), blocks, table_of_row.data()});
+  move_kv(1, cache, &slots.back(), &slots.front());
+  read_kv(cpu, rows, cache, slots.data(), stored.data());
+  return joined({out, stored});
+}
+
+Floats sampling(Cpu cpu, Random& random) {
+  const int rows = random.from(1, 9), columns = random.from(1, 3000), width = random.from(1, 21);
+  const Floats logits = random.floats(rows * columns, -9, 9);
+  const Ints tokens_of_columns = random.order(columns), edited = {columns - 1};
+  const LogitEdit edit = {1.3f, 2};
+  const Bytes mask((columns + 7) / 8, 0x7f);
+  std::vector<SampleFloats> floats;
+  std::vector<SampleInts> ints;
+  for (int row = 0; row < rows; ++row) {
+    floats.push_back(
+        {0.7f * random.from(0, 2), 0.5f * random.from(1, 2), 0.1f * random.from(0, 1)});
+    ints.push_back({row, 30 * random.from(0, 2), random.from(-1, width - 1), 0, random.from(0, 1),
+                    random.from(-1, 0)});
+  }
+  Ints tokens(rows * width);
+  Floats logprobs(rows * width);
+  sample(cpu, rows,
+         {logits.data(), columns, random.from(0, 1) ? tokens_of_columns.data() : nullptr,
+          floats.data(), ints.data(), edited.data(), &edit, mask.data(), width, tokens.data(),
+          logprobs.data()});
+  return joined({logprobs, Floats(tokens.begin(), tokens.end())});
+}
+
+using Case = Floats (*)(Cpu, Random&);
+
+// On new threads, whose scratch memory has not yet grown past what this case asks for.
+Floats run(Case body, const Kernels& kernels, int threads, int seed) {
+  Floats result;
+  std::thread([&] {
+    ThreadPool pool(threads);
+    Random random = {std::mt19937(seed)};
+    result = body({kernels, pool}, random);
+  }).join();
+  return result;
+}
+
+}  // namespace
+}  // namespace fdmtp
+
+int main() {
+  using namespace fdmtp;
+  const int many = 2 * std::thread::hardware_concurrency() + 1;
+  int cases = 0, failures = 0;
+  for (const int isa : {kPlain, kAvx2, kAvx512}) {
+    const Kernels* kernels = find_kernels(isa);
+    for (int seed = 0; kernels && seed < kSeeds; ++seed) {
+      for (const Case body : {products, norms, attention_over_a_tree, sampling}) {
+        const Floats alone = run(body, *kernels, 1, seed), shared = run(body, *kernels, many, seed);
+        ++cases;
+        if (std::memcmp(alone.data(), shared.data(), alone.size() * sizeof(float))) {
+          std::printf("case %d (instruction set %d, seed %d) differs\n", cases, isa, seed);
+          ++failures;
+        }
+      }
+    }
+  }
+  std::printf("%d cases on 1 and %d threads, %d failed\n", cases, many, failures);
+  return failures > 0;
+}
