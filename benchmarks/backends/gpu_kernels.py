@@ -1,6 +1,7 @@
 """Checks and times the CUDA kernels on a GPU, with torch in place of Paddle and nothing installed.
 
-Run `python -m benchmarks.backends.gpu_kernels` in the checkout. It needs nvcc, torch, triton, cuda-bindings,
+Run `python -m benchmarks.backends.gpu_kernels` in the checkout.
+It needs nvcc, torch, triton, cuda-bindings,
 msgspec and ml-dtypes. Targets: decode attention at 80% of the memory bandwidth, and products of
 1 to 16 rows at 0.9x cuBLAS.
 """

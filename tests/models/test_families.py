@@ -28,7 +28,7 @@ from tests.support import InProcess, edit_json, fixed_drafts, run, set_costs, wr
 from tests.traffic import SOLO, random_request
 
 WITH_HEADS = ["deepseek_v3", "ernie4_5_moe", "glm4_moe", "mimo"]
-FAMILIES = [*WITH_HEADS, "ernie4_5", "qwen3", "qwen3_moe"]
+FAMILIES = [*WITH_HEADS, "ernie4_5", "qwen3", "qwen3_moe", "smollm3"]
 
 
 @pytest.fixture
@@ -169,6 +169,8 @@ def test_rows_that_wake_experts_keep_their_price():
         ("qwen3", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ("qwen3", {"architectures": ["Qwen3ForSequenceClassification"]}, "SequenceClassification"),
         ("qwen3_moe", {"mlp_only_layers": []}, r"lack the tensor model\.layers\.0\.mlp\.gate\."),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers needs"),
+        ("smollm3", {"layer_types": ["sliding_attention"] * 2}, "layer_types"),
         ("glm4_moe", {"use_qk_norm": False}, "k_norm.weight, which the model .* does not use"),
     ],
 )

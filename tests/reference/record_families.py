@@ -2,11 +2,12 @@
 
 From the project's root, in an environment with torch, transformers 5.27 and ml-dtypes:
 
-    python -m tests.reference.record_families
+    python -m tests.reference.record_families [FAMILY ...]
 """
 
 import json
 import shutil
+import sys
 
 import numpy as np
 import torch
@@ -72,6 +73,7 @@ FAMILIES = {
         "mlp_only_layers": [0],
         "norm_topk_prob": True,
     },
+    "smollm3": {"no_rope_layer_interval": 2},
 }
 
 # transformers saves no MTP layer. Each is shaped as a layer of the target, and has these additions:
@@ -166,7 +168,7 @@ def top(logits, name):
 
 @torch.no_grad()
 def main():
-    for name in FAMILIES:
+    for name in sys.argv[1:] or FAMILIES:
         torch.manual_seed(0)
         shutil.rmtree(folder := tiny.SAVED_MODELS / name, ignore_errors=True)
         save(folder, name)
