@@ -136,11 +136,14 @@ class SpeculativeConfig:
 
 @dataclass(frozen=True)
 class EngineConfig:
-    model: str = field(metadata={"help": "a Hugging Face model name, or a folder of safetensors"})
+    model: str = field(metadata={"help": "a Hugging Face model name, or a model's folder"})
     backend: str = option(
-        "auto", "cpu, cuda, xpu, portable or a plug-in; auto follows Paddle's build"
+        "auto",
+        "cpu, cuda, xpu, portable or a plug-in; auto is the device that Paddle was built for",
     )
-    cpu_isa: str | None = option(None, "avx512, avx2 or plain (default: the best available)")
+    cpu_isa: str | None = option(
+        None, "the CPU instruction set: avx512, avx2 or plain (default: the best available)"
+    )
     num_threads: int | None = option(None, "kernel threads (default: the usable physical cores)")
     quantization: str | None = option(
         None,
@@ -150,15 +153,19 @@ class EngineConfig:
         None, "int8 or float8_e4m3fn for an 8-bit KV cache, or none (default: the model's, or none)"
     )
     kv_cache_scales: str | None = option(
-        None, "a file or folder of KV scales (default: the model's own, or the bundled ones)"
+        None,
+        "a file or folder of scales for an 8-bit KV cache (default: the model's own, or the bundled ones)",
     )
     speculative_config: SpeculativeConfig = option(
         SpeculativeConfig(),
-        'JSON with "method" (auto, mtp, suffix, none), "model", "num_speculative_tokens" and more',
+        'speculative decoding, as JSON such as {"method": "none"}. The methods are auto, mtp, suffix '
+        'and none; "model" names an MTP head',
     )
-    max_model_len: int | None = option(None, "prompt plus output tokens (default: the model's)")
-    max_num_seqs: int = option(32, "requests that run at once")
-    max_num_batched_tokens: int = option(512, "rows in one step")
+    max_model_len: int | None = option(
+        None, "the most tokens in a prompt plus its output (default: the model's)"
+    )
+    max_num_seqs: int = option(32, "the most requests that run at once")
+    max_num_batched_tokens: int = option(512, "the most tokens that one step computes")
     block_size: int = option(64, f"tokens in a KV block, a multiple of {BLOCK_SIZE_UNIT}")
     gpu_memory_utilization: float = option(
         0.5, "the share of the memory left free by the weights that the KV pool may take"
@@ -168,13 +175,15 @@ class EngineConfig:
     chat_template: str | None = option(None, "a Jinja file or text (default: the model's)")
     tool_call_parser: str = option("auto", "how the model calls tools: hermes, smollm2 or auto")
     reasoning_parser: str | None = option(
-        None, "think splits off <think> text; also auto or none (default: auto in the server)"
+        None,
+        "think separates <think> text from the answer, none does not, and auto decides by the "
+        "model (default: auto in the server, else none)",
     )
-    pipeline_parallel_size: int = option(1, "stages, each with some of the layers")
+    pipeline_parallel_size: int = option(1, "split the model's layers into this many stages")
     pipeline_layers: str | None = option(
-        None, "each stage's number of layers, such as 11,19 (default: equal memory)"
+        None, "each stage's number of layers, such as 11,19 (default: balanced by memory)"
     )
-    tensor_parallel_size: int = option(1, "workers that share each layer")
+    tensor_parallel_size: int = option(1, "split each layer over this many workers")
     distributed_executor_backend: str = option(
         "mp", "mp starts the workers on this machine, ray on a Ray cluster"
     )

@@ -121,9 +121,9 @@ def model(common: Options, jobs: Sequence[Job], turns: int) -> bool:
                 alone = results.pop("whole")
                 compute, sending = rows / alone.speed, link.seconds_to_send(rows * row_bytes)
                 for name, measured in results.items():
-                    ring = compute + 2 * (link.delay_ms / 1000 + sending)
+                    round_trip = compute + 2 * (link.delay_ms / 1000 + sending)
                     slowest = max(compute * max(weight_shares(engines[name])), sending)
-                    expected = streams / max(ring, streams // rows * slowest)
+                    expected = streams / max(round_trip, streams // rows * slowest)
                     errors.append(abs(measured.speed / expected - 1))
                     print(
                         f"{link}; {streams} streams; {name}: predicted {expected:.0f} tokens/s, "

@@ -109,10 +109,10 @@ COMPARISONS = [
     _decode("Decode with speculation", races.speculation, ratio=1.8, weights=(WINT8,)),
     _prefill("Prefill 512", races.short_prompt, ratio=1.2, share=0.85),
     _prefill("Prefill 4,096", races.long_prompt, ratio=1.2, share=0.85, takes=_has_wide_cache),
-    _prefill("Prefill 4,096, C8", races.long_prompt, takes=_is_c8_or_not_ours),
+    _prefill("Prefill 4,096, int8 KV", races.long_prompt, takes=_is_c8_or_not_ours),
     _decode("Decode, 16 streams", races.many_streams, ratio=1.3),
     _decode(
-        "Decode at 4,096, C8",
+        "Decode at 4,096, int8 KV",
         races.long_prompt,
         ratio=1.1,
         share=0.8,
@@ -126,7 +126,7 @@ COMPARISONS = [
     _decode("Decode at 512, against transformers", races.transformers, weights=(BF16,)),
 ]
 BOUNDS = [
-    Bound("A 4-row step over a 1-row step", alone.four_rows, 1.15, "{:.2f}x"),
+    Bound("A 4-token step over a 1-token step", alone.four_rows, 1.15, "{:.2f}x"),
     Bound("Time outside kernels", alone.outside_kernels, 0.1, "{:.1%}", (WINT8,), (SMALL,)),
     Bound("Start to first token", alone.start, 5, "{:.1f} s", sizes=(LARGE,)),
 ]

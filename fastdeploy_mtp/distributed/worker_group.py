@@ -76,7 +76,7 @@ class WorkerGroup:
 
     def _connect(self, links: Links, seats: Mapping[WorkerId, host.Seat]) -> Connections:
         config, stages = self._config, self._config.pipeline_parallel_size
-        # A worker's sender comes before it, but for the driver's, which closes the ring.
+        # A worker's sender comes before it, but for the driver's, which is the last stage.
         keys, ports, addresses = {DRIVER: links.public_key}, {DRIVER: free_port()}, {}
         for worker, handle in self._handles.items():
             sender, seat = WorkerId(worker.stage - (worker.rank == 0)), seats[worker]

@@ -29,7 +29,7 @@ _WINDOW_ROWS = 512
 _MOST_CONTEXT_ROWS = 12 * _BATCH_ROWS
 _LEARNING_RATE, _TUNING_RATE = 7e-4, 3e-4
 _TUNED_WIDTH = 960  # The rates suit models up to this wide. A step moves wider layers more.
-# At the full rate, early noise erases the wiring for copying.
+# At the full rate, early noise erases the initialisation for copying.
 _SLOWED = {"copying_qkv": 0.1, "output": 0.1}
 _WARM_UP_STEPS = 10
 # A sharper teacher puts the effort into its likeliest token, which is what a draft must match.

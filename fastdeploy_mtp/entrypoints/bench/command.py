@@ -34,7 +34,7 @@ def add_bench_commands(parser: Parser) -> None:
         add = own.add_argument
         add("--prompts", "--dataset-path", type=Path, help="a prompt file (default: 16 built in)")
         add("--num-prompts", type=_count, help="take this many, evenly (default: all)")
-        add("--max-tokens", type=_count, default=128, help="(default: 128)")
+        add("--max-tokens", type=_count, default=128, help="of each answer (default: 128)")
         add("--temperature", type=float, default=0.0, help="(default: 0)")
         add("--seed", type=int, default=0, help="(default: 0)")
         add("--ignore-eos", action="store_true", help="make every answer --max-tokens long")
@@ -42,7 +42,7 @@ def add_bench_commands(parser: Parser) -> None:
         add("--output", "--result-filename", type=_writable, help="write the results as JSON")
         return own
 
-    add = command("serve", _serve, "Load an OpenAI-compatible server.").add_argument
+    add = command("serve", _serve, "Measure an OpenAI-compatible server under load.").add_argument
     add("--base-url", help="(default: from --host and --port)")
     add("--host", default="127.0.0.1", help="(default: %(default)s)")
     add("--port", type=int, default=8000, help="(default: %(default)s)")
@@ -53,13 +53,22 @@ def add_bench_commands(parser: Parser) -> None:
     add("--endpoint", help="the route, if it is not the API's usual one")
     add("--model", help="(default: the first that the server lists)")
     add("--api-key", help="(default: none is sent)")
-    add("--max-concurrency", type=_count, help="(default: 1, or no limit with --request-rate)")
+    add(
+        "--max-concurrency",
+        type=_count,
+        help="the most requests open at once (default: 1, or no limit with --request-rate)",
+    )
     add("--request-rate", type=_positive, default=math.inf, help="Poisson arrivals per second")
     add("--metric-percentiles", type=_percentiles, default=[90, 99], help="(default: 90,99)")
     add("--extra-body", type=_json_object, default={}, help="JSON to add to each request")
-    add("--timeout", type=_positive, default=600, help="seconds of silence (default: 600)")
+    add(
+        "--timeout",
+        type=_positive,
+        default=600,
+        help="seconds to wait for a silent server (default: 600)",
+    )
 
-    speculation = command("speculation", _speculation, "Compare with plain decoding, by category.")
+    speculation = command("speculation", _speculation, "Compare speculation with plain decoding.")
     speculation.add_argument("--plot", type=_writable, help="write a .png, .svg or .pdf")
     add_engine_flags(speculation)
     add_engine_flags(command("throughput", _throughput, "Answer all prompts at once, offline."))

@@ -28,7 +28,7 @@ _SAMPLING_FLAGS = {
     "presence_penalty": (float, "subtracted once from tokens already output"),
     "frequency_penalty": (float, "subtracted for each time a token was output"),
     "seed": (int, "fixes the output (default: random)"),
-    "max_tokens": (int, "(default: the rest of the context)"),
+    "max_tokens": (int, "the longest answer (default: the rest of the context)"),
     "min_tokens": (int, "nothing ends the answer within this many tokens"),
 }
 _INTERRUPTED = 130
@@ -37,7 +37,9 @@ _INTERRUPTED = 130
 def _add_prompt_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="?", help="answer this, after any piped input, and exit")
     parser.add_argument(
-        "--show-drafts", action="store_true", help="colour accepted drafts by their source"
+        "--show-drafts",
+        action="store_true",
+        help="colour the tokens that speculation guessed right",
     )
     group = parser.add_argument_group("sampling options")
     for name, (kind, description) in _SAMPLING_FLAGS.items():
@@ -102,13 +104,15 @@ def build_parser() -> argparse.ArgumentParser:
 
     chat = command("chat", _chat, "Chat with a model in the terminal.")
     _add_prompt_flags(chat)
-    chat.add_argument("--system-prompt")
+    chat.add_argument("--system-prompt", help="a system message to begin the chat with")
     _add_prompt_flags(command("complete", _complete, "Continue a text."))
 
     command("check-backend", _check_backend, "Check a device against NumPy.", DEVICE_OPTIONS)
     bare_command("collect-env", "Print what a bug report needs.").set_defaults(run=_collect_env)
-    add_train_flags(bare_command("train-mtp", "Train an MTP head for a model."))
-    add_calibrate_flags(bare_command("calibrate", "Find 8-bit KV scales."))
+    add_train_flags(
+        bare_command("train-mtp", "Train a drafter (an MTP head) that speeds up a model.")
+    )
+    add_calibrate_flags(bare_command("calibrate", "Find the scales that an 8-bit KV cache needs."))
     return parser
 
 

@@ -16,15 +16,27 @@ def add_calibrate_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_calibrate)
     add_engine_flags(parser, _OPTIONS)
     parser.add_argument("--output", type=Path, required=True, help="the JSON file for the scales")
-    parser.add_argument("--prompts", type=Path, help="a file of prompts (default: the model's own)")
     parser.add_argument(
-        "--kv-cache-quant-type", choices=KV_QUANT_TYPES, default=INT8, help="(default: int8)"
+        "--prompts",
+        type=Path,
+        help="a file of prompts to calibrate on (default: the model writes them)",
     )
     parser.add_argument(
-        "--granularity", choices=["channel", "head"], default="channel", help="(default: channel)"
+        "--kv-cache-quant-type",
+        choices=KV_QUANT_TYPES,
+        default=INT8,
+        help="the type to fit scales for (default: int8)",
     )
     parser.add_argument(
-        "--zero-points", action=argparse.BooleanOptionalAction, help="(default: on for int8)"
+        "--granularity",
+        choices=["channel", "head"],
+        default="channel",
+        help="one scale for each channel, or for each KV head (default: channel)",
+    )
+    parser.add_argument(
+        "--zero-points",
+        action=argparse.BooleanOptionalAction,
+        help="store an offset beside each scale (default: on for int8)",
     )
     parser.add_argument(
         "--max-loss",

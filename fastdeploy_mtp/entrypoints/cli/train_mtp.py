@@ -22,8 +22,12 @@ _FEW_POSITIONS = 1000
 def add_train_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_train_mtp)
     add_engine_flags(parser, _OPTIONS)
-    parser.add_argument("--output", type=Path, required=True, help="the folder to write to")
-    parser.add_argument("--prompts", type=Path, help="a file of prompts (default: the model's own)")
+    parser.add_argument("--output", type=Path, required=True, help="the folder for the head")
+    parser.add_argument(
+        "--prompts",
+        type=Path,
+        help="a file of prompts to train on (default: the model writes them)",
+    )
     parser.add_argument(
         "--init", metavar="HEAD", help="tune this head: a folder, a Hugging Face name or `bundled`"
     )
@@ -38,13 +42,14 @@ def add_train_flags(parser: argparse.ArgumentParser) -> None:
         "-pp",
         type=int,
         default=2,
-        help="fit probes that prune drafts between this many stages; 1 fits none (default: 2)",
+        help="also fit probes for a pipeline of this many stages. A probe is a small classifier that "
+        "drops unlikely drafts between stages. 1 fits none (default: 2)",
     )
     parser.add_argument("--pipeline-layers", help="the stages' numbers of layers, as for serve")
     parser.add_argument(
         "--probe-only",
         action="store_true",
-        help="train no head: fit probes for --init, or else for the model's own drafts",
+        help="train no head, and only fit probes: for the head in --init, or else for the model's own",
     )
 
 
@@ -67,7 +72,7 @@ def _train_mtp(args: argparse.Namespace) -> None:
         print("\nStopped. Run the same command again to resume.", file=sys.stderr)
         raise
     print(f"Wrote the head to {args.output}.")
-    print(f"Greedy acceptance at {acceptance.positions:,} held-out positions:")
+    print(f"Drafts right up to each depth, at {acceptance.positions:,} held-out positions:")
     for depth, rate in enumerate(acceptance.by_depth, 1):
         was = f" (was {before.by_depth[depth - 1]:.1%})" if before else ""
         print(f"  depth {depth}: {rate:.1%}{was}")
@@ -85,7 +90,7 @@ def _report_probes(reports: Sequence["ProbeReport"], folder: Path) -> None:
     for each in reports:
         print(
             f"  after {each.layer + 1} layers: {each.pruned:.0%} of {each.drafts:,} "
-            f"({each.pruned_by_priors:.0%} by their priors alone)"
+            f"({each.pruned_by_priors:.0%} without the probe)"
         )
     if any(each.pruned <= each.pruned_by_priors for each in reports):
-        print("That is no better than the priors. Give --probe-only more minutes before pruning.")
+        print("That is no better than without it. Give --probe-only more minutes before pruning.")

@@ -112,7 +112,11 @@ class ServerMetrics(Collector):
         yield _counter("spec_decode_num_emitted_tokens", "Tokens from steps with drafts", emitted)
         rate, efficiency = accepted / max(1, drafts), emitted / max(1, drafts + rounds)
         yield _gauge("spec_decode_draft_acceptance_rate", "Accepted over verified", rate)
-        yield _gauge("spec_decode_efficiency", "Emitted tokens over their steps' rows", efficiency)
+        yield _gauge(
+            "spec_decode_efficiency",
+            "Tokens output over tokens computed, in steps with drafts",
+            efficiency,
+        )
         for depth in range(_REPORTED_DEPTHS):
             yield _gauge(
                 f"spec_decode_draft_single_head_acceptance_rate_{depth}",

@@ -13,12 +13,16 @@ KEY_VARIABLE = "FD_API_KEY"
 @dataclass(frozen=True)
 class ServerOptions:
     host: str = option("127.0.0.1", "the address to listen on")
-    port: int = option(8000, "0 picks a free one")
+    port: int = option(8000, "the port to listen on; 0 picks a free one")
     metrics_port: int | None = option(None, "another port for /metrics")
     served_model_name: str | None = option(None, "the name that clients use (default: --model)")
-    api_key: tuple[str, ...] = option((), f"may be repeated (default: ${KEY_VARIABLE}, or none)")
-    max_concurrency: int = option(512, "open requests; more get a 429")
-    client_timeout: float = option(60, "seconds for a client to send its body, or to read on")
+    api_key: tuple[str, ...] = option(
+        (), f"a key that clients must send; may be repeated (default: ${KEY_VARIABLE}, or none)"
+    )
+    max_concurrency: int = option(512, "the most requests open at once; more get a 429")
+    client_timeout: float = option(
+        60, "seconds for a client to send its body, or to resume reading"
+    )
     step_timeout: float = option(300, "seconds after which a step counts as hung")
     max_restarts: int = option(10, "how often in an hour a dead or hung engine is restarted")
     restart_timeout: float = option(300, "seconds that requests wait for a restart")

@@ -146,7 +146,10 @@ class GenerationRequest(_Body):
         options += len(repr((params.guided_decoding, prompts[0].tools))) // 10
         prompt_tokens = self.n * sum(len(prompt.token_ids) for prompt in prompts)
         if prompt_tokens + self.n * len(prompts) * options > MAX_VALUES_SENT:
-            raise InputError("the request is too large for its number of prompts and its n")
+            raise InputError(
+                f"the request's prompts and options, times n, come to over {MAX_VALUES_SENT:,} "
+                "tokens. Send fewer prompts, or lower n"
+            )
         if params.prompt_logprobs is not None:
             check_logprobs_held(prompt_tokens * (1 + params.prompt_logprobs))
 
