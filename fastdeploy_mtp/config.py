@@ -139,7 +139,7 @@ class EngineConfig:
     model: str = field(metadata={"help": "a Hugging Face model name, or a model's folder"})
     backend: str = option(
         "auto",
-        "cpu, cuda, xpu, portable or a plug-in; auto is the device that Paddle was built for",
+        "cpu, cuda, xpu, portable or a plug-in; auto is what Paddle was built for",
     )
     cpu_isa: str | None = option(
         None, "the CPU instruction set: avx512, avx2 or plain (default: the best available)"

@@ -42,14 +42,14 @@ def add_train_flags(parser: argparse.ArgumentParser) -> None:
         "-pp",
         type=int,
         default=2,
-        help="also fit probes for a pipeline of this many stages. A probe is a small classifier that "
-        "drops unlikely drafts between stages. 1 fits none (default: 2)",
+        help="also fit probes for a pipeline of this many stages. A probe is a small classifier "
+        "that drops unlikely drafts between stages. 1 fits none (default: 2)",
     )
     parser.add_argument("--pipeline-layers", help="the stages' numbers of layers, as for serve")
     parser.add_argument(
         "--probe-only",
         action="store_true",
-        help="train no head, and only fit probes: for the head in --init, or else for the model's own",
+        help="only fit probes: for the head in --init, or else for the model's own drafts",
     )
 
 
