@@ -154,12 +154,12 @@ class EngineConfig:
     )
     kv_cache_scales: str | None = option(
         None,
-        "a file or folder of scales for an 8-bit KV cache (default: the model's own, or the bundled ones)",
+        "a file or folder of 8-bit KV scales (default: the model's own, or the bundled ones)",
     )
     speculative_config: SpeculativeConfig = option(
         SpeculativeConfig(),
-        'speculative decoding, as JSON such as {"method": "none"}. The methods are auto, mtp, suffix '
-        'and none; "model" names an MTP head',
+        'speculative decoding, as JSON such as {"method": "none"}. The methods are auto, mtp, '
+        'suffix and none; "model" names an MTP head',
     )
     max_model_len: int | None = option(
         None, "the most tokens in a prompt plus its output (default: the model's)"

@@ -39,10 +39,13 @@ def head_errors(engine, model, rows=range(0, 139, 6)):
     expected = np.load(model / "expected.npz")
     head, found = engine.runner.drafter.proposers[0]._head, []
     rank_drafts = engine.runner.backend.rank_drafts
-    engine.runner.backend.rank_drafts = lambda *args: (
-        found.append(head.logits.read(1)[0].copy()),
-        rank_drafts(*args),
-    )
+
+    def keep_head_logits(logits, *others):
+        if logits is head.logits:
+            found.append(logits.read(1)[0].copy())
+        rank_drafts(logits, *others)
+
+    engine.runner.backend.rank_drafts = keep_head_logits
     token_ids, logits = expected["token_ids"].tolist(), []
     for row in rows:
         found.clear()

@@ -48,6 +48,7 @@ def test_conformance(cuda, check):
     run_check(cuda, check)
 
 
+@pytest.mark.slow
 def test_the_whole_engine_with_mtp_and_c8(tiny_model, tiny_head, tiny_scales):
     options = {"kv_cache_scales": tiny_scales[INT8], **SMALL}
     params = {"max_tokens": 12, "logprobs": 1, "logit_bias": {70: 50.0, 71: 50.0}}

@@ -72,6 +72,7 @@ def test_a_device_build_is_never_joined_by_the_cpu_wheel(tmp_path, package):
     assert any(each.startswith("triton") for each in needs) == package.endswith("gpu")
 
 
+@pytest.mark.slow
 def test_the_cuda_ops_and_their_bindings_build(tmp_path):
     if not shutil.which("nvcc"):
         pytest.skip("nvcc is not on PATH")

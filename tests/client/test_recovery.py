@@ -197,6 +197,7 @@ def test_replay_delivers_each_token_once_and_blames_only_the_poisoned(seed):
         assert [delta.finish_reason for delta in deltas if delta.finish_reason] == ["length"]
 
 
+@pytest.mark.slow
 def test_a_short_soak(tiny_model):
     flags = ["--model", tiny_model, "--requests", "600", "--max-growth", "inf"]
     soak = [sys.executable, "-m", "benchmarks.entrypoints.soak", *flags]

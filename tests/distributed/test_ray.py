@@ -44,6 +44,7 @@ class Stream:
 
 
 @pytest.mark.skipif(not can_make_namespaces(), reason="network namespaces need root and iproute2")
+@pytest.mark.slow
 def test_same_tokens_across_two_nodes_a_cut_link_and_a_killed_node(plain, tmp_path):
     result = run(plain, PROMPT, max_tokens=120, logprobs=0, ignore_eos=True)
     expected = [entry.logprob for entry in result.outputs.logprobs]

@@ -12,8 +12,6 @@ from tests import tiny
 from tests.support import CYCLE, InProcess, fixed_drafts, run, set_costs, spy_on_moves, stats
 from tests.traffic import SOLO, check_random_traffic, random_request
 
-PRECISIONS = [{}, {"quantization": "wint8"}, {"quantization": "wint8", "kv_cache_quant_type": INT8}]
-
 
 @pytest.mark.parametrize("seed,shape", [*enumerate(["chains", "chains", "trees", "trees"] * 3)])
 def test_random_traffic_on_a_tight_pool(tiny_model, tiny_head, tiny_scales, device, seed, shape):
@@ -83,7 +81,14 @@ def test_blocks_that_differ_only_after_a_kv_block_do_not_share_it(tiny_model):
     assert engine.logprobs(2) == engine.logprobs(1)
 
 
-@pytest.mark.parametrize("seed,precision", [*enumerate(PRECISIONS)])
+@pytest.mark.parametrize(
+    "seed,precision",
+    [
+        pytest.param(0, {}, marks=pytest.mark.slow),
+        pytest.param(1, {"quantization": "wint8"}, marks=pytest.mark.slow),
+        (2, {"quantization": "wint8", "kv_cache_quant_type": INT8}),
+    ],
+)
 def test_random_traffic_through_the_processes(seed, precision):
     rng = random.Random(seed)
     story = "Once upon a time there was a miller who had three sons and a cat. " * 2

@@ -71,8 +71,12 @@ def found(model, **options):
 
 def check(scales, kv_type, steps, zero_points=0):
     assert scales.quant_type == kv_type
-    np.testing.assert_allclose([layer.steps for layer in scales.layers], steps, rtol=1e-6)
-    np.testing.assert_allclose([layer.zero_points for layer in scales.layers], zero_points)
+    np.testing.assert_allclose(
+        [layer.steps for layer in scales.by_layer.values()], steps, rtol=1e-6
+    )
+    np.testing.assert_allclose(
+        [layer.zero_points for layer in scales.by_layer.values()], zero_points
+    )
 
 
 @pytest.mark.parametrize("kv_type,bound", [(INT8, 127), (FP8, 448)])
@@ -139,7 +143,7 @@ def test_a_checkpoint_with_scales_is_the_same_model(model, tiny_model, tiny_head
     engine = InProcess(model, speculative_config=fixed_drafts(2, tiny_head))
     engine.finish(Request(0, [1, 2, 3], Sampling(5)))
     assert "wint8 weights, int8 KV cache" in engine.ready.summary and not engine.ready.warnings
-    head_scales = found(model, speculative_config=fixed_drafts(2, tiny_head)).head
+    head_scales = found(model, speculative_config=fixed_drafts(2, tiny_head)).by_layer["layer"]
     np.testing.assert_allclose(head_scales.steps[0, :, 0], [30 / 127, 40 / 127])
 
 
@@ -246,9 +250,10 @@ def test_a_users_scales_outlive_the_bundled_head_that_they_were_made_with(tmp_pa
     contents["scales"] |= {HEAD_K: 7, LAST_V: 7}
     (tmp_path / "old.json").write_text(json.dumps(contents | {"head_fingerprint": "older"}))
     scales = found(tiny.SMOLLM2, kv_cache_scales=tmp_path / "old.json")
-    assert (scales.layers[1].steps[1] == 7).all()
+    assert (scales.by_layer["model.layers.1"].steps[1] == 7).all()
     assert np.array_equal(
-        scales.head.steps, found(tiny.SMOLLM2, kv_cache_quant_type=INT8).head.steps
+        scales.by_layer["layer"].steps,
+        found(tiny.SMOLLM2, kv_cache_quant_type=INT8).by_layer["layer"].steps,
     )
 
 

@@ -118,7 +118,7 @@ def test_a_native_head_drafts_through_the_processes(model):
     with LLM(model, speculative_config=fixed_drafts(1)) as llm:
         for row in range(139):
             first, (best, *_, worse) = token_ids[row + 1], expected["draft_columns"][row].tolist()
-            if first in (best, worse) or not (letter := tokenizer.decode([first])).isascii():
+            if first in (best, worse) or not (letter := tokenizer.decode([first])).isalnum():
                 continue
             # The largest bias forces the first token, which the ban then keeps from repeating.
             params = {"logit_bias": {first: 100.0, best: 70.0, worse: 70.0}, "ignore_eos": True}

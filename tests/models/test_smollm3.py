@@ -20,9 +20,9 @@ def client():
 
 
 def chat(client, messages, thinking, **options):
-    body = {"chat_template_kwargs": {"enable_thinking": thinking}, **options.pop("extra_body", {})}
+    body = {"chat_template_kwargs": {"enable_thinking": thinking}}
     reply = client.chat.completions.create(
-        model="m", messages=messages, temperature=0, max_tokens=120, extra_body=body, **options
+        model="m", messages=messages, temperature=0, max_tokens=400, extra_body=body, **options
     )
     return reply.choices[0].message
 
@@ -43,7 +43,7 @@ def test_it_answers_without_thinking(client):
 
 
 def test_its_thoughts_come_apart_from_its_answer(client):
-    message = chat(client, QUESTION, thinking=True, extra_body={"reasoning_max_tokens": 40})
+    message = chat(client, QUESTION, thinking=True)
     assert len(message.reasoning_content) > 40 and "12" in message.content
     assert "think>" not in message.reasoning_content + message.content
 

@@ -23,6 +23,7 @@ from tests import tiny
 from tests.support import COMMAND, InProcess, command, fixed_drafts
 
 
+@pytest.mark.slow
 def test_training_survives_ctrl_c_resumes_and_gives_a_head_that_drafts(tiny_model, tmp_path):
     arguments = ["train-mtp", "--model", tiny_model, "--output", tmp_path, "--max-minutes", "0.4"]
     for phase in (b"generating", b"step"):
@@ -94,6 +95,7 @@ def test_training_from_a_prompt_file_holds_some_prompts_out(tiny_model, tmp_path
     assert len(held_out) == 1 and 1 <= len(trained) <= 2 and not trained & held_out
 
 
+@pytest.mark.slow
 def test_init_goes_on_from_a_head(tiny_model, tiny_head, tmp_path):
     model = read_model_config(tiny_model)
     head = TrainableHead(model, np.zeros(model.hidden_size), context=8, aux_layers=[0])

@@ -147,8 +147,8 @@ class GenerationRequest(_Body):
         prompt_tokens = self.n * sum(len(prompt.token_ids) for prompt in prompts)
         if prompt_tokens + self.n * len(prompts) * options > MAX_VALUES_SENT:
             raise InputError(
-                f"the request's prompts and options, times n, come to over {MAX_VALUES_SENT:,} "
-                "tokens. Send fewer prompts, or lower n"
+                "the request is too large: its prompts and options, times n, come to over "
+                f"{MAX_VALUES_SENT:,} tokens. Send fewer prompts, or lower n"
             )
         if params.prompt_logprobs is not None:
             check_logprobs_held(prompt_tokens * (1 + params.prompt_logprobs))

@@ -1,0 +1,27 @@
+"""The drafter that CONTRIBUTING.md shows, added just as it says."""
+
+import re
+
+from fastdeploy_mtp.config import PROPOSERS
+from fastdeploy_mtp.ipc.messages import Request, Sampling
+from fastdeploy_mtp.speculative import proposers
+from tests.support import ROOT, InProcess, set_costs
+
+
+def test_one_file_and_one_line_add_a_drafter(tiny_model, tmp_path, monkeypatch):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(), re.DOTALL)
+    [source] = [block for block in blocks if "(Proposer)" in block]
+    (tmp_path / "repeat.py").write_text(source)
+    monkeypatch.setattr(proposers, "__path__", [*proposers.__path__, str(tmp_path)])
+    monkeypatch.setitem(PROPOSERS, "repeat", ("repeat",))
+
+    engine = InProcess(tiny_model, speculative_config={"method": "repeat"})
+    set_costs(engine, free_tokens=8)
+    engine.finish(Request(0, [1, 2], Sampling(60, logit_bias={3: 100.0})))
+    assert engine.tokens(0) == [3] * 60 and engine.accepted(0) > 35
+    assert {source for delta in engine.deltas[0] for source in delta.accepted} == {"repeat"}
+
+    # Where it is always wrong, the engine learns to stop verifying its drafts.
+    engine.finish(Request(1, [1, 2], Sampling(200, temperature=50.0)))
+    drafted = [delta.num_drafted for delta in engine.deltas[1]]
+    assert sum(drafted[:10]) > 10 and sum(drafted[-50:]) < 10
