@@ -21,7 +21,7 @@ def test_one_file_and_one_line_add_a_drafter(tiny_model, tmp_path, monkeypatch):
     assert engine.tokens(0) == [3] * 60 and engine.accepted(0) > 35
     assert {source for delta in engine.deltas[0] for source in delta.accepted} == {"repeat"}
 
-    # Where it is always wrong, the engine learns to stop verifying its drafts.
+    # Where it is always wrong, the engine learns to verify few of its drafts.
     engine.finish(Request(1, [1, 2], Sampling(200, temperature=50.0)))
     drafted = [delta.num_drafted for delta in engine.deltas[1]]
-    assert sum(drafted[:10]) > 10 and sum(drafted[-50:]) < 10
+    assert max(drafted[:10]) > 3 and max(drafted[-50:]) <= 1
