@@ -227,7 +227,7 @@ class CpuBackend:
         finally:
             recording = library.fdmtp_end_recording()
 
-        # ModelLoader run_pass keeps alive the buffers that the recording points into.
+        # Holding run_pass keeps alive the buffers that the recording points into.
         def replay(_owner: object = run_pass) -> None:
             library.fdmtp_replay(recording)
 

@@ -158,8 +158,8 @@ class EngineConfig:
     )
     speculative_config: SpeculativeConfig = option(
         SpeculativeConfig(),
-        'speculative decoding, as JSON such as {"method": "none"}. The methods are auto, mtp, '
-        'suffix and none; "model" names an MTP head',
+        'speculative decoding, as JSON such as {"method": "none"}. "model" names an MTP head. '
+        f"The methods are {', '.join(PROPOSERS)}",
     )
     max_model_len: int | None = option(
         None, "the most tokens in a prompt plus its output (default: the model's)"

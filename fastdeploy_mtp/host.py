@@ -76,3 +76,7 @@ def available_memory(root: Path = Path("/")) -> int:
         cached = sum(int(stat.get(name, 0)) for name in ("active_file", "inactive_file"))
         limits.append(int(limit[0]) - int(usage[0]) + cached)
     return max(0, min(limits) // seat.workers)
+
+
+def mebibytes(size: int) -> str:
+    return f"{round(size / 2**20):,} MiB"

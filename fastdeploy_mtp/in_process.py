@@ -16,6 +16,7 @@ from fastdeploy_mtp.worker.worker import Worker
 
 class UniProcExecutor:
     def __init__(self, config: EngineConfig, aux_layers: Sequence[int] = ()) -> None:
+        assert not aux_layers or config.num_workers == 1
         self.worker = (
             _start_driver(config) if config.num_workers > 1 else Worker(config, aux_layers)
         )

@@ -73,8 +73,8 @@ def pruning(common: Options, jobs: Sequence[Job], turns: int) -> bool:
                 each.accepted / max(1, each.acceptable),
             )
             is_met |= pruned >= 0.4 and kept >= 0.95
-            size, rows = each.sent_bytes / each.tokens, each.rounds + each.drafts
-            detail = f"padded {size * each.padded_rows / rows / 1000:.1f}"
+            size, batched = each.sent_bytes / each.tokens, each.rounds + each.drafts
+            detail = f"padded {size * each.padded_tokens / batched / 1000:.1f}"
             if each.pruned:
                 detail = f"pruned {pruned:.1%}, kept {kept:.1%}"
             print(
@@ -110,20 +110,23 @@ def weight_shares(engine: Pipeline) -> list[float]:
 
 def model(common: Options, jobs: Sequence[Job], turns: int) -> bool:
     config = read_model_config(locate(common["model"]))
-    layers, row_bytes = config.num_hidden_layers, 4 * config.hidden_size
+    layers, token_bytes = config.num_hidden_layers, 4 * config.hidden_size
     settings: dict[str, Options] = {"whole": PLAIN | {"pipeline_parallel_size": 1}, "even": PLAIN}
     settings["lopsided"] = PLAIN | {"pipeline_layers": [layers - 4, 4]}
     errors = []
     for link in LINKS:
         with pipelines(common, settings, link) as engines:
-            for streams, rows in (1, 1), (8, 4):
+            for streams, batched in (1, 1), (8, 4):
                 results = take_turns(engines, jobs, streams, 2 * turns, tokens=12)
                 alone = results.pop("whole")
-                compute, sending = rows / alone.speed, link.seconds_to_send(rows * row_bytes)
+                compute, sending = (
+                    batched / alone.speed,
+                    link.seconds_to_send(batched * token_bytes),
+                )
                 for name, measured in results.items():
                     round_trip = compute + 2 * (link.delay_ms / 1000 + sending)
                     slowest = max(compute * max(weight_shares(engines[name])), sending)
-                    expected = streams / max(round_trip, streams // rows * slowest)
+                    expected = streams / max(round_trip, streams // batched * slowest)
                     errors.append(abs(measured.speed / expected - 1))
                     print(
                         f"{link}; {streams} streams; {name}: predicted {expected:.0f} tokens/s, "

@@ -26,7 +26,7 @@ class Counts:
     accepted: int = 0
     acceptable: int = 0  # had none been pruned
     sent_bytes: int = 0
-    padded_rows: int = 0  # had every request as many as its micro-batch's largest tree
+    padded_tokens: int = 0  # had every request as many as its micro-batch's largest tree
 
     @property
     def speed(self) -> float:
@@ -78,7 +78,7 @@ class Pipeline:
         counts.sent_bytes += traffic.sent_bytes - before.sent_bytes
         counts.pruned += traffic.pruned_drafts - before.pruned_drafts
         drafted = [delta.num_drafted for delta in deltas]
-        counts.padded_rows += len(drafted) * (1 + max(drafted, default=0))
+        counts.padded_tokens += len(drafted) * (1 + max(drafted, default=0))
         for index, tree in runner.last_step.trees.items() if deltas else ():
             text = self._texts[runner.last_step.runs[index].request_id]
             self._trees.append((text, len(text), {node.path for node in tree.chosen}))

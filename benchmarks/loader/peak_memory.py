@@ -9,7 +9,8 @@ from typing import Any
 
 from fastdeploy_mtp.backend import create_backend
 from fastdeploy_mtp.config import EngineConfig
-from fastdeploy_mtp.loader.model_loader import ModelLoader, mebibytes
+from fastdeploy_mtp.host import mebibytes
+from fastdeploy_mtp.loader.model_loader import ModelLoader
 from fastdeploy_mtp.loader.plan import LoadPlan
 
 

@@ -5,7 +5,8 @@ import socket
 from fastdeploy_mtp.backend import Rendezvous
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.ipc.links import Alarm, Links, encode
-from fastdeploy_mtp.ipc.stage_messages import Connect, LinkMessage, WorkerId
+from fastdeploy_mtp.ipc.messages import WorkerId
+from fastdeploy_mtp.ipc.stage_messages import Connect, LinkMessage
 
 _LOOPBACK = "127.0.0.1"
 

@@ -4,16 +4,16 @@ import functools
 from collections import deque
 
 from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.distributed.head_ranks import share_head_passes
 from fastdeploy_mtp.distributed.identity import identify
 from fastdeploy_mtp.distributed.pruning import pruning_threshold
 from fastdeploy_mtp.distributed.split_target import SplitTarget
-from fastdeploy_mtp.distributed.stage import share_head_passes
 from fastdeploy_mtp.distributed.tensor_parallel import create_rank_backend
 from fastdeploy_mtp.distributed.worker_group import WorkerGroup
 from fastdeploy_mtp.ipc.links import Alarm
-from fastdeploy_mtp.ipc.messages import StepPlan, StepResult
+from fastdeploy_mtp.ipc.messages import DRIVER, StepPlan, StepResult
 from fastdeploy_mtp.ipc.process import Channel, abandon
-from fastdeploy_mtp.ipc.stage_messages import DRIVER, Allocate, MeasureCapacity
+from fastdeploy_mtp.ipc.stage_messages import Allocate, MeasureCapacity
 from fastdeploy_mtp.loader.kv_pool import count_blocks
 from fastdeploy_mtp.loader.model_loader import ModelLoader
 from fastdeploy_mtp.loader.plan import LoadPlan
@@ -66,8 +66,7 @@ class DriverWorker:
             return None
         step = self._steps.popleft()
         if step.runs:
-            # Waiting behind other batches says nothing of what this one's drafts cost.
-            step.started += self.target.receive(step.batch)
+            step.seconds_queued = self.target.receive(step.batch)
         result = self.runner.finish(step)
         result.clipping += self._group.clipping()
         result.traffic = self.target.traffic

@@ -1,35 +1,15 @@
 """Workers as processes on this machine."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
+from fastdeploy_mtp.distributed.placement import Placement
 from fastdeploy_mtp.errors import EngineError, InputError, LinkError
 from fastdeploy_mtp.host import Seat
+from fastdeploy_mtp.ipc.messages import WorkerId
 from fastdeploy_mtp.ipc.process import SINGLE_THREADED, Child
-from fastdeploy_mtp.ipc.stage_messages import Order, Report, WorkerId
+from fastdeploy_mtp.ipc.stage_messages import Order, Report
 
 REMOTE_WORKER_MODULE = "fastdeploy_mtp.distributed.remote_worker"
-
-
-class WorkerHandle(Protocol):
-    """The driver's handle on a worker."""
-
-    def send(self, order: Order) -> None: ...
-
-    def receive(self) -> Report:
-        """Raises if the worker fails or dies."""
-
-    def kill(self) -> None:
-        """Wakes a thread that is waiting in receive()."""
-
-    def close(self) -> None: ...
-
-
-class Placement(NamedTuple):
-    """Where the workers are. The driver has a host and a seat, but no handle."""
-
-    hosts: dict[WorkerId, str | None]
-    seats: dict[WorkerId, Seat]
-    handles: dict[WorkerId, WorkerHandle]
 
 
 class LocalHandle:

@@ -6,7 +6,7 @@ import numpy as np
 
 from fastdeploy_mtp.backend import NO_PARENT
 from fastdeploy_mtp.config import SpeculativeConfig
-from fastdeploy_mtp.ipc.stage_messages import Layout, Odds, Pass
+from fastdeploy_mtp.ipc.stage_messages import Layout, Pass, Pruning
 from fastdeploy_mtp.models.probe import Probe
 from fastdeploy_mtp.speculative.drafter import DraftCost
 from fastdeploy_mtp.worker.batch import Batch, Sampled
@@ -38,16 +38,16 @@ def path_chances(parents: np.ndarray, conditionals: np.ndarray) -> np.ndarray:
     return np.array(chances)
 
 
-def survivors(parents: np.ndarray, conditionals: np.ndarray, least_chance: float) -> np.ndarray:
+def survivors(parents: np.ndarray, conditionals: np.ndarray, threshold: float) -> np.ndarray:
     """A mask. It holds every row that is no draft, and the parent of every draft that it holds."""
-    return path_chances(parents, conditionals) >= least_chance
+    return path_chances(parents, conditionals) >= threshold
 
 
-def prune(message: Pass, odds: Odds, probe: Probe) -> None:
+def prune(message: Pass, pruning: Pruning, probe: Probe) -> None:
     """Drops from the message the drafts that the probe finds unlikely."""
     layout = message.layout
-    conditionals = probe.judge(message.states, layout.parents, odds.priors)
-    is_kept = survivors(layout.parents, conditionals, odds.least_chance)
+    conditionals = probe.judge(message.states, layout.parents, pruning.priors)
+    is_kept = survivors(layout.parents, conditionals, pruning.threshold)
     if is_kept.all():
         return
     parents = layout.parents[is_kept]
@@ -64,7 +64,7 @@ def prune(message: Pass, odds: Odds, probe: Probe) -> None:
     message.aux_hidden_states = {
         index: states[is_kept] for index, states in message.aux_hidden_states.items()
     }
-    message.odds = Odds(odds.priors[is_kept], odds.least_chance, odds.origins[is_kept])
+    message.pruning = Pruning(pruning.priors[is_kept], pruning.threshold, pruning.origins[is_kept])
 
 
 def keep_rows(batch: Batch, rows: list[int]) -> None:

@@ -16,11 +16,13 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from fastdeploy_mtp.config import EngineConfig
-from fastdeploy_mtp.distributed.local_processes import LocalHandle, Placement, WorkerHandle
+from fastdeploy_mtp.distributed.local_processes import LocalHandle
+from fastdeploy_mtp.distributed.placement import Placement, WorkerHandle
 from fastdeploy_mtp.errors import EngineError, InputError
 from fastdeploy_mtp.host import Seat
 from fastdeploy_mtp.ipc.links import Alarm
-from fastdeploy_mtp.ipc.stage_messages import Order, Report, WorkerId
+from fastdeploy_mtp.ipc.messages import WorkerId
+from fastdeploy_mtp.ipc.stage_messages import Order, Report
 
 _JOINING_SECONDS, _PLACING_SECONDS, _STARTING_SECONDS = 30, 20, 60
 _SLIVER = 0.001  # of a node's own resource, which pins a bundle to it

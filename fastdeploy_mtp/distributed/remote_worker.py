@@ -10,8 +10,9 @@ from fastdeploy_mtp import host
 from fastdeploy_mtp.backend import Backend
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.distributed.connections import Connections, free_port
+from fastdeploy_mtp.distributed.head_ranks import HeadPeer
 from fastdeploy_mtp.distributed.identity import identify
-from fastdeploy_mtp.distributed.stage import HeadPeer, Stage
+from fastdeploy_mtp.distributed.stage import Stage
 from fastdeploy_mtp.distributed.tensor_parallel import create_rank_backend
 from fastdeploy_mtp.ipc.links import Alarm, Links
 from fastdeploy_mtp.ipc.messages import Clipping

@@ -11,10 +11,11 @@ from fastdeploy_mtp.backend import Backend
 from fastdeploy_mtp.distributed.connections import Connections
 from fastdeploy_mtp.distributed.pruning import keep_rows, priors
 from fastdeploy_mtp.distributed.stage import Stage, read_layout
-from fastdeploy_mtp.ipc.messages import Traffic
-from fastdeploy_mtp.ipc.stage_messages import DRIVER, Move, Odds, Pass, Ping, WarmedUp
+from fastdeploy_mtp.ipc.messages import DRIVER, Traffic
+from fastdeploy_mtp.ipc.stage_messages import Pass, Ping, Pruning, WarmedUp
 from fastdeploy_mtp.loader.plan import LoadPlan
 from fastdeploy_mtp.models.decoder import Decoder
+from fastdeploy_mtp.models.layers.kv_cache import Move
 from fastdeploy_mtp.worker.batch import Batch
 from fastdeploy_mtp.worker.target import Target
 
@@ -38,7 +39,7 @@ class SplitTarget(Target):
         super().__init__(backend, model, plan.limits)
         self.traffic = Traffic()
         self.latency = self.seconds_per_byte = 0.0
-        """Of all links together."""
+        """Both are summed over the links between stages."""
         self._stage = Stage(backend, model.stack, plan.limits, connections, plan.probe_at(DRIVER))
         self._connections, self._prunes = connections, bool(plan.probes)
         self._moves: list[Move] = []
@@ -69,7 +70,7 @@ class SplitTarget(Target):
             self._stage.compute(message)
             return
         if self._prunes and any(batch.drafts):
-            message.odds = Odds(priors(batch), prune_below, np.arange(count, dtype="i4"))
+            message.pruning = Pruning(priors(batch), prune_below, np.arange(count, dtype="i4"))
         self._stage.pass_on(message, with_aux=False)
         aux = {index: each.copy() for index, each in stack.read_aux_hidden_states(count).items()}
         is_alone = not self._in_flight
@@ -108,8 +109,8 @@ class SplitTarget(Target):
 
         pruned = len(batch.token_ids) - len(message.states)
         kept: slice | np.ndarray = slice(None)
-        if pruned and message.odds:
-            keep_rows(batch, (kept := message.odds.origins).tolist())
+        if pruned and message.pruning:
+            keep_rows(batch, (kept := message.pruning.origins).tolist())
         self.traffic = Traffic(self.traffic.sent_bytes + size, self.traffic.pruned_drafts + pruned)
         batch.write_to(self.rows)
         self.model.stack.residual.write(message.states)

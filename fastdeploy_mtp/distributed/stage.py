@@ -2,16 +2,14 @@
 
 import time
 
-from fastdeploy_mtp.backend import NO_PARENT, Backend, Buffer, Rows
+from fastdeploy_mtp.backend import NO_PARENT, Backend, Rows
 from fastdeploy_mtp.distributed.connections import Connections
 from fastdeploy_mtp.distributed.pruning import prune
-from fastdeploy_mtp.distributed.tensor_parallel import RankGroup
-from fastdeploy_mtp.ipc.stage_messages import HeadPass, Layout, Pass
-from fastdeploy_mtp.models.mtp_head import HeadLayer
+from fastdeploy_mtp.ipc.stage_messages import Layout, Pass
+from fastdeploy_mtp.models.layers.kv_cache import KVMover
 from fastdeploy_mtp.models.probe import Probe
 from fastdeploy_mtp.models.rows import Limits, make_rows
 from fastdeploy_mtp.models.stack import LayerStack
-from fastdeploy_mtp.worker.target import KVMover, Target
 
 
 def read_layout(rows: Rows, count: int, block_ids: list[list[int]]) -> Layout:
@@ -21,7 +19,7 @@ def read_layout(rows: Rows, count: int, block_ids: list[list[int]]) -> Layout:
     return Layout(block_ids, positions, slots, parents, table_of_row, ranges)
 
 
-def _write_layout(rows: Rows, count: int, layout: Layout) -> None:
+def write_layout(rows: Rows, count: int, layout: Layout) -> None:
     rows.count.write([count])
     rows.positions.write(layout.positions)
     rows.slots.write(layout.slots)
@@ -50,7 +48,7 @@ class Stage:
         """Leaves the result in the stack."""
         self._connections.tell_peers(Pass(message.layout, message.states, message.moves))
         self._move(message.moves)
-        _write_layout(self._rows, len(message.states), message.layout)
+        write_layout(self._rows, len(message.states), message.layout)
         self._stack.residual.write(message.states)
         self._forward()
 
@@ -61,43 +59,7 @@ class Stage:
         message.states = stack.residual.read(count)
         if with_aux:
             message.aux_hidden_states |= stack.read_aux_hidden_states(count)
-        if self._probe and message.odds and (message.layout.parents != NO_PARENT).any():
-            prune(message, message.odds, self._probe)
+        if self._probe and message.pruning and (message.layout.parents != NO_PARENT).any():
+            prune(message, message.pruning, self._probe)
         message.busy_seconds += time.perf_counter() - started
         self._connections.send_on(message)
-
-
-def share_head_passes(
-    layer: HeadLayer, ranks: RankGroup, connections: Connections, target: Target, limits: Limits
-) -> None:
-    """Has the driver send its other ranks the input of the head's layer, each time it runs."""
-
-    def send_input(rows: Rows, num_drafting: Buffer) -> None:
-        count, drafting = int(rows.count.read(1)[0]), int(num_drafting.read(1)[0])
-        # Ancestors from earlier passes are listed after the rows.
-        listed = max(count, limits.sampled_tokens if drafting else 0)
-        residual = layer.residual.read(drafting if layer.reads_joined else count)
-        joined = layer.joined.read(count if layer.reads_joined else 0)
-        layout = read_layout(rows, listed, target.block_ids)
-        connections.tell_peers(HeadPass(layout, count, drafting, residual, joined))
-
-    layer.before_forward = lambda *buffers: ranks.on_host(lambda: send_input(*buffers))
-
-
-class HeadPeer:
-    """Another rank's part in the driver's head passes."""
-
-    def __init__(self, backend: Backend, layer: HeadLayer, limits: Limits) -> None:
-        self._layer = layer
-        self._rows = rows = make_rows(backend, limits)
-        self._num_drafting = backend.buffer((1,), "int32")
-        self._run = backend.record(lambda: layer.forward(rows, self._num_drafting))
-
-    def compute(self, message: HeadPass) -> None:
-        _write_layout(self._rows, message.num_rows, message.layout)
-        self._num_drafting.write([message.num_drafting])
-        if len(message.residual):
-            self._layer.residual.write(message.residual)
-        if len(message.joined):
-            self._layer.joined.write(message.joined)
-        self._run()

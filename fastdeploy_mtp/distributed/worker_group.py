@@ -11,13 +11,13 @@ from fastdeploy_mtp import host
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.distributed.connections import Connections, free_port
 from fastdeploy_mtp.distributed.identity import compare_identities
-from fastdeploy_mtp.distributed.local_processes import Placement, WorkerHandle, place_locally
+from fastdeploy_mtp.distributed.local_processes import place_locally
+from fastdeploy_mtp.distributed.placement import Placement, WorkerHandle
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.ipc.links import Alarm, Links
-from fastdeploy_mtp.ipc.messages import Clipping
+from fastdeploy_mtp.ipc.messages import DRIVER, Clipping, WorkerId
 from fastdeploy_mtp.ipc.process import socket_folder
 from fastdeploy_mtp.ipc.stage_messages import (
-    DRIVER,
     ClippingReport,
     Connect,
     Identity,
@@ -26,7 +26,6 @@ from fastdeploy_mtp.ipc.stage_messages import (
     Load,
     Order,
     Report,
-    WorkerId,
 )
 
 _TICK_SECONDS = 0.1
@@ -65,7 +64,7 @@ class WorkerGroup:
         return self._connect(links, seats)
 
     def begin_loading(self, own_identity: Callable[[], Identity]) -> None:
-        """Waits until every other worker is ready to, and has found what the driver has."""
+        """Checks that all workers have found the same files, and then tells them to load."""
         for worker, prepared in self.reports().items():
             if prepared.identity:
                 compare_identities(
@@ -76,7 +75,7 @@ class WorkerGroup:
 
     def _connect(self, links: Links, seats: Mapping[WorkerId, host.Seat]) -> Connections:
         config, stages = self._config, self._config.pipeline_parallel_size
-        # A worker's sender comes before it, but for the driver's, which is the last stage.
+        # Each worker receives from an earlier one, and the driver from the last stage.
         keys, ports, addresses = {DRIVER: links.public_key}, {DRIVER: free_port()}, {}
         for worker, handle in self._handles.items():
             sender, seat = WorkerId(worker.stage - (worker.rank == 0)), seats[worker]

@@ -52,7 +52,8 @@ class MultiprocExecutor:
         """The driver watches the other workers, but none of them could report on it."""
         # These import NumPy, which an engine otherwise starts without.
         from fastdeploy_mtp.ipc.links import Alarm, Links
-        from fastdeploy_mtp.ipc.stage_messages import DRIVER, ENGINE, Address
+        from fastdeploy_mtp.ipc.messages import DRIVER, ENGINE
+        from fastdeploy_mtp.ipc.stage_messages import Address
 
         links = Links(ENGINE, None, self._folder, self._config.link_timeout, Alarm(on_loss))
         links.connect(Address(DRIVER, self._child.channel.peer_endpoint, b""))

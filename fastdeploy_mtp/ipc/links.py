@@ -15,7 +15,8 @@ from zmq.auth.thread import ThreadAuthenticator
 from zmq.utils.monitor import recv_monitor_message
 
 from fastdeploy_mtp.errors import EngineError, LinkError
-from fastdeploy_mtp.ipc.stage_messages import Address, LinkMessage, WorkerId
+from fastdeploy_mtp.ipc.messages import WorkerId
+from fastdeploy_mtp.ipc.stage_messages import Address, LinkMessage
 
 _TICK_MS = 100
 _HEARTBEATS_PER_TIMEOUT = 4

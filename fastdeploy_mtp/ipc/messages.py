@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -221,3 +221,26 @@ class StepResult(Message):
     # Since the start
     clipping: Clipping = Clipping()
     traffic: Traffic = Traffic()
+
+
+# Workers
+
+
+class WorkerId(NamedTuple):
+    stage: int = 0
+    rank: int = 0
+
+    def __str__(self) -> str:
+        if self == ENGINE:
+            return "the engine"
+        return f"rank {self.rank} of " * bool(self.rank) + f"stage {self.stage}"
+
+
+DRIVER, ENGINE = WorkerId(), WorkerId(-1)
+
+
+class KVCapacity(Message):
+    """A worker's free memory, and what one KV block takes of it."""
+
+    available_bytes: int
+    block_bytes: int

@@ -1,27 +1,10 @@
 """What passes between the workers of a split model. The first of them is the driver."""
 
-from typing import NamedTuple
-
 import msgspec
 import numpy as np
 
 from fastdeploy_mtp.config import EngineConfig
-from fastdeploy_mtp.ipc.messages import Clipping, Message
-
-Move = tuple[int, int]  # from a slot, to a slot
-
-
-class WorkerId(NamedTuple):
-    stage: int = 0
-    rank: int = 0
-
-    def __str__(self) -> str:
-        if self == ENGINE:
-            return "the engine"
-        return f"rank {self.rank} of " * bool(self.rank) + f"stage {self.stage}"
-
-
-DRIVER, ENGINE = WorkerId(), WorkerId(-1)
+from fastdeploy_mtp.ipc.messages import Clipping, KVCapacity, Message, WorkerId
 
 
 class Address(Message):
@@ -82,11 +65,6 @@ class MeasureCapacity(Message):
     """Comes once all weights are loaded, since workers may share a machine's memory."""
 
 
-class KVCapacity(Message):
-    available_bytes: int
-    block_bytes: int
-
-
 class Allocate(Message):
     num_blocks: int
 
@@ -119,11 +97,11 @@ class Layout(Message):
     key_ranges: np.ndarray  # [rows, 2]
 
 
-class Odds(Message):
+class Pruning(Message):
     """What a stage needs to prune."""
 
     priors: np.ndarray  # each row's chance of being accepted if its parent is
-    least_chance: float
+    threshold: float
     origins: np.ndarray  # each row's number when the pass began
 
 
@@ -132,8 +110,8 @@ class Pass(Message):
 
     layout: Layout
     states: np.ndarray  # the residual, unrounded: float32 [rows, hidden]
-    moves: list[Move]  # They finish earlier passes, so they come first.
-    odds: Odds | None = None
+    moves: list[tuple[int, int]]  # of KV, from slot to slot. They finish earlier passes.
+    pruning: Pruning | None = None
     aux_hidden_states: dict[int, np.ndarray] = msgspec.field(default_factory=dict)
     # So far
     busy_seconds: float = 0.0

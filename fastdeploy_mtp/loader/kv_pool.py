@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.ipc.stage_messages import KVCapacity, WorkerId
-from fastdeploy_mtp.loader.model_loader import mebibytes
+from fastdeploy_mtp.host import mebibytes
+from fastdeploy_mtp.ipc.messages import KVCapacity, WorkerId
 from fastdeploy_mtp.loader.plan import LoadPlan
 
 

@@ -4,7 +4,8 @@ from tqdm import tqdm
 
 from fastdeploy_mtp.backend import Backend
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.ipc.stage_messages import DRIVER, KVCapacity, WorkerId
+from fastdeploy_mtp.host import mebibytes
+from fastdeploy_mtp.ipc.messages import DRIVER, KVCapacity, WorkerId
 from fastdeploy_mtp.loader.plan import LoadPlan
 from fastdeploy_mtp.models.decoder import Decoder
 from fastdeploy_mtp.models.layers.kv_cache import PagedCache
@@ -18,10 +19,6 @@ from fastdeploy_mtp.quantization.settings import WINT4, WINT8, Precision
 
 HEAD_PRECISION = WINT8  # It cannot change the output, and a smaller head is faster.
 _QUIET_SECONDS = 5
-
-
-def mebibytes(size: int) -> str:
-    return f"{round(size / 2**20):,} MiB"
 
 
 class ModelLoader:

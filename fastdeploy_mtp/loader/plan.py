@@ -7,7 +7,7 @@ import numpy as np
 
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.ipc.stage_messages import WorkerId
+from fastdeploy_mtp.ipc.messages import WorkerId
 from fastdeploy_mtp.loader.kv_scales import find_scales
 from fastdeploy_mtp.loader.model_files import ModelFiles
 from fastdeploy_mtp.models.config import ModelConfig

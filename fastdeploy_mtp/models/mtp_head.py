@@ -81,7 +81,7 @@ class MtpHead:
         self._projection = backend.matrix(projection, bits=bits)
         self.layer = HeadLayer(load, spec, limits)
         self._norm = norm.build(load, spec.norm)
-        self.hidden = backend.buffer((limits.sampled_tokens, hidden_size), "float32")
+        self.hidden = backend.buffer((limits.drafting_tokens, hidden_size), "float32")
 
         if source.trained:  # It drafts only the commonest tokens.
             self.token_ids = source.trained.draft_token_ids()
@@ -89,7 +89,7 @@ class MtpHead:
         else:
             self.token_ids = np.arange(vocabulary.size, dtype=np.int32)
             self._lm_head = vocabulary.lm_head
-        self.logits = backend.buffer((limits.sampled_tokens, len(self.token_ids)), "float32")
+        self.logits = backend.buffer((limits.drafting_tokens, len(self.token_ids)), "float32")
         source.checkpoint.check_all_read()
 
     def target_states(self, count: Buffer, hidden: Buffer, aux: Mapping[int, Buffer]) -> Buffer:

@@ -20,6 +20,11 @@ class Limits:
     context: int  # the longest sequence
     block_size: int
 
+    @property
+    def drafting_tokens(self) -> int:
+        """Those that need logits in one pass of a drafter. More would cost memory and not pay."""
+        return min(self.sampled_tokens, max(64, self.sequences))
+
 
 def make_rows(backend: Backend, limits: Limits, block_tables: Buffer | None = None) -> Rows:
     def ints(*shape: int) -> Buffer:

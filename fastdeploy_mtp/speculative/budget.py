@@ -30,7 +30,7 @@ class Budget(Protocol):
     min_chance: float
 
     def choose_to_extend(self, source: int, tips: Sequence[Tip]) -> list[Tip]:
-        """Those that the proposer's next pass should take, in their order. None ends its turn."""
+        """Those that the proposer's next pass should take, in their order. It may be empty."""
 
     def choose_to_verify(self) -> None:
         """Sets every tree's `chosen`."""

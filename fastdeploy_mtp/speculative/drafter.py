@@ -25,11 +25,12 @@ class DraftCost(NamedTuple):
 class Drafter:
     """Only this class knows the proposers' names. Everything below it knows them by number."""
 
-    def __init__(self, proposers: Mapping[Source, Proposer]) -> None:
+    def __init__(self, proposers: Mapping[Source, Proposer], vocab_size: int) -> None:
         self.names, self.proposers = list(proposers), list(proposers.values())
         self.costs: StepCosts | None = None  # Without them, drafts have a fixed length.
         self.fastest_pass: dict[int, float] = {}  # of each proposer, while there are no costs
         self.acceptance = AcceptanceModel()
+        self._vocab_size = vocab_size
         self._speed_up = SpeedUp()
         self._histories: defaultdict[SequenceState, DraftHistory] = defaultdict(DraftHistory)
 
@@ -45,7 +46,10 @@ class Drafter:
         budget: Budget = adaptive or FixedBudget(trees)
         add_forced_tokens(trees, budget.min_chance, self.acceptance)
         for source, proposer in enumerate(self.proposers):
-            proposer.propose(DraftStep(source, trees, budget, self.acceptance, self._on_pass))
+            on_pass = self._on_pass if proposer.num_layers else None
+            proposer.propose(
+                DraftStep(source, trees, budget, self.acceptance, self._vocab_size, on_pass)
+            )
         add_forced_tokens(trees, budget.min_chance, self.acceptance)  # now after the guesses too
         budget.choose_to_verify()
         for tree in trees:

@@ -14,6 +14,8 @@ from fastdeploy_mtp.speculative.budget import Budget
 from fastdeploy_mtp.speculative.cost import Work
 from fastdeploy_mtp.speculative.tree import Node, Tip, Tree
 
+_NEEDS_LAYERS = "a proposer that budgets its passes must set num_layers"
+
 
 class TargetOutputs(NamedTuple):
     """The buffers that each pass of the target fills. A proposer must not write to them."""
@@ -43,21 +45,23 @@ class DraftStep:
         trees: Sequence[Tree],
         budget: Budget,
         acceptance: AcceptanceModel,
-        on_pass: Callable[[int, Work, float], None],
+        vocab_size: int,
+        on_pass: Callable[[int, Work, float], None] | None = None,
     ) -> None:
+        """Only a proposer that runs a model has `on_pass`."""
         self.trees = trees
         """One for each request that has room for drafts."""
         self.min_chance = budget.min_chance
         """No node with a lower `chance` will be verified, so drafting past one is wasted."""
         self.max_children = budget.max_children
         """The most alternatives that are worth offering after a node."""
+        self.vocab_size = vocab_size
         self._source, self._budget = source, budget
         self._acceptance, self._on_pass = acceptance, on_pass
 
     def add(self, tree: Tree, parent: Node, token: int, match_length: int = 0) -> Node:
         """Drafts `token` after `parent`, and returns its node with the `chance` estimated."""
-        node = tree.child(parent, token)
-        node.sources |= 1 << self._source
+        node = self._child(tree, parent, token)
         node.match_length = max(node.match_length, match_length)
         self._acceptance.rate(tree, parent)
         return node
@@ -68,19 +72,27 @@ class DraftStep:
         """Drafts several tokens after `parent`, each with the probability that a model gave it."""
         nodes = []
         for token, probability in alternatives:
-            nodes.append(node := tree.child(parent, token))
-            node.sources |= 1 << self._source
+            nodes.append(node := self._child(tree, parent, token))
             node.probability = probability
         self._acceptance.rate(tree, parent)
         return nodes
 
     def choose_to_extend(self, tips: Sequence[Tip]) -> list[Tip]:
         """For a proposer that runs a model: the nodes that are worth a place in its next pass."""
+        assert self._on_pass, _NEEDS_LAYERS
         return self._budget.choose_to_extend(self._source, tips)
 
     def report_pass(self, work: Work, seconds: float) -> None:
         """For a proposer that runs a model: what a pass took, which the budget learns from."""
+        assert self._on_pass, _NEEDS_LAYERS
         self._on_pass(self._source, work, seconds)
+
+    def _child(self, tree: Tree, parent: Node, token: int) -> Node:
+        if not 0 <= token < self.vocab_size:  # The kernels would read outside their tables.
+            raise ValueError(f"drafted token {token}, but the vocabulary has {self.vocab_size} ids")
+        node = tree.child(parent, token)
+        node.sources |= 1 << self._source
+        return node
 
 
 class Proposer(ABC):

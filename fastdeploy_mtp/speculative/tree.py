@@ -28,7 +28,7 @@ class Node:
         self.children: dict[int, Node] = {}
         self.sources = 0  # Bit i is set if proposer i drafted it.
         self.probability = 0.0  # that a drafting model gave it
-        self.match_length = 0  # how many tokens before it also came before an earlier use of it
+        self.match_length = 0  # of the n-gram match that proposed it
         self.is_forced = False  # A grammar allows no other token.
         # The acceptance model sets these.
         self.features: tuple[float, ...] = ()
@@ -61,9 +61,7 @@ class Tree:
     ) -> None:
         self.sequence, self.history = sequence, history
         self.max_nodes = max_nodes  # that may be verified; this many KV slots follow the root's
-        self.last_row = (
-            last_row  # the row of the target's last pass from which the root was sampled
-        )
+        self.last_row = last_row  # of the target's last pass: the root was sampled from it
         self.table = table  # the request's index in the batch, and so in the block tables
         self.block_ids = block_ids
         self.position = len(sequence.token_ids) - 1  # the root's

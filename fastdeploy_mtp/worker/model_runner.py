@@ -30,10 +30,12 @@ class Step:
     draft_cost: DraftCost | None
     batch: Batch
     started: float  # when drafting ended and the target's part began
+    seconds_queued: float = 0.0  # behind other steps, which is not this one's cost
 
 
 class ModelRunner:
     last_step: Step
+    """The step that finished last, for training and benchmarks, which read its batch."""
 
     def __init__(
         self,
@@ -49,14 +51,15 @@ class ModelRunner:
         self._matchers = matchers
         self._sequences: dict[int, SequenceState] = {}
         # For each request that got a token from the last pass, the row that it was sampled from.
-        # It is None once the drafter has seen that pass.
+        # The whole dict is None once the drafter has seen that pass.
         self._last_rows: dict[int, int] | None = None
 
     def execute(self, plan: StepPlan) -> StepResult:
-        step = self.prepare(plan)
+        """The parts are separate so that a caller can have several steps under way."""
+        step = self.prepare(plan)  # draft
         if step.runs:
             self.target.forward(step.batch)
-        return self.finish(step)
+        return self.finish(step)  # sample and accept
 
     def prepare(self, plan: StepPlan) -> Step:
         """Drafts, and lays out the batch."""
@@ -139,7 +142,7 @@ class ModelRunner:
         to_score = self._prompt_tokens_to_score(step.runs)
         for run, sampled, drafts in zip(step.runs, batch.sampled, batch.drafts, strict=True):
             root, sequence = sampled.first_row, self._sequences[run.request_id]
-            # Offsets from the root: 0, and then the accepted drafts. None in mid-prompt.
+            # Offsets from the root: 0, and then the accepted drafts. Empty in mid-prompt.
             path = [at for at in range(sampled.size) if next_tokens[root + at] != REJECTED]
             token_ids = [next_tokens[root + at] for at in path]
             error = sequence.grammar_error(token_ids) if path else None
@@ -186,7 +189,7 @@ class ModelRunner:
             if not results[index].error:
                 outcomes.append((tree, results[index].token_ids))
         if self.drafter:
-            seconds = time.perf_counter() - step.started
+            seconds = time.perf_counter() - step.started - step.seconds_queued
             self.drafter.learn(outcomes, step.load, step.draft_cost, seconds)
 
 

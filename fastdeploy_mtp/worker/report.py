@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from fastdeploy_mtp.host import mebibytes
 from fastdeploy_mtp.ipc.messages import Ready
-from fastdeploy_mtp.loader.model_loader import mebibytes
 from fastdeploy_mtp.loader.plan import LoadPlan
 from fastdeploy_mtp.worker.model_runner import ModelRunner
 

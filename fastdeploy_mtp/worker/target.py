@@ -4,9 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
 from fastdeploy_mtp.backend import Backend
-from fastdeploy_mtp.ipc.stage_messages import Move
 from fastdeploy_mtp.models.decoder import Decoder
-from fastdeploy_mtp.models.layers.kv_cache import PagedCache
+from fastdeploy_mtp.models.layers.kv_cache import KVMover, Move
 from fastdeploy_mtp.models.rows import Limits, Visibility, make_rows
 from fastdeploy_mtp.worker.batch import Batch
 
@@ -82,24 +81,3 @@ class LocalTarget(Target):
 
     def move_kv(self, moves: Sequence[Move]) -> None:
         self._move_kv(moves)
-
-
-class KVMover:
-    def __init__(self, backend: Backend, caches: Sequence[PagedCache], limits: Limits) -> None:
-        self._most = limits.sampled_tokens
-        self._count = count = backend.buffer((1,), "int32")
-        self._slots = [backend.buffer((self._most,), "int32") for _ in range(2)]
-
-        def move() -> None:
-            for cache in caches:
-                backend.move_kv(count, cache.blocks, *self._slots)
-
-        self._move = backend.record(move)
-
-    def __call__(self, moves: Sequence[Move]) -> None:
-        for start in range(0, len(moves), self._most):
-            part = moves[start : start + self._most]
-            self._count.write([len(part)])
-            for buffer, slots in zip(self._slots, zip(*part, strict=True), strict=True):
-                buffer.write(slots)
-            self._move()

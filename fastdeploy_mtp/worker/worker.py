@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from fastdeploy_mtp.backend import create_backend
 from fastdeploy_mtp.config import EngineConfig
-from fastdeploy_mtp.ipc.messages import StepPlan, StepResult
-from fastdeploy_mtp.ipc.stage_messages import DRIVER
+from fastdeploy_mtp.ipc.messages import DRIVER, StepPlan, StepResult
 from fastdeploy_mtp.loader.kv_pool import count_blocks
 from fastdeploy_mtp.loader.model_loader import ModelLoader
 from fastdeploy_mtp.loader.plan import LoadPlan
@@ -55,7 +54,7 @@ def create_runner(loader: ModelLoader, target: Target, num_blocks: int) -> Model
     proposers = create_proposers(
         ProposerContext(speculative, backend, limits, outputs, loader.head)
     )
-    drafter = Drafter(proposers) if proposers else None
+    drafter = Drafter(proposers, model.config.vocab_size) if proposers else None
     matchers = Matchers(plan.files.folder, model.config.vocab_size, limits.sequences)
     runner = ModelRunner(backend, target, sampler, drafter, matchers, limits)
 

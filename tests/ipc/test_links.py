@@ -12,7 +12,8 @@ import zmq
 
 from fastdeploy_mtp.errors import EngineError
 from fastdeploy_mtp.ipc.links import Alarm, Links, encode
-from fastdeploy_mtp.ipc.stage_messages import Ping, WorkerId
+from fastdeploy_mtp.ipc.messages import WorkerId
+from fastdeploy_mtp.ipc.stage_messages import Ping
 
 
 @pytest.fixture

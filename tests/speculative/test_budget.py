@@ -192,6 +192,8 @@ def test_costs_too_high_to_be_tried_do_not_stop_drafting_for_good(row_cost, head
     """A row and a head pass really add 5% each, and every draft has an even chance."""
 
     class EvenHead(Proposer):
+        num_layers = 1
+
         def propose(self, step):
             for tree, parent in step.choose_to_extend([(step.trees[0], step.trees[0].root)]):
                 tree.child(parent, 1).chance = 0.5
@@ -201,7 +203,7 @@ def test_costs_too_high_to_be_tried_do_not_stop_drafting_for_good(row_cost, head
         PassCost({rows: 1 + row_cost * (rows - 1) for rows in (1, 4, 8)}, 1e-9, 16),
         {0: PassCost({1: head_cost}, 1e-9, 16)},
     )
-    drafter, load, drafted = Drafter({"even": EvenHead()}), StepLoad(Work(1, 0, 0), 0), []
+    drafter, load, drafted = Drafter({"even": EvenHead()}, 9), StepLoad(Work(1, 0, 0), 0), []
     drafter.costs = costs
     for _ in range(900):
         cost = drafter.draft([tree := new_tree([0] * 10)], load)

@@ -2,10 +2,15 @@
 
 import re
 
+import pytest
+
 from fastdeploy_mtp.config import PROPOSERS
 from fastdeploy_mtp.ipc.messages import Request, Sampling
 from fastdeploy_mtp.speculative import proposers
-from tests.support import ROOT, InProcess, set_costs
+from fastdeploy_mtp.speculative.acceptance import AcceptanceModel
+from fastdeploy_mtp.speculative.budget import FixedBudget
+from fastdeploy_mtp.speculative.proposer import DraftStep
+from tests.support import ROOT, InProcess, new_tree, set_costs
 
 
 def test_one_file_and_one_line_add_a_drafter(tiny_model, tmp_path, monkeypatch):
@@ -25,3 +30,12 @@ def test_one_file_and_one_line_add_a_drafter(tiny_model, tmp_path, monkeypatch):
     engine.finish(Request(1, [1, 2], Sampling(200, temperature=50.0)))
     drafted = [delta.num_drafted for delta in engine.deltas[1]]
     assert max(drafted[:10]) > 3 and max(drafted[-50:]) <= 1
+
+
+@pytest.mark.parametrize("token", [-1, 9])
+def test_a_draft_outside_the_vocabulary_is_named(token):
+    step = DraftStep(0, [tree := new_tree([0])], FixedBudget([tree]), AcceptanceModel(), 9)
+    with pytest.raises(ValueError, match=f"drafted token {token}, but the vocabulary has 9"):
+        step.add(tree, tree.root, token)
+    with pytest.raises(ValueError, match="drafted token"):
+        step.add_ranked(tree, tree.root, [(token, 0.5)])

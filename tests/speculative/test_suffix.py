@@ -81,7 +81,7 @@ def test_short_matches_are_passed_over_when_drafts_are_costly(
     tree = new_tree(PROMPT + PROMPT[:length], max_nodes=4)
     budget = SimpleNamespace(min_chance=min_chance, max_children=1)
     proposer = SuffixProposer(SpeculativeConfig(max_ngram_size=longest))
-    proposer.propose(DraftStep(0, [tree], budget, AcceptanceModel(), None))
+    proposer.propose(DraftStep(0, [tree], budget, AcceptanceModel(), vocab_size=20))
     assert list(tree.root.children) == [length] * is_drafted
 
 

@@ -33,8 +33,8 @@ def add_bench_commands(parser: Parser) -> None:
         own.set_defaults(run=run)
         add = own.add_argument
         add("--prompts", "--dataset-path", type=Path, help="a prompt file (default: 16 built in)")
-        add("--num-prompts", type=_count, help="take this many, evenly (default: all)")
-        add("--max-tokens", type=_count, default=128, help="of each answer (default: 128)")
+        add("--num-prompts", type=_count, help="how many, spread over the file (default: all)")
+        add("--max-tokens", type=_count, default=128, help="the longest answer (default: 128)")
         add("--temperature", type=float, default=0.0, help="(default: 0)")
         add("--seed", type=int, default=0, help="(default: 0)")
         add("--ignore-eos", action="store_true", help="make every answer --max-tokens long")

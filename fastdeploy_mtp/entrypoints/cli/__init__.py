@@ -35,7 +35,7 @@ _INTERRUPTED = 130
 
 
 def _add_prompt_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prompt", nargs="?", help="answer this, after any piped input, and exit")
+    parser.add_argument("prompt", nargs="?", help="use this text, after any piped input, and exit")
     parser.add_argument(
         "--show-drafts",
         action="store_true",

@@ -14,7 +14,7 @@ KEY_VARIABLE = "FD_API_KEY"
 class ServerOptions:
     host: str = option("127.0.0.1", "the address to listen on")
     port: int = option(8000, "the port to listen on; 0 picks a free one")
-    metrics_port: int | None = option(None, "another port for /metrics")
+    metrics_port: int | None = option(None, "another port for /metrics and /health")
     served_model_name: str | None = option(None, "the name that clients use (default: --model)")
     api_key: tuple[str, ...] = option(
         (), f"a key that clients must send; may be repeated (default: ${KEY_VARIABLE}, or none)"

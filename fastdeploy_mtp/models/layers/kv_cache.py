@@ -1,11 +1,13 @@
 """One attention layer's paged KV cache."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from fastdeploy_mtp.backend import Backend, CacheShape, KVCache, KvScales, Latent
 from fastdeploy_mtp.models.rope import Rotary
+from fastdeploy_mtp.models.rows import Limits
 
 
 @dataclass(frozen=True)
@@ -45,3 +47,27 @@ class PagedCache:
             own = self._kv_heads
             scales = KvScales(scales.quant_type, scales.steps[:, own], scales.zero_points[:, own])
         self.blocks = backend.kv_cache(self.shape, num_blocks, scales)
+
+
+Move = tuple[int, int]  # from a slot, to a slot
+
+
+class KVMover:
+    def __init__(self, backend: Backend, caches: Sequence[PagedCache], limits: Limits) -> None:
+        self._most = limits.sampled_tokens
+        self._count = count = backend.buffer((1,), "int32")
+        self._slots = [backend.buffer((self._most,), "int32") for _ in range(2)]
+
+        def move() -> None:
+            for cache in caches:
+                backend.move_kv(count, cache.blocks, *self._slots)
+
+        self._move = backend.record(move)
+
+    def __call__(self, moves: Sequence[Move]) -> None:
+        for start in range(0, len(moves), self._most):
+            part = moves[start : start + self._most]
+            self._count.write([len(part)])
+            for buffer, slots in zip(self._slots, zip(*part, strict=True), strict=True):
+                buffer.write(slots)
+            self._move()

@@ -39,14 +39,14 @@ class MtpProposer(Proposer):
         backend, limits, target = context.backend, context.limits, context.target
         self._backend = backend
         self._head = head
-        self._block_size = limits.block_size
+        self._block_size, self._max_tips = limits.block_size, limits.drafting_tokens
         self._max_depth = context.config.num_model_steps
         self._rows = rows = make_rows(backend, limits, target.rows.block_tables)
         self._visibility = Visibility(backend, rows, limits)
         self._num_drafting = backend.buffer((1,), "int32")
         self._drafting_rows = backend.buffer((limits.sequences,), "int32")
         self._hidden_rows = backend.buffer((limits.tokens,), "int32")
-        shape = (limits.sampled_tokens, AdaptiveBudget.max_children)
+        shape = (limits.drafting_tokens, AdaptiveBudget.max_children)
         self._ranked = Samples(backend.buffer(shape, "int32"), backend.buffer(shape, "float32"))
         self._token_of_column = filled_buffer(backend, head.token_ids)
         self._column_of_token = np.full(head.vocab_size, -1, np.int32)
@@ -123,7 +123,7 @@ class MtpProposer(Proposer):
         placed = []
         for tree, node in tips:
             used = self._slots_used.get(tree, 0)
-            if used < tree.max_nodes:
+            if used < tree.max_nodes and len(placed) < self._max_tips:
                 self._slots_used[tree] = used + 1
                 self._slots[node] = slot_of(tree.block_ids, self._block_size, tree.position + used)
                 placed.append((tree, node))
