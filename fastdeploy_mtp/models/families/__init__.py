@@ -22,7 +22,8 @@ def known_families() -> dict[str, type[Family]]:
     classes = (
         each for module in modules for _, each in inspect.getmembers(module, inspect.isclass)
     )
-    return {each.MODEL_TYPE: each for each in classes if "MODEL_TYPE" in vars(each)}
+    families = (each for each in classes if issubclass(each, Family))
+    return {each.MODEL_TYPE: each for each in families if "MODEL_TYPE" in vars(each)}
 
 
 def read_model_config(folder: Path) -> ModelConfig:

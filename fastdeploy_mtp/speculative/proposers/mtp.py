@@ -120,7 +120,7 @@ class MtpProposer(Proposer):
 
     def _give_slots(self, tips: Sequence[Tip]) -> list[Tip]:
         """A node's row borrows one of the slots granted for drafts. Catching up overwrites them."""
-        placed = []
+        placed: list[Tip] = []
         for tree, node in tips:
             used = self._slots_used.get(tree, 0)
             if used < tree.max_nodes and len(placed) < self._max_tips:
