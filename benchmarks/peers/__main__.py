@@ -22,7 +22,7 @@ from benchmarks.peers.limits import Limits
 from benchmarks.peers.llama import BENCH, SERVER, Build
 from benchmarks.peers.peer_flags import DRAFT_MODEL, IK_LLAMA_CPP, LLAMA_CPP
 from benchmarks.peers.races import HTTP_PROMPTS, HTTP_ROUNDS
-from benchmarks.peers.setting import LARGE, SMALL, Setting, Tools
+from benchmarks.peers.setting import BF16, LARGE, SMALL, WINT4, WINT8, Setting, Tools
 from benchmarks.peers.table import BOUNDS, COMPARISONS, Bound, Comparison
 from fastdeploy_mtp import InputError, host
 from fastdeploy_mtp.chat.prompt_file import read_entries
@@ -52,6 +52,8 @@ def parse_arguments() -> argparse.Namespace:
     names = list(dict.fromkeys(measure.__name__ for measure, _ in ROWS))
     parser.add_argument("--only", nargs="+", choices=names, help="measure just these")
     parser.add_argument("--sizes", nargs="+", choices=[SMALL, LARGE], default=[SMALL, LARGE])
+    weights = [each.name for each in (BF16, WINT8, WINT4)]
+    parser.add_argument("--weights", nargs="+", choices=weights, default=weights)
     args = parser.parse_args()
     for name, flag in (("avx2", "--llama-cpp-avx2"), ("transformers", "--transformers-python")):
         if not getattr(args, flag[2:].replace("-", "_")):
@@ -107,7 +109,7 @@ def measure_all(args: argparse.Namespace, tools: Tools) -> report.Results:
         for measure, row in ROWS
         for weights in row.weights
         for size in row.sizes
-        if measure.__name__ in args.names and size in args.sizes
+        if measure.__name__ in args.names and size in args.sizes and weights.name in args.weights
     ]
     for gguf in [args.ggufs / DRAFT_MODEL, *(setting.gguf for *_, setting in work)]:
         if not gguf.is_file():
