@@ -11,7 +11,7 @@ import pytest
 from fastdeploy_mtp import LLM
 from fastdeploy_mtp.backend import create_backend
 from fastdeploy_mtp.config import INT8, EngineConfig
-from fastdeploy_mtp.conformance import layers
+from fastdeploy_mtp.conformance import CHECKS, layers
 from fastdeploy_mtp.conformance.support import floats, ints
 from fastdeploy_mtp.errors import EngineError
 from fastdeploy_mtp.ipc.messages import Request, Sampling
@@ -19,7 +19,6 @@ from tests import tiny
 from tests.oracles import head_errors, share_of_drafts_as_trained
 from tests.support import (
     InProcess,
-    every_check,
     fixed_drafts,
     run,
     run_check,
@@ -43,7 +42,18 @@ def warnings(caplog, monkeypatch):
     return caplog
 
 
-@every_check
+# The interpreter is slow. The quick tests check exactness and int8 through the whole engine.
+@pytest.mark.parametrize(
+    "check",
+    [
+        pytest.param(
+            each,
+            id=each.name,
+            marks=[pytest.mark.slow] if each.is_exactness or each.kv_type else [],
+        )
+        for each in CHECKS
+    ],
+)
 def test_conformance(cuda, check):
     run_check(cuda, check)
 

@@ -50,6 +50,7 @@ def xpu3_kernels():
     }
 
 
+@pytest.mark.slow
 def test_every_op_of_an_engine_run_exists_on_xpu3(
     plugin, tiny_model, tiny_head, tiny_scales, tmp_path
 ):

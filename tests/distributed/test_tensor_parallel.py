@@ -72,6 +72,7 @@ def test_with_stages_c8_and_a_trained_heads_trees(tiny_model, tiny_head, tiny_sc
     assert clipping.written == pytest.approx(expected_clipping.written, rel=0.05)
 
 
+@pytest.mark.slow
 def test_three_ranks_are_exact_among_themselves(tmp_path):
     """Three terms can be added in more than one order. The ranks also outnumber the KV heads."""
     biases = {"attention_bias": True, "mlp_bias": True}
@@ -97,6 +98,7 @@ def test_a_silent_rank_is_noticed_from_inside_a_sum(tiny_model):
             run(llm, PROMPT, max_tokens=5)
 
 
+@pytest.mark.slow
 def test_cuda_under_the_interpreter(tiny_model):
     small = {"max_num_batched_tokens": 4, "max_model_len": 16, "block_size": 16}
     small["speculative_config"] = {"method": "none"}

@@ -46,7 +46,9 @@ def test_random_traffic_on_a_tight_pool(tiny_model, tiny_head, tiny_scales, devi
     assert shape == "chains" or (busy.branched > 50 and len(moves) > 20)
 
 
-@pytest.mark.parametrize("kv_type", [None, INT8, FP8])
+@pytest.mark.parametrize(
+    "kv_type", [INT8, *(pytest.param(each, marks=pytest.mark.slow) for each in (None, FP8))]
+)
 def test_portable_speculates_to_the_same_tokens(tiny_model, tiny_head, tiny_scales, kv_type):
     common = {"backend": "portable", "kv_cache_scales": tiny_scales.get(kv_type)}
     rng = random.Random(0)
