@@ -29,7 +29,7 @@ class Connections:
         alarm: Alarm,
         order: Connect,
     ) -> None:
-        self.worker, self.alarm, self.receive = worker, alarm, links.receive
+        self.alarm, self.receive = alarm, links.receive
         self.num_stages = config.pipeline_parallel_size
         self.links_stages = order.next_stage is not None
         self._to_next = links.connect(order.next_stage) if order.next_stage else None

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from fastdeploy_mtp.config import EngineConfig
-from fastdeploy_mtp.ipc.messages import Ready, Start, StepPlan, StepResult
+from fastdeploy_mtp.ipc.messages import DRIVER, ENGINE, Ready, Start, StepPlan, StepResult
 from fastdeploy_mtp.ipc.process import Child
 
 
@@ -52,7 +52,6 @@ class MultiprocExecutor:
         """The driver watches the other workers, but none of them could report on it."""
         # These import NumPy, which an engine otherwise starts without.
         from fastdeploy_mtp.ipc.links import Alarm, Links
-        from fastdeploy_mtp.ipc.messages import DRIVER, ENGINE
         from fastdeploy_mtp.ipc.stage_messages import Address
 
         links = Links(ENGINE, None, self._folder, self._config.link_timeout, Alarm(on_loss))

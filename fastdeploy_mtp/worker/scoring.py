@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastdeploy_mtp.backend import filled_buffer
 from fastdeploy_mtp.ipc.messages import Admission, Request, Run, Sampling, StepPlan
 from fastdeploy_mtp.worker.model_runner import ModelRunner
 
@@ -34,13 +33,11 @@ def prefill(
 
 
 def logits_in_parts(runner: ModelRunner, states: np.ndarray) -> Iterator[np.ndarray]:
-    backend, model, size = runner.backend, runner.target.model, runner.limits.sampled_tokens
-    count, rows = backend.buffer((1,), "int32"), filled_buffer(backend, np.arange(size, dtype="i4"))
+    model, size = runner.target.model, runner.limits.sampled_tokens
     for first in range(0, len(states), size):
         part = states[first : first + size]
-        count.write([len(part)])
         model.hidden.write(part)
-        model.compute_logits(count, rows)
+        runner.target.compute_logits(range(len(part)))
         yield model.logits.read(len(part)).copy()
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from fastdeploy_mtp.backend import Backend, CacheShape, KVCache, KvScales, Latent
 from fastdeploy_mtp.models.rope import Rotary
 from fastdeploy_mtp.models.rows import Limits
+from fastdeploy_mtp.models.sharding import channels
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class PagedCache:
         """`name` is the layer's prefix, which names its KV scales. `kv_heads` are this rank's."""
         self.name, self.spec = name, spec
         self.shape = spec.shape(block_size, len(kv_heads))
-        self._kv_heads = slice(kv_heads.start, kv_heads.stop)
+        self._kv_heads = channels(kv_heads, 1)
 
     def allocate(self, backend: Backend, num_blocks: int, scales: KvScales | None) -> None:
         """The scales are for all ranks' heads."""

@@ -10,7 +10,6 @@ from fastdeploy_mtp.models.layers.weight_loader import WeightLoader
 class RMSNormSpec:
     epsilon: float
 
-    def build(self, load: WeightLoader, name: str, size: int | None = None) -> Norm:
-        """The size is the hidden size, unless it is given."""
-        gain = load.gain(name, size or load.hidden_size)
+    def build(self, load: WeightLoader, name: str) -> Norm:
+        gain = load.gain(name, load.hidden_size)
         return Norm(filled_buffer(load.backend, gain), self.epsilon)
