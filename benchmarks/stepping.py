@@ -28,7 +28,7 @@ _LONGEST_PROMPT = 90  # Prefill is not what is timed.
 def short_jobs(model: str, prompt_file: Path) -> list[Job]:
     tokenizer = Tokenizer(folder := locate(model))
     template = ChatTemplate(folder, tokenizer)
-    prompts = [template.encode(chat)[1] for chat in read_prompts(prompt_file)]
+    prompts = [template.encode_messages(chat).token_ids for chat in read_prompts(prompt_file)]
     random.Random(0).shuffle(prompts)
     greedy = Sampling(128, stop_token_ids=frozenset(filter(None, [template.eos_token_id])))
     return [(prompt, greedy) for prompt in prompts if len(prompt) <= _LONGEST_PROMPT]

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fastdeploy_mtp.chat.tool_calls import ToolCall
+    from fastdeploy_mtp.chat.conversation import ToolCall
     from fastdeploy_mtp.client.kv_stats import KvCacheStats
     from fastdeploy_mtp.client.outputs import CompletionOutput, RequestMetrics, RequestOutput
     from fastdeploy_mtp.entrypoints.llm import LLM
@@ -37,7 +37,7 @@ _MODULES = {
     "RequestOutput": "client.outputs",
     "SamplingParams": "sampling_params",
     "TokenLogprobs": "ipc.messages",
-    "ToolCall": "chat.tool_calls",
+    "ToolCall": "chat.conversation",
 }
 
 

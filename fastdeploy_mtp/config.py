@@ -18,6 +18,10 @@ BLOCK_SIZE_UNIT = 16
 INT8, FP8 = KV_QUANT_TYPES = ("int8", "float8_e4m3fn")
 WEIGHT_BITS = {"wint8": 8, "wint4": 4}
 _LONGEST_LINK_TIMEOUT = 3600
+_JSON_OPTIONS = {
+    "speculative_config": '{"method": "mtp"}',
+    "default_chat_template_kwargs": '{"enable_thinking": false}',
+}
 
 # Field types that msgspec checks when it reads a file.
 Size = Annotated[int, msgspec.Meta(gt=0)]
@@ -48,8 +52,23 @@ PROPOSERS: dict[str, tuple[str, ...]] = {
     "none": (),
     "naive": (),
 }
-# Other engines name the <think> form after the models that use it.
-_REASONING_PARSERS = ["auto", "none", "think", "qwen3", "deepseek", "deepseek_r1", "glm45"]
+# vLLM's names for formats, with the modules in chat/formats that declare them
+TOOL_CALL_PARSERS = {
+    **dict.fromkeys(["hermes", "ernie45"], "hermes"),
+    **dict.fromkeys(["qwen3_coder", "qwen3_xml"], "qwen3_coder"),
+    **dict.fromkeys(["glm45", "glm47"], "glm"),
+    "deepseek_v3": "deepseek_v3",
+    "deepseek_v31": "deepseek_v31",
+    "llama3_json": "llama3",
+    "mistral": "mistral",
+    "smollm2": "smollm2",
+}
+REASONING_PARSERS = {
+    **dict.fromkeys(["think", "qwen3", "glm45", "glm47"], "think"),
+    **dict.fromkeys(["deepseek", "deepseek_r1", "deepseek_v3"], "think"),
+    "ernie45": "ernie",
+    "mistral": "mistral",
+}
 
 
 @dataclass(frozen=True)
@@ -173,11 +192,18 @@ class EngineConfig:
     num_gpu_blocks_override: int | None = option(None, "the KV pool's size in blocks")
     enable_prefix_caching: bool = option(True, "reuse the KV of prompts that begin alike")
     chat_template: str | None = option(None, "a Jinja file or text (default: the model's)")
-    tool_call_parser: str = option("auto", "how the model calls tools: hermes, smollm2 or auto")
+    default_chat_template_kwargs: dict[str, Any] | None = option(
+        None, 'variables for the chat template, as JSON such as {"enable_thinking": false}'
+    )
+    tool_call_parser: str = option(
+        "auto",
+        f"how the model calls tools: {', '.join(TOOL_CALL_PARSERS)}, or auto for the chat "
+        "template's way",
+    )
     reasoning_parser: str | None = option(
         None,
-        "think separates <think> text from the answer, none does not, and auto decides by the "
-        "model (default: auto in the server, else none)",
+        "think, ernie45 or mistral separates thoughts from the answer, none does not, and auto "
+        "decides by the model (default: auto in the server, else none)",
     )
     pipeline_parallel_size: int = option(1, "split the model's layers into this many stages")
     pipeline_layers: str | None = option(
@@ -211,9 +237,10 @@ class EngineConfig:
             refuse_unknown(
                 "kv_cache_quant_type", [self.kv_cache_quant_type], [*KV_QUANT_TYPES, "none"]
             )
-        refuse_unknown("tool_call_parser", [self.tool_call_parser], ["auto", "hermes", "smollm2"])
+        refuse_unknown("tool_call_parser", [self.tool_call_parser], ["auto", *TOOL_CALL_PARSERS])
         if self.reasoning_parser is not None:
-            refuse_unknown("reasoning_parser", [self.reasoning_parser], _REASONING_PARSERS)
+            parsers = ["auto", "none", *REASONING_PARSERS]
+            refuse_unknown("reasoning_parser", [self.reasoning_parser], parsers)
         if self.kv_cache_scales == "":
             raise InputError("kv_cache_scales is empty; give a file or a folder")
         if self.kv_cache_scales and self.kv_cache_quant_type == "none":
@@ -260,14 +287,15 @@ class EngineConfig:
             values["quantization"] = json.dumps(values["quantization"], default=repr)
         if isinstance(values.get("pipeline_layers"), list | tuple):
             values["pipeline_layers"] = ",".join(map(str, values["pipeline_layers"]))
+        for name, example in _JSON_OPTIONS.items():
+            if isinstance(values.get(name), str):
+                try:
+                    values[name] = msgspec.json.decode(values[name])
+                except msgspec.DecodeError as error:
+                    raise InputError(
+                        f"{name} is not valid JSON such as {example}: {error}"
+                    ) from None
         speculative = values.get("speculative_config", {})
-        if isinstance(speculative, str):
-            try:
-                speculative = msgspec.json.decode(speculative)
-            except msgspec.DecodeError as error:
-                raise InputError(
-                    f'speculative_config is not valid JSON such as {{"method": "mtp"}}: {error}'
-                ) from None
         if isinstance(speculative, Mapping):
             refuse_unknown("speculative_config key", speculative, _field_names(SpeculativeConfig))
             is_off = speculative.get("method", "auto") is None  # as in FastDeploy

@@ -5,8 +5,27 @@ class InputError(ValueError):
     """An option, request or file that cannot be used. The message names it."""
 
 
+class UnsupportedFieldError(InputError):
+    def __init__(self, path: str, advice: str = "") -> None:
+        super().__init__(path, advice)
+        self.path, self._advice = path, advice
+
+    def __str__(self) -> str:
+        return f"{self.path} is not supported" + (self._advice and f"; {self._advice}")
+
+
 class PromptTooLongError(InputError):
-    """Chat clients answer this by trimming their history."""
+    """Chat clients know this by its first words, and answer it by trimming their history."""
+
+    def __init__(self, num_tokens: int, max_model_len: int, detail: str) -> None:
+        super().__init__(num_tokens, max_model_len, detail)
+        self.num_tokens, self.max_model_len, self._detail = num_tokens, max_model_len, detail
+
+    def __str__(self) -> str:
+        return (
+            f"This model's maximum context length is {self.max_model_len} tokens (max_model_len). "
+            f"However, {self._detail}"
+        )
 
 
 class EngineError(RuntimeError):

@@ -18,18 +18,20 @@ _INT32_MAX = 2**31 - 1
 
 @dataclass(frozen=True, kw_only=True)
 class GuidedDecodingParams:
-    """The form that the output must take. Exactly one is given."""
+    """The form that the output must take. Exactly one form is given."""
 
     json: str | Mapping[str, Any] | type | None = None  # a JSON schema, or a pydantic model
     json_object: bool = False
     regex: str | None = None
     choice: Sequence[str] | None = None
     grammar: str | None = None  # Lark or GBNF
+    strict: bool = True  # False skips what cannot be enforced of a schema, instead of refusing it.
 
     def __post_init__(self) -> None:
-        given = [name for name, value in vars(self).items() if value not in (None, False)]
+        forms = {name: value for name, value in vars(self).items() if name != "strict"}
+        given = [name for name, value in forms.items() if value not in (None, False)]
         if len(given) != 1:
-            raise InputError(f"guided decoding takes one of {', '.join(vars(self))}, not {given}")
+            raise InputError(f"guided decoding takes one of {', '.join(forms)}, not {given}")
         if self.choice is not None and not (self.choice and _are_strings(self.choice)):
             raise InputError("a guided choice must be a non-empty list of strings")
         if not isinstance(self.regex, str | None) or not isinstance(self.grammar, str | None):
@@ -63,17 +65,26 @@ class SamplingParams:
     bad_words_token_ids: Sequence[int] | None = None
     guided_decoding: GuidedDecodingParams | None = None
     reasoning_max_tokens: int | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    skip_special_tokens: bool = True
+    prediction: str | None = None
+    priority: int = 0
 
     def __post_init__(self) -> None:
         for name, (kind, least, most) in _RANGES.items():
             value = getattr(self, name)
-            if value is not None or name in ("n", "min_tokens"):
+            if value is not None or name in ("n", "min_tokens", "priority"):
                 check_number(name, value, kind, least, most)
         if self.max_tokens == 0 and self.prompt_logprobs is None:
             raise InputError("max_tokens must be at least 1, unless the prompt is only scored")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InputError(f"min_tokens {self.min_tokens} is above max_tokens {self.max_tokens}")
-        for name in ("ignore_eos", "speculative", "include_stop_str_in_output"):
+        for name in (
+            "ignore_eos",
+            "speculative",
+            "include_stop_str_in_output",
+            "skip_special_tokens",
+        ):
             if not isinstance(value := getattr(self, name), bool):
                 raise InputError(f"{name} must be True or False, not {value!r}")
         if not isinstance(self.stop, Sequence | None) or not all(
@@ -94,6 +105,10 @@ class SamplingParams:
             raise InputError(f"bad_words takes up to {MAX_BAD_WORDS} words")
         if not isinstance(self.guided_decoding, GuidedDecodingParams | None):
             raise InputError("guided_decoding must be a GuidedDecodingParams")
+        if self.allowed_token_ids is not None and not self.allowed_token_ids:
+            raise InputError("allowed_token_ids must be a non-empty list of token ids")
+        if not isinstance(self.prediction, str | None):
+            raise InputError("prediction must be a string")
         if not isinstance(self.logit_bias, Mapping | None):
             raise InputError("logit_bias must map token ids to numbers")
         for bias in (self.logit_bias or {}).values():
@@ -119,6 +134,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "logprobs": (Integral, 0, MAX_LOGPROBS),
     "prompt_logprobs": (Integral, 0, MAX_LOGPROBS),
     "reasoning_max_tokens": (Integral, 0, _INT32_MAX),
+    "priority": (Integral, -(2**63), 2**63 - 1),
 }
 
 

@@ -1,51 +1,49 @@
-"""Compiles a grammar from standard input, in a process that may be lost.
+"""Tries grammars in a child process before the worker sees them."""
 
-llguidance can overflow its stack or run for minutes on a short grammar. One that passes here, on a
-smaller stack than the worker's, is written back with any GBNF turned into Lark.
-"""
-
+import functools
 import json
-import re
-import resource
+import os
+import subprocess
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
-LARK_OR_GBNF = "lark_or_gbnf"
-REFUSED = 3
-CPU_SECONDS = 3
-_STACK_BYTES, _MEMORY_BYTES = 1 << 20, 1 << 30
+from fastdeploy_mtp.chat import grammar_child
+from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.ipc.process import import_path
 
 
-def _check(definition: str) -> str:
-    from llguidance import LLMatcher, LLTokenizer
-    from llguidance.gbnf_to_lark import any_to_lark
-
-    parsed = json.loads(definition)
-    for part in parsed["grammars"]:
-        if LARK_OR_GBNF in part:
-            part["lark_grammar"] = lark = any_to_lark(part.pop(LARK_OR_GBNF))
-            if re.search(r"^\s*\w+\s*\[[^\]]*\b(stop|max_tokens)\s*=", lark, re.MULTILINE):
-                raise ValueError("stop= and max_tokens= are not supported in a rule")
-    definition = json.dumps(parsed, ensure_ascii=False)
-    if error := LLMatcher.validate_grammar(definition):
-        raise ValueError(error)
-    # Some grammars compile at once, and then take minutes over a token.
-    LLMatcher(LLTokenizer("byte"), definition, log_level=0).compute_bitmask()
-    return definition
+class Refused(Exception):
+    """llguidance cannot compile the grammar, and this is why."""
 
 
-def main() -> int:
-    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
-    threading.stack_size(_STACK_BYTES)
-    with ThreadPoolExecutor(1) as thread:
-        checking = thread.submit(_check, sys.stdin.buffer.read().decode())
-    error = checking.exception()
-    sys.stdout.buffer.write((str(error) if error else checking.result()).encode(errors="replace"))
-    return REFUSED if error else 0
+def check_grammar(definition: str) -> str:
+    """Returns the definition for the worker."""
+    [(passed, result)] = _compile((definition,))
+    if not passed:
+        raise Refused(result)
+    return result
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+def find_unusable(schemas: set[str]) -> set[str]:
+    """Those that llguidance cannot compile, of JSON schemas given as text."""
+    ordered = sorted(schemas)
+    outcomes = _compile(tuple(f'{{"grammars": [{{"json_schema": {each}}}]}}' for each in ordered))
+    return {schema for schema, (passed, _) in zip(ordered, outcomes, strict=True) if not passed}
+
+
+def _compile(definitions: tuple[str, ...]) -> list[tuple[bool, str]]:
+    if (outcomes := _run_child(definitions) if definitions else []) is None:
+        raise InputError("the grammar or schema is too large or too deeply nested to compile")
+    return outcomes
+
+
+@functools.lru_cache(256)
+def _run_child(definitions: tuple[str, ...]) -> list[tuple[bool, str]] | None:
+    done = subprocess.run(
+        [sys.executable, "-m", grammar_child.__name__],
+        input=json.dumps(definitions).encode(),
+        capture_output=True,
+        cwd="/",
+        env={**os.environ, "PYTHONPATH": import_path()},
+        start_new_session=True,
+    )
+    return None if done.returncode else json.loads(done.stdout)

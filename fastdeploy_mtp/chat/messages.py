@@ -1,73 +1,123 @@
-"""Checks chat messages as clients send them, and gives them the shape that templates expect."""
+"""Reads chat messages in OpenAI's form.
+
+Clients send whole replies back, with whatever they or another server added. Nothing in an earlier
+turn may end a conversation, so what cannot be used is passed over.
+"""
 
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, cast, get_args
 
+from fastdeploy_mtp.chat.conversation import Attachment, Block, Role, Text, Thought, ToolCall, Turn
+from fastdeploy_mtp.chat.ignored_fields import IgnoredFields
 from fastdeploy_mtp.config import refuse_unknown
 from fastdeploy_mtp.errors import InputError
 
 Message = Mapping[str, Any]
-_ROLES = ["system", "developer", "user", "assistant", "tool"]
-_KEYS = ["role", "content", "name", "tool_call_id", "tool_calls", "reasoning_content"]
-# Clients send back whole replies. These only repeat the content.
-_REPLY_EXTRAS = ("parsed", "provider_specific_fields", "prompt_token_ids", "completion_token_ids")
+_KEYS = ("role", "content", "name", "tool_call_id", "tool_calls", "function_call", "refusal")
+_THOUGHT_KEYS = (
+    "reasoning_content",
+    "reasoning",
+    "thinking",
+    "thinking_blocks",
+    "reasoning_details",
+)
+# These only repeat the content, or concern another server's cache.
+_LABELS = {
+    *("parsed", "provider_specific_fields", "prompt_token_ids", "completion_token_ids"),
+    *("annotations", "cache_control", "id"),
+}
+_TEXT_PARTS = ("text", "input_text", "output_text")
 
 
-def normalize(messages: Sequence[Message], knows_developer: bool) -> list[dict[str, Any]]:
+def read_messages(messages: Sequence[Message], ignored: IgnoredFields | None = None) -> list[Turn]:
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError("messages must be a non-empty list")
-    normalized = []
-    for message in messages:
-        if not isinstance(message, Mapping):
-            raise InputError("each of the messages must be an object with a role and content")
-        fields = {
-            key: value
-            for key, value in message.items()
-            if value not in (None, []) and key not in _REPLY_EXTRAS
-        }
-        refuse_unknown("message field", fields, _KEYS)
-        calls = fields.pop("tool_calls", None)
-        may_be_empty = fields.get("role") == "assistant"
-        fields["content"] = _text_of(fields.get("content", "" if may_be_empty else None))
-        for key in ("role", *fields):
-            if not isinstance(fields.get(key), str):
-                raise InputError(f"a message's {key} must be a string")
-        refuse_unknown("role", [fields["role"]], _ROLES)
-        if fields["role"] == "developer" and not knows_developer:
-            fields["role"] = "system"
-        if calls is not None:
-            if not isinstance(calls, list | tuple):
-                raise InputError("a message's tool_calls must be a list")
-            fields["tool_calls"] = list(map(_tool_call, calls))
-        normalized.append(fields)
-    return normalized
+    ignored = ignored or IgnoredFields()
+    turns = [_read_turn(message, ignored) for message in messages]
+    if not turns[-1].blocks and turns[-1].role not in ("assistant", "tool"):
+        raise InputError("the last message has no content")
+    check_attachments(turns, "messages", ignored)
+    return turns
 
 
-def _text_of(content: object) -> object:
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-        if kind != "text":
-            raise InputError(f"content parts of type {kind!r} are not supported, only text")
-        if not isinstance(part.get("text"), str):
-            raise InputError("a content part's text must be a string")
-    return "\n".join(part["text"] for part in content)
+def check_attachments(turns: Sequence[Turn], place: str, ignored: IgnoredFields) -> None:
+    """One in the question is refused. Elsewhere, a note tells the model that it was left out."""
+    question = next((each for each in reversed(turns) if each.role in ("user", "assistant")), None)
+    for turn in turns:
+        for block in turn.blocks:
+            if isinstance(block, Attachment):
+                if turn is question and turn.role == "user":
+                    raise InputError(
+                        f"content parts of type {block.kind!r:.80} are not supported, only text"
+                    )
+                ignored.add(f"{place}.{block.kind}")
 
 
-def _tool_call(call: Any) -> dict[str, Any]:
-    """Clients send the arguments as JSON text, and templates want an object."""
-    function = call.get("function") if isinstance(call, Mapping) else None
+def as_text(value: object) -> str:
+    """For a call's arguments or result, which clients send as JSON or as its text."""
+    try:
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"a tool's arguments and results must be plain JSON: {error}") from None
+
+
+def _read_turn(message: Message, ignored: IgnoredFields) -> Turn:
+    if not isinstance(message, Mapping):
+        raise InputError("each of the messages must be an object with a role and content")
+    fields = {str(key): value for key, value in message.items() if value not in (None, [])}
+    for key in fields:
+        if key not in (*_KEYS, *_THOUGHT_KEYS, *_LABELS):
+            ignored.add_unknown("messages.", key, (each for each in _KEYS if each not in message))
+    for key in ("role", *fields.keys() & {"name", "tool_call_id"}):
+        if not isinstance(fields.get(key), str):
+            raise InputError(f"a message's {key} must be a string")
+    role = "tool" if fields["role"] == "function" else fields["role"]
+    refuse_unknown("role", [role], list(get_args(Role)))
+    blocks = list(_read_content(fields.get("content", fields.get("refusal", [])), role, ignored))
+    # Clients repeat a thought under several of these keys.
+    thoughts = (_thought_in(fields.get(key)) for key in _THOUGHT_KEYS)
+    if thought := next(filter(None, thoughts), None):
+        blocks = [Thought(thought), *(each for each in blocks if not isinstance(each, Thought))]
+    legacy = [{"function": fields["function_call"]}] if "function_call" in fields else []
+    if not isinstance(calls := fields.get("tool_calls", legacy), list | tuple):
+        raise InputError("a message's tool_calls must be a list")
+    blocks += map(_read_call, calls)
+    return Turn(cast(Role, role), blocks, fields.get("name"), fields.get("tool_call_id"))
+
+
+def _read_content(content: Any, role: str, ignored: IgnoredFields) -> Iterator[Block]:
+    for part in content if isinstance(content, list | tuple) else [content]:
+        kind = part.get("type") if isinstance(part, Mapping) else None
+        if isinstance(part, str) or (role == "tool" and not isinstance(kind, str)):
+            yield Text(as_text(part))
+        elif not isinstance(kind, str):
+            raise InputError("a message's content must be a string, or a list of typed parts")
+        elif kind in (*_TEXT_PARTS, "refusal"):
+            if not isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str):
+                raise InputError("a content part's text must be a string")
+            yield Text(text)
+        elif role != "assistant":
+            yield Attachment(kind)
+        elif kind in ("thinking", "reasoning"):
+            yield Thought(_thought_in(part))
+        else:
+            ignored.add(f"messages.{kind}")
+
+
+def _thought_in(value: object) -> str:
+    """Its text, from a string or from blocks in Anthropic's, Mistral's or OpenRouter's shape."""
+    if isinstance(value, list):
+        return "\n".join(filter(None, map(_thought_in, value)))
+    if isinstance(value, Mapping):
+        keys = ("thinking", "text", "reasoning", "summary")
+        return _thought_in(next(filter(None, map(value.get, keys)), None))
+    return value if isinstance(value, str) else ""
+
+
+def _read_call(call: Any) -> ToolCall:
+    function = call.get("function", call.get("custom")) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise InputError("each of a message's tool_calls needs a function with a name")
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            raise InputError(
-                f"the arguments of a call to {function['name']} are not JSON"
-            ) from None
-    plain = {"name": function["name"], "arguments": arguments}
-    return {"id": call.get("id"), "type": "function", "function": plain}
+    arguments = {"input": function["input"]} if "input" in function else function.get("arguments")
+    return ToolCall(function["name"], as_text(arguments or {}), str(call.get("id") or ""))

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastdeploy_mtp.chat.messages import Message, normalize
+from fastdeploy_mtp.chat.messages import Message, read_messages
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.formats.text_files import read_text
 
@@ -45,7 +45,7 @@ def _parse(text: str, place: str) -> Any:
 def _entry(entry: Any, place: str) -> Entry:
     messages = _chat(entry, place)
     try:
-        normalize(messages, knows_developer=True)
+        read_messages(messages)
     except InputError as error:
         raise InputError(f"{place}: {error}") from None
     return Entry(messages, str(entry.get("category") or "") if isinstance(entry, dict) else "")

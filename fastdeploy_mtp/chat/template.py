@@ -1,143 +1,172 @@
-"""Turns chat messages into a prompt with the model's own Jinja template."""
+"""Turns a conversation into a prompt with the model's own chat template."""
 
-import functools
-import json
-import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from datetime import datetime
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from fastdeploy_mtp.chat.messages import Message, normalize
-from fastdeploy_mtp.chat.tools import Tool, spell_out_tools
+from fastdeploy_mtp.chat.answer_format import AnswerFormat, Calling
+from fastdeploy_mtp.chat.control_tokens import ControlTokens
+from fastdeploy_mtp.chat.conversation import Conversation, Text, Thought, Turn
+from fastdeploy_mtp.chat.formats import choose_reasoning_format, choose_tool_format, smollm2
+from fastdeploy_mtp.chat.jinja import JinjaTemplate, find_sources
+from fastdeploy_mtp.chat.messages import Message, read_messages
+from fastdeploy_mtp.chat.syntax.reasoning_format import ReasoningFormat, Thinking
+from fastdeploy_mtp.chat.syntax.tool_format import ToolFormat
+from fastdeploy_mtp.chat.template_messages import template_messages
+from fastdeploy_mtp.chat.template_traits import Traits, find_traits
+from fastdeploy_mtp.config import TOOL_CALL_PARSERS, EngineConfig
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.formats.text_files import read_json, read_text
 from fastdeploy_mtp.formats.tokenizer.settings import named_tokens, read_tokenizer_settings
 from fastdeploy_mtp.text.tokenizer import Tokenizer
 
 
+@dataclass(frozen=True)
+class EncodedChat:
+    text: str
+    token_ids: list[int]
+    answer: AnswerFormat
+    thinking_budget: int | None
+    ignores_reasoning: bool  # Neither template nor model can give the thought that was asked for.
+
+
+@dataclass(frozen=True)
+class _Template:
+    jinja: JinjaTemplate
+    traits: Traits
+    tool_format: ToolFormat | None
+    controls: ControlTokens
+
+
 class ChatTemplate:
     def __init__(
-        self, folder: Path, tokenizer: Tokenizer, given: str | None = None, tool_form: str = "auto"
+        self, folder: Path, tokenizer: Tokenizer, config: EngineConfig | None = None
     ) -> None:
-        """`given` is a file or a template to use in place of the model's."""
-        self._folder = folder
-        self._tokenizer = tokenizer
+        self._folder, self._tokenizer = folder, tokenizer
+        self._config = config = config or EngineConfig(str(folder))
         settings = read_tokenizer_settings(folder)
-        self.source = _find_source(folder, settings) if given is None else _given_source(given)
-        is_unaware = tool_form == "auto" and not self.knows_tools
-        self.spells_out_tools = tool_form == "smollm2" or is_unaware
+        self._sources = find_sources(folder, settings, config.chat_template)
+        self._templates: dict[str, _Template] = {}
         self._named_tokens = named_tokens(settings)
+        self._default_kwargs = self._checked_kwargs(config.default_chat_template_kwargs or {})
+        self.source = self._sources.get("default")
         self.eos_token_id = tokenizer.special_ids.get(self._named_tokens.get("eos_token", ""))
+        parser = config.reasoning_parser
+        self.reasoning = choose_reasoning_format(parser, self.source or "", tokenizer)
+        """How the model marks its thoughts, whether or not they are split off."""
+        self._parsed_reasoning = None if parser in (None, "none") else self.reasoning
+        if config.chat_template is not None:
+            self._template("default")  # A broken one stops the start.
 
-    @functools.cached_property
-    def compiled(self) -> jinja2.Template:
-        if self.source is None:
+    @property
+    def thought_token_ids(self) -> tuple[int, int] | None:
+        """A thought can be limited only if it opens and closes with single tokens."""
+        tags = (self.reasoning.opening, self.reasoning.closing) if self.reasoning else ("", "")
+        opening, closing = map(self._tokenizer.added_id, tags)
+        return None if opening is None or closing is None else (opening, closing)
+
+    def reads(self, variable: str) -> bool:
+        return variable in self._template("default").jinja.variables
+
+    def encode_messages(self, messages: Sequence[Message]) -> EncodedChat:
+        return self.encode(Conversation(read_messages(messages)))
+
+    def encode(
+        self, conversation: Conversation, check: Callable[[str], None] = lambda text: None
+    ) -> EncodedChat:
+        """`check` may refuse the prompt before it is tokenized."""
+        use, request = conversation.tools, conversation.reasoning
+        template = self._template("tool_use" if use and "tool_use" in self._sources else "default")
+        if use and not template.tool_format:
+            raise InputError(
+                "this model's chat template writes tool calls in a form that is not supported. "
+                f"--tool-call-parser picks one of {', '.join(TOOL_CALL_PARSERS)}; smollm2 "
+                "describes the tools in the system message, and works with any template"
+            )
+        try:
+            escaped = self._render(template, conversation)
+        except RecursionError:
+            raise InputError("the messages or tools are nested too deeply") from None
+        except InputError as error:
+            raise InputError(template.controls.restore(str(error))) from None
+        check(text := template.controls.restore(escaped))
+        answer = AnswerFormat(
+            Calling(template.tool_format, use) if use and template.tool_format else None,
+            reasoning := self._parsed_reasoning,
+            _thinking(reasoning, conversation, escaped) if reasoning else "possible",
+            conversation.continue_final_message,
+        )
+        steering = template.traits.reasoning
+        budget = request.budget(steering) if self.thought_token_ids else None
+        can_steer = self.thought_token_ids or steering.switch or steering.efforts
+        is_ignored = not can_steer and request.wants_thought == (self.reasoning is None)
+        return EncodedChat(text, template.controls.encode(escaped), answer, budget, is_ignored)
+
+    def _render(self, template: _Template, conversation: Conversation) -> str:
+        """Messages come out escaped."""
+        turns, end = list(conversation.turns), secrets.token_hex(16)
+        if is_continued := conversation.continue_final_message:
+            # Whatever the template puts after this mark would close the turn.
+            turns[-1] = _with_text(turns[-1], turns[-1].text + end)
+        offered = conversation.tools.offered if conversation.tools else ()
+        messages, tools = template_messages(
+            turns,
+            [function.definition for function in offered],
+            template.traits,
+            template.tool_format or smollm2.SMOLLM2,
+            template.controls,
+        )
+        text = template.jinja.render(
+            {
+                "add_generation_prompt": conversation.add_generation_prompt and not is_continued,
+                **conversation.reasoning.template_kwargs(
+                    template.traits.reasoning, self._default_kwargs
+                ),
+                **template.controls.escape(self._checked_kwargs(conversation.template_kwargs)),
+                "messages": messages,
+                "tools": tools,
+            }
+        )
+        if is_continued and end not in text:
+            raise InputError("the final message cannot be continued: the template leaves it out")
+        return text.partition(end)[0]
+
+    def _checked_kwargs(self, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+        if not isinstance(kwargs, Mapping):
+            raise InputError("chat_template_kwargs must map names to values")
+        for name in kwargs:
+            if name in ("messages", "tools", *self._named_tokens):
+                raise InputError(f"chat_template_kwargs cannot set {name}")
+        return kwargs
+
+    def _template(self, name: str) -> _Template:
+        """Prepared on first use, so that a broken one does not keep plain prompts from running."""
+        if name not in self._sources:
             raise InputError(
                 f"{self._folder} has no chat template. Give one with --chat-template, or send "
                 "plain prompts, as `complete` does"
             )
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-        environment.globals["raise_exception"] = _raise
-        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-        # This tag only marks spans for training.
-        source = re.sub(r"({%-?\s*(?:end)?)generation(\s*-?%})", r"\1with\2", self.source)
-        try:
-            return environment.from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise InputError(f"the chat template, line {error.lineno}: {error.message}") from None
-
-    @functools.cached_property
-    def knows_tools(self) -> bool:
-        return re.search(r"{[{%][^}]*\btools\b", self.source or "") is not None
-
-    def render(self, messages: Sequence[Message]) -> str:
-        return self._render(self._variables(messages, None, {}))
-
-    def encode(
-        self,
-        messages: Sequence[Message],
-        tools: Sequence[Tool] | None = None,
-        extra: Mapping[str, Any] | None = None,
-        check: Callable[[str], None] = lambda text: None,
-    ) -> tuple[str, list[int]]:
-        """The prompt and its ids. Only the template makes special tokens: messages stay text.
-
-        `check` may refuse the prompt before it is tokenized.
-        """
-        tokenizer, specials = self._tokenizer, self._tokenizer.special_pattern
-        mark = secrets.token_hex(16)
-
-        def disguise(value: Any) -> Any:
-            if isinstance(value, str):
-                return specials.sub(lambda found: f"{mark}{found[0].encode().hex()}.", value)
-            if isinstance(value, Mapping):
-                return {disguise(key): disguise(each) for key, each in value.items()}
-            return list(map(disguise, value)) if isinstance(value, list | tuple) else value
-
-        def restore(piece: str) -> str:
-            return re.sub(rf"{mark}(\w+)\.", lambda found: bytes.fromhex(found[1]).decode(), piece)
-
-        try:
-            variables = self._variables(messages, tools, extra or {})
-            disguised = disguise(variables)
-        except RecursionError:
-            raise InputError("the messages or tools are nested too deeply") from None
-        check(text := self._render(variables))
-        if disguised == variables:
-            return text, tokenizer.encode(text, add_special_tokens=False)
-        token_ids = []
-        for index, piece in enumerate(specials.split(self._render(disguised))):
-            if index % 2:
-                token_ids.append(tokenizer.special_ids[piece])
-            else:
-                token_ids += tokenizer.encode_literally(restore(piece))
-        return text, token_ids
-
-    def _variables(
-        self, messages: Sequence[Message], tools: Sequence[Tool] | None, extra: Mapping[str, Any]
-    ) -> dict[str, Any]:
-        if not isinstance(extra, Mapping):
-            raise InputError("chat_template_kwargs must map names to values")
-        for name in extra:
-            if name in ("messages", "tools", *self._named_tokens):
-                raise InputError(f"chat_template_kwargs cannot set {name}")
-        normalized = normalize(messages, "developer" in (self.source or ""))
-        if self.spells_out_tools:
-            normalized, tools = spell_out_tools(normalized, tools), None
-        return {**extra, "messages": normalized, "tools": list(tools) if tools else None}
-
-    def _render(self, variables: Mapping[str, Any]) -> str:
-        template = self.compiled
-        try:
-            return template.render(
-                {"add_generation_prompt": True, **self._named_tokens, **variables}
+        if name not in self._templates:
+            jinja = JinjaTemplate(source := self._sources[name], self._named_tokens)
+            traits = find_traits(jinja)
+            form = choose_tool_format(self._config.tool_call_parser, source, traits)
+            tags = (form.tags if form else set()) | (
+                self.reasoning.tags if self.reasoning else set()
             )
-        except Exception as error:  # A template is a program, and can fail like any other.
-            raise InputError(f"the chat template failed: {error}") from None
+            controls = ControlTokens(self._tokenizer, source + traits.sample_call_turn, tags)
+            self._templates[name] = _Template(jinja, traits, form, controls)
+        return self._templates[name]
 
 
-def _given_source(given: str) -> str:
-    return given if "{{" in given or "{%" in given else read_text(Path(given).expanduser())
+def _with_text(turn: Turn, text: str) -> Turn:
+    if turn.calls:
+        raise InputError("the final message cannot be continued, as it has tool calls")
+    return replace(turn, blocks=[Thought(turn.thought), Text(text)])
 
 
-def _find_source(folder: Path, settings: dict[str, Any]) -> str | None:
-    if (folder / "chat_template.jinja").exists():
-        return read_text(folder / "chat_template.jinja")
-    # PaddleNLP's file of this name holds a form of its own.
-    separate = read_json(folder / "chat_template.json", required=False)
-    source = separate.get("chat_template") or settings.get("chat_template")
-    if isinstance(source, list):
-        return next((each["template"] for each in source if each["name"] == "default"), None)
-    return source
-
-
-def _raise(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+def _thinking(reasoning: ReasoningFormat, conversation: Conversation, prompt: str) -> Thinking:
+    if not conversation.continue_final_message or not (text := conversation.turns[-1].text).strip():
+        return reasoning.thinking_after(prompt)
+    is_open = text.lstrip().startswith(reasoning.opening) and reasoning.closing not in text
+    return "begun" if is_open else "ended"

@@ -114,6 +114,8 @@ class EngineClient:
             ),
             recovery or Recovery(),
         )
+        self.prompts.max_model_len = self.connection.ready.max_model_len  # The pool may lower it.
+        self.uses_predictions = "suffix" in speculative.proposers
         self._block_size = config.block_size
         self.close = weakref.finalize(self, self.connection.close)
         for warning in self.connection.ready.warnings:

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from fastdeploy_mtp.chat.tool_calls import ToolCall
+from fastdeploy_mtp.chat.conversation import ToolCall
+from fastdeploy_mtp.chat.events import Event
 from fastdeploy_mtp.ipc.messages import FinishReason, Source, TokenLogprobs
 
 
@@ -15,6 +16,7 @@ class CompletionOutput:
     finish_reason: FinishReason | None = None
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
+    stop_reason: str | None = None  # the stop string that ended it
 
 
 @dataclass
@@ -29,6 +31,7 @@ class RequestMetrics:
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
     time_in_queue: float = 0.0
+    num_reasoning_tokens: int = 0
 
     @property
     def decode_tokens_per_second(self) -> float:
@@ -58,6 +61,8 @@ class RequestOutput:
     prompt_logprobs: list[TokenLogprobs | None] | None = None  # in a stream's first piece
     error_code: int = 200  # an HTTP status
     error_msg: str | None = None
+    # The output in the order in which it was written, for the server's APIs
+    events: list[Event] = field(default_factory=list, repr=False, compare=False)
 
     @property
     def finished(self) -> bool:
@@ -76,6 +81,7 @@ class Collector:
             return
         whole.metrics = piece.metrics
         whole.sources += piece.sources
+        whole.events += piece.events
         whole.error_code, whole.error_msg = piece.error_code, piece.error_msg
         whole.outputs.tool_calls += piece.outputs.tool_calls
         if thought := piece.outputs.reasoning_content:
@@ -83,6 +89,7 @@ class Collector:
         whole.outputs.text += piece.outputs.text
         whole.outputs.token_ids += piece.outputs.token_ids
         whole.outputs.finish_reason = piece.outputs.finish_reason
+        whole.outputs.stop_reason = piece.outputs.stop_reason
         if whole.outputs.logprobs is not None:
             whole.outputs.logprobs += piece.outputs.logprobs or []
 

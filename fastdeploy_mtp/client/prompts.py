@@ -1,18 +1,18 @@
 """Checks prompts and chats, and turns them into token ids."""
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from fastdeploy_mtp.chat.messages import Message
-from fastdeploy_mtp.chat.reasoning import CLOSE_THOUGHT, Thinking, thinking_after
+from fastdeploy_mtp.chat.answer_format import AnswerFormat
+from fastdeploy_mtp.chat.conversation import Conversation
 from fastdeploy_mtp.chat.template import ChatTemplate
-from fastdeploy_mtp.chat.tools import OPEN_CALL, Tool, ToolChoice, ToolUse, read_tool_use
 from fastdeploy_mtp.config import EngineConfig, refuse_unknown
 from fastdeploy_mtp.engine.request import allowed_cuts
 from fastdeploy_mtp.errors import InputError, PromptTooLongError
@@ -31,55 +31,55 @@ class Prompt:
     token_ids: list[int]
     attention_mask_offset: list[int] | None = None
     cache_salt: str = ""
-    thinking: Thinking | None = None
-    tools: ToolUse | None = None
+    answer: AnswerFormat = field(default_factory=AnswerFormat)
+    thinking_budget: int | None = None
+    ignores_reasoning: bool = False
 
-
-@dataclass(frozen=True)
-class ChatOptions:
-    tools: Sequence[Tool] | None = None
-    tool_choice: ToolChoice = None
-    parallel_tool_calls: bool = True
-    template_kwargs: Mapping[str, Any] | None = None
-    cache_salt: str | None = None
+    def truncated(self, length: int, side: Literal["left", "right"]) -> "Prompt":
+        """`side` is where tokens are dropped."""
+        if len(self.token_ids) <= length:
+            return self
+        if self.attention_mask_offset:
+            raise InputError("a prompt with an attention_mask_offset cannot be truncated")
+        kept = self.token_ids[-length:] if side == "left" else self.token_ids[:length]
+        return replace(self, text=None, token_ids=kept)
 
 
 class PromptBuilder:
     def __init__(self, folder: Path, model: ModelConfig, config: EngineConfig) -> None:
-        self.tokenizer = tokenizer = Tokenizer(folder)
-        form = config.tool_call_parser
-        self.template = template = ChatTemplate(folder, tokenizer, config.chat_template, form)
-        if config.chat_template is not None:
-            _ = template.compiled  # A broken one stops the start.
-        if form == "hermes" and not template.knows_tools:
-            raise InputError("tool_call_parser hermes needs a chat template that lists the tools")
-        source = template.source or ""
-        is_hermes = OPEN_CALL in source and '"name"' in source.replace("\\", "")
-        self._can_call = template.spells_out_tools or is_hermes or form == "hermes"
-        self._thinks = config.reasoning_parser not in (None, "none")
-        if config.reasoning_parser == "auto":
-            self._thinks = CLOSE_THOUGHT in source or tokenizer.added_id(CLOSE_THOUGHT) is not None
-        self._vocab_size = model.vocab_size
-        self._context = config.max_model_len or model.max_position_embeddings
+        self.tokenizer = Tokenizer(folder)
+        self.template = ChatTemplate(folder, self.tokenizer, config)
+        self.vocab_size = model.vocab_size
+        self.max_model_len = config.max_model_len or model.max_position_embeddings
         self._max_step_rows = config.max_num_batched_tokens
 
-    def chat(self, messages: Sequence[Message], options: ChatOptions) -> Prompt:
-        is_listed = self.template.spells_out_tools
-        tools = read_tool_use(
-            options.tools, options.tool_choice, options.parallel_tool_calls, is_listed
+    def chat(self, conversation: Conversation, cache_salt: str | None = None) -> Prompt:
+        chat = self.template.encode(conversation, self.check_length)
+        return replace(
+            self.plain({"prompt_token_ids": chat.token_ids, "cache_salt": cache_salt}),
+            text=chat.text,
+            answer=chat.answer,
+            thinking_budget=chat.thinking_budget,
+            ignores_reasoning=chat.ignores_reasoning,
         )
-        if tools and not self._can_call:
-            raise InputError(
-                "tools are not supported in the form of this model's chat template; "
-                "--tool-call-parser smollm2 describes them in the system message instead"
-            )
-        shown = options.tools if tools else None
-        text, token_ids = self.template.encode(
-            messages, shown, options.template_kwargs, self.check_length
-        )
-        prompt = self.plain({"prompt_token_ids": token_ids, "cache_salt": options.cache_salt})
-        thinking = thinking_after(text) if self._thinks else None
-        return replace(prompt, text=text, thinking=thinking, tools=tools)
+
+    def recent_chat(self, conversation: Conversation, room: int, cache_salt: str | None) -> Prompt:
+        """Leaves out the oldest exchanges, until there is `room` for an answer or one is left."""
+        turns = conversation.turns
+        starts = [at for at, turn in enumerate(turns) if turn.role == "user"] or [0]
+
+        def build(start: int) -> Prompt:
+            kept = [each for each in turns[:start] if each.role in ("system", "developer")]
+            return self.chat(replace(conversation, turns=[*kept, *turns[start:]]), cache_salt)
+
+        def fits(start: int) -> bool:
+            try:
+                return len(build(start).token_ids) + room <= self.max_model_len
+            except PromptTooLongError:
+                return False
+
+        starts = [0, *starts]
+        return build(starts[bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
 
     def plain(self, given: PromptInput, add_special_tokens: bool = True) -> Prompt:
         if not isinstance(given, Mapping):
@@ -101,15 +101,15 @@ class PromptBuilder:
         return Prompt(text, token_ids, offsets, salt)
 
     def token_ids(self, name: str, values: object) -> list[int]:
-        return _integers(f"a token id in {name}", values, self._vocab_size - 1)
+        return _integers(f"a token id in {name}", values, self.vocab_size - 1)
 
     def check_length(self, text: str) -> None:
         """Spares the tokenizer a text that cannot fit."""
-        if len(text) > _SHORT_TEXT and len(text) > self._context * self.tokenizer.longest_token:
-            raise PromptTooLongError(
-                f"the prompt has {len(text):,} characters, far beyond the model's maximum context "
-                f"length (max_model_len {self._context})"
-            )
+        if len(text) <= _SHORT_TEXT:
+            return
+        if (fewest := len(text) // self.tokenizer.longest_token) > self.max_model_len:
+            detail = f"the prompt has {len(text):,} characters, which is far beyond that"
+            raise PromptTooLongError(fewest, self.max_model_len, detail)
 
     def _mask_offsets(self, given: object, length: int) -> list[int] | None:
         if given is None:

@@ -5,9 +5,11 @@ import time
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, count
 
 from fastdeploy_mtp.ipc.messages import FinishReason, Request, TokenLogprobs
+
+_arrivals = count()
 
 
 def allowed_cuts(last_visible: Sequence[int]) -> list[int]:
@@ -24,6 +26,7 @@ class RequestState:
         self.num_cached_tokens = 0
         self.block_ids: list[int] = []
         self.arrived = time.monotonic()
+        self.rank = request.sampling.priority, next(_arrivals)  # its place in a queue
         self.seconds_queued = 0.0
         self.prompt_logprobs: list[TokenLogprobs] = []
         self._block_size = block_size

@@ -1,12 +1,12 @@
 """Decides which tokens each step computes."""
 
 import time
-from collections import OrderedDict
 from collections.abc import Sequence
 
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.engine.kv_cache_manager import KVCacheManager
 from fastdeploy_mtp.engine.request import RequestState
+from fastdeploy_mtp.engine.request_queue import RequestQueue
 from fastdeploy_mtp.ipc.messages import (
     Admission,
     Clipping,
@@ -36,9 +36,7 @@ class Scheduler:
         self._traffic = Traffic()
         self._config = config
         self._max_drafts = max_drafts
-        # Both are in order of arrival.
-        self._waiting: OrderedDict[int, RequestState] = OrderedDict()
-        self._running: dict[int, RequestState] = {}
+        self._waiting, self._running = RequestQueue(), RequestQueue()
         self.under_way: set[int] = set()
         self._aborted_under_way: set[int] = set()
         self._released: list[int] = []
@@ -61,11 +59,12 @@ class Scheduler:
         self._reset_worker = True
 
     def add(self, request: Request, outputs: Sequence[int] = ()) -> None:
-        self._waiting[request.request_id] = RequestState(request, outputs, self._config.block_size)
+        self._waiting.add(RequestState(request, outputs, self._config.block_size))
 
     def abort(self, request_id: int) -> None:
-        self._waiting.pop(request_id, None)
-        if request_id in self.under_way:
+        if request_id in self._waiting:
+            self._waiting.pop(request_id)
+        elif request_id in self.under_way:
             self._aborted_under_way.add(request_id)
         elif request_id in self._running:
             self._release(request_id)
@@ -107,40 +106,40 @@ class Scheduler:
     def _run(self, state: RequestState, num_tokens: int) -> Run:
         return Run(state.request.request_id, state.num_computed, num_tokens, 0, state.block_ids)
 
-    def _idle(self) -> list[tuple[int, RequestState]]:
-        return [pair for pair in self._running.items() if pair[0] not in self.under_way]
+    def _idle(self) -> list[RequestState]:
+        return [each for each in self._running if each.request.request_id not in self.under_way]
 
     def _micro_batch_size(self) -> int:
         """Stages overlap only if the decoding requests are spread over as many plans."""
-        decoding = sum(state.is_decoding for state in self._running.values())
+        decoding = sum(state.is_decoding for state in self._running)
         return -(-decoding // self._config.pipeline_parallel_size)
 
     def _make_room_to_decode(self) -> tuple[list[RequestState], bool]:
         """Also says whether the free blocks were enough."""
         decoding: list[RequestState] = []
         had_room = True
-        for request_id, state in self._idle():
-            length = len(state.token_ids)
+        for state in self._idle():
+            request_id, length = state.request.request_id, len(state.token_ids)
             while (
                 request_id in self._running and self.kv_cache.allocate_slots(state, length) < length
             ):
                 had_room = False
                 if self._must_wait_to_preempt():
                     return decoding, False
-                self._preempt_newest()
+                self._preempt_last()
             if request_id in self._running and state.is_decoding:
                 decoding.append(state)
         return decoding, had_room
 
     def _must_wait_to_preempt(self) -> bool:
-        """For the newest request to come back, or for the blocks that drafts have borrowed."""
+        """For the last request to come back, or for the blocks that drafts have borrowed."""
         states = (self._running[request_id] for request_id in self.under_way)
-        return next(reversed(self._running)) in self.under_way or any(
+        return self._running.last.request.request_id in self.under_way or any(
             map(self.kv_cache.has_draft_blocks, states)
         )
 
     def _prefill(self, budget: int, may_admit: bool) -> tuple[list[Run], list[Admission]]:
-        unfinished = iter([state for _, state in self._idle() if not state.is_decoding])
+        unfinished = iter([state for state in self._idle() if not state.is_decoding])
         chunks: list[Run] = []
         admitted: list[Admission] = []
         while budget:
@@ -164,10 +163,9 @@ class Scheduler:
         """Admits with blocks for the whole prompt, so that a prefill never has to preempt."""
         if not self._waiting or len(self._running) >= self._config.max_num_seqs:
             return None
-        request_id, state = next(iter(self._waiting.items()))
-        if not self.kv_cache.admit(state):
+        if not self.kv_cache.admit(state := self._waiting.first):
             return None
-        self._running[request_id] = self._waiting.pop(request_id)
+        self._running.add(self._waiting.pop(state.request.request_id))
         if not state.num_outputs:
             state.num_cached_tokens = state.num_computed
             state.seconds_queued = time.monotonic() - state.arrived
@@ -229,9 +227,8 @@ class Scheduler:
         self._released.append(request_id)
         return state
 
-    def _preempt_newest(self) -> None:
-        request_id = next(reversed(self._running))
-        self._waiting[request_id] = self._release(request_id)
-        self._waiting.move_to_end(request_id, last=False)
+    def _preempt_last(self) -> None:
+        request_id = self._running.last.request.request_id
+        self._waiting.add(self._release(request_id))
         self._preempted.append(request_id)
         self._preemptions += 1

@@ -1,6 +1,7 @@
 """The offline interface."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from numbers import Integral
@@ -9,12 +10,13 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from fastdeploy_mtp.chat.messages import Message
-from fastdeploy_mtp.chat.tools import Tool, ToolChoice
+from fastdeploy_mtp.chat.conversation import Conversation
+from fastdeploy_mtp.chat.messages import Message, read_messages
+from fastdeploy_mtp.chat.tools import Tool, ToolChoice, read_tool_use
 from fastdeploy_mtp.client.engine import EngineClient, Generation
 from fastdeploy_mtp.client.kv_stats import KvCacheStats
 from fastdeploy_mtp.client.outputs import Collector, RequestOutput
-from fastdeploy_mtp.client.prompts import ChatOptions, Prompt, PromptInput
+from fastdeploy_mtp.client.prompts import Prompt, PromptInput
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.sampling_params import SamplingParams
@@ -48,9 +50,10 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Sequence[Tool] | None = None,
         tool_choice: ToolChoice = None,
+        continue_final_message: bool = False,
     ) -> list[RequestOutput]:
         """Answers one conversation or a list of them."""
-        options = ChatOptions(tools, tool_choice, template_kwargs=chat_template_kwargs)
+        options = _chat_options(chat_template_kwargs, tools, tool_choice, continue_final_message)
         return _collect(self._prepare(self._chats(messages, options), sampling_params), use_tqdm)
 
     def stream(
@@ -61,12 +64,15 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Sequence[Tool] | None = None,
         tool_choice: ToolChoice = None,
+        continue_final_message: bool = False,
     ) -> Generator[RequestOutput, None, None]:
         """Yields each step's new text for prompts or conversations. Closing it aborts them."""
         given: Any = prompts
-        options = ChatOptions(tools, tool_choice, template_kwargs=chat_template_kwargs)
-        if options != ChatOptions() and not _is_chat(given):
-            raise InputError("chat_template_kwargs, tools and tool_choice are only for chats")
+        options = _chat_options(chat_template_kwargs, tools, tool_choice, continue_final_message)
+        if options != Conversation([]) and not _is_chat(given):
+            raise InputError(
+                "chat_template_kwargs, tools and continue_final_message are only for chats"
+            )
         encoded = self._chats(given, options) if _is_chat(given) else self._prompts(given)
         return self._prepare(encoded, sampling_params).stream()
 
@@ -97,10 +103,11 @@ class LLM:
         is_batch = is_list and not (given and isinstance(given[0], Integral))
         return [self._engine.prompts.plain(each) for each in (given if is_batch else [given])]
 
-    def _chats(self, given: Any, options: ChatOptions) -> list[Prompt]:
+    def _chats(self, given: Any, options: Conversation) -> list[Prompt]:
         is_batch = isinstance(given, list | tuple) and not (given and isinstance(given[0], Mapping))
         return [
-            self._engine.prompts.chat(each, options) for each in (given if is_batch else [given])
+            self._engine.prompts.chat(dataclasses.replace(options, turns=read_messages(each)))
+            for each in (given if is_batch else [given])
         ]
 
     def _prepare(self, prompts: list[Prompt], params: Params) -> Generation:
@@ -109,6 +116,21 @@ class LLM:
         if len(params) != len(prompts):
             raise InputError(f"{len(prompts)} prompts came with {len(params)} sampling_params")
         return self._engine.prepare(prompts, params)
+
+
+def _chat_options(
+    template_kwargs: Mapping[str, Any] | None,
+    tools: Sequence[Tool] | None,
+    tool_choice: ToolChoice,
+    is_continued: bool,
+) -> Conversation:
+    """All but the turns, which differ within a batch."""
+    return Conversation(
+        [],
+        read_tool_use(tools, tool_choice),
+        template_kwargs=template_kwargs or {},
+        continue_final_message=is_continued,
+    )
 
 
 def _is_chat(given: object) -> bool:

@@ -51,6 +51,9 @@ class Sampling(Message):
     banned: list[list[int]] = msgspec.field(default_factory=list)  # runs of tokens
     grammar: Grammar | None = None
     thinking_limit: ThinkingLimit | None = None
+    allowed: bytes | None = None  # a bit for each token id, lowest first
+    prediction: list[int] = msgspec.field(default_factory=list)  # what the output may well be
+    priority: int = 0  # Lower ones go first.
 
 
 @dataclass(frozen=True)

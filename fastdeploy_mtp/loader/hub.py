@@ -23,6 +23,7 @@ _SETTINGS_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.j*",
+    "additional_chat_templates/*.jinja",
     FASTDEPLOY_SCALES,
     PROBE_FILE,
     "model*.index.json",

@@ -16,7 +16,8 @@ from fastdeploy_mtp.ipc.messages import Grammar
 PATIENCE_SECONDS = 0.01
 _QUICK_SECONDS = 0.003  # A grammar whose masks take longer gets no drafts.
 _MOST_SECONDS = 30
-_LIMITS = LLParserLimits(verbose_errors=False)
+# An object's optional properties take about four parser items each.
+_LIMITS = LLParserLimits(max_items_in_row=10_000, step_max_items=500_000, verbose_errors=False)
 _Result = TypeVar("_Result")
 
 

@@ -72,7 +72,7 @@ class SequenceState:
             noise_key(sampling.seed, sampling.choice, position) if sampling.temperature else 0,
             num_logprobs,
             self._editor.edits(drafts, may_stop or bool(mask and mask.must_stop)),
-            mask.allowed if mask else None,
+            mask.allowed if mask else sampling.allowed,
         )
 
     def _must_stop_thinking(self, limit: ThinkingLimit, drafts: Sequence[int]) -> bool:

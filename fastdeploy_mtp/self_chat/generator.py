@@ -229,7 +229,7 @@ class SelfChat:
     def _render(self, messages: list[Message]) -> str:
         if self._template.source is None:
             return "".join(f"{message['content']}\n\n" for message in messages)
-        return self._template.render(messages)
+        return self._template.encode_messages(messages).text
 
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=self._template.source is None)
@@ -239,7 +239,7 @@ class SelfChat:
             if self._template.source is None:
                 token_ids = self._encode("\n\n".join(str(m.get("content")) for m in messages))
             else:
-                _, token_ids = self._template.encode(messages)
+                token_ids = self._template.encode_messages(messages).token_ids
         except InputError as error:
             raise InputError(f"prompt {number}: {error}") from None
         limit = self._context - MIN_ANSWER_TOKENS

@@ -9,16 +9,20 @@ _MOST_BYTES_IN_A_CHARACTER = 4
 
 
 class Detokenizer:
-    """Special tokens give no text, unless they are part of something that is looked for."""
+    """Special tokens give no text, unless they are shown or part of something that is sought."""
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt_token_ids: Sequence[int], sought: Sequence[str] = ()
+        self,
+        tokenizer: Tokenizer,
+        prompt_token_ids: Sequence[int],
+        sought: Sequence[str] = (),
+        skip_special_tokens: bool = True,
     ) -> None:
         self._tokenizer = tokenizer
         self._silent = {
             token_id
             for text, token_id in tokenizer.special_ids.items()
-            if not any(text in each for each in sought)
+            if skip_special_tokens and not any(text in each for each in sought)
         }
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         # The prompt may end in the middle of a character.
@@ -44,10 +48,14 @@ class StopStrings:
     """Gives the same result however the text is cut into pieces."""
 
     def __init__(self, stops: Sequence[str], include: bool = False) -> None:
-        self.stopped = False
+        self.found: str | None = None
         self._stops = stops
         self._include = include
         self._held = ""
+
+    @property
+    def stopped(self) -> bool:
+        return self.found is not None
 
     def push(self, text: str, *, may_stop: bool = True) -> str:
         """The text that is now known to come before any stop string."""
@@ -61,8 +69,8 @@ class StopStrings:
             if (start := text.find(stop, max(0, already_searched - len(stop) + 1))) >= 0
         ]
         if found and may_stop:
-            self.stopped, self._held = True, ""
             end, start = min(found)
+            self.found, self._held = text[start:end], ""
             return text[: end if self._include else start]
         sure, self._held = split_off_start_of(self._stops, text)
         return sure

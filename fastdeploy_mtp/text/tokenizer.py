@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import tokenizers
@@ -17,10 +17,9 @@ class Tokenizer:
         self._tokenizer = self._load()
         added = self._tokenizer.get_added_tokens_decoder()
         self.special_ids = {token.content: index for index, token in added.items() if token.special}
-        self._added_ids = set(added)
+        self.added_ids = {token.content: index for index, token in added.items()}
+        self._is_added = set(added)
         self._is_byte_level = "ByteLevel" in str(self._tokenizer.decoder)
-        longest_first = sorted(self.special_ids, key=len, reverse=True)
-        self.special_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     def _load(self) -> tokenizers.Tokenizer:
         try:
@@ -30,12 +29,6 @@ class Tokenizer:
         # Fine-tuning tools often save these switched on.
         tokenizer.no_truncation()
         tokenizer.no_padding()
-        return tokenizer
-
-    @functools.cached_property
-    def _literal_tokenizer(self) -> tokenizers.Tokenizer:
-        tokenizer = self._load()
-        tokenizer.encode_special_tokens = True
         return tokenizer
 
     @property
@@ -49,15 +42,17 @@ class Tokenizer:
 
     def added_id(self, text: str) -> int | None:
         """The token that was added to the vocabulary for this text, special or not."""
-        token_id = self._tokenizer.token_to_id(text)
-        return token_id if token_id in self._added_ids else None
+        return self.added_ids.get(text)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         return _encode(self._tokenizer, text, add_special_tokens)
 
-    def encode_literally(self, text: str) -> list[int]:
-        """Spells out anything that looks like a special token."""
-        return _encode(self._literal_tokenizer, text, False)
+    def literal_encoder(self, added_tokens: Iterable[str] = ()) -> Callable[[str], list[int]]:
+        """A function that spells out these, and special tokens, as ordinary text."""
+        tokenizer = self._load()
+        tokenizer.add_special_tokens(list(added_tokens))
+        tokenizer.encode_special_tokens = True
+        return lambda text: _encode(tokenizer, text, False)
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         return self._tokenizer.decode(token_ids, skip_special_tokens=skip_special_tokens)
@@ -65,7 +60,7 @@ class Tokenizer:
     def token_bytes(self, token_id: int) -> bytes:
         """What the token stands for, even if that is only part of a character."""
         piece = self._tokenizer.id_to_token(token_id) or ""
-        if token_id in self._added_ids:
+        if token_id in self._is_added:
             return piece.encode()
         if self._is_byte_level and all(character in _BYTE_OF_CHARACTER for character in piece):
             return bytes(_BYTE_OF_CHARACTER[character] for character in piece)

@@ -8,12 +8,12 @@ from unittest import mock
 
 import jsonschema
 import pytest
+from fastdeploy_mtp.chat.tool_calls import ToolCallParser
 
 from fastdeploy_mtp import LLM, GuidedDecodingParams, InputError, SamplingParams, ToolCall
 from fastdeploy_mtp.chat.grammar import write_grammar
 from fastdeploy_mtp.chat.reasoning import ReasoningParser
 from fastdeploy_mtp.chat.template import ChatTemplate
-from fastdeploy_mtp.chat.tool_calls import ToolCallParser
 from fastdeploy_mtp.chat.tools import read_tool_use
 from fastdeploy_mtp.ipc.messages import Grammar, Request, Sampling
 from fastdeploy_mtp.sampling import grammar as worker_grammar

@@ -2,8 +2,10 @@
 
 import functools
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import anyio
 from fastapi import FastAPI, Response
@@ -12,20 +14,38 @@ from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
+from fastdeploy_mtp.chat.ignored_fields import IgnoredFields
 from fastdeploy_mtp.client.engine import EngineClient, Generation
-from fastdeploy_mtp.entrypoints.server.completions.delivery import GenerationResponse
+from fastdeploy_mtp.client.prompts import Prompt
 from fastdeploy_mtp.entrypoints.server.completions.protocol import (
-    MAX_QUEUED_CHOICES,
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
     TokenizeRequest,
 )
-from fastdeploy_mtp.entrypoints.server.completions.replies import ChatReply, CompletionReply, Reply
-from fastdeploy_mtp.entrypoints.server.errors import Refusal, error_response, json_response
+from fastdeploy_mtp.entrypoints.server.completions.replies import ChatReply, CompletionReply
+from fastdeploy_mtp.entrypoints.server.cors import IGNORED_FIELDS_HEADER
+from fastdeploy_mtp.entrypoints.server.delivery import EVENT_HEADERS, GenerationResponse
+from fastdeploy_mtp.entrypoints.server.errors import (
+    Json,
+    Overflow,
+    Refusal,
+    error_response,
+    json_response,
+)
+from fastdeploy_mtp.entrypoints.server.generation_request import (
+    MAX_QUEUED_CHOICES,
+    GenerationRequest,
+)
+from fastdeploy_mtp.entrypoints.server.messages.protocol import MessagesRequest
+from fastdeploy_mtp.entrypoints.server.messages.replies import MessagesReply
 from fastdeploy_mtp.entrypoints.server.metrics import ServerMetrics
-from fastdeploy_mtp.errors import EngineError, InputError
+from fastdeploy_mtp.entrypoints.server.reply import Reply
+from fastdeploy_mtp.entrypoints.server.responses.protocol import ResponsesRequest
+from fastdeploy_mtp.entrypoints.server.responses.replies import ResponsesReply
+from fastdeploy_mtp.errors import EngineError, InputError, PromptTooLongError
 
+_NAMES_IN_HEADER = 32  # Proxies refuse large headers.
 _GRAMMARS_AT_ONCE = 4
 _ANY_MODEL = (None, "", "default", "null")  # FastDeploy's clients send the last two.
 _PAGE = Path(__file__).with_name("page.html")
@@ -33,10 +53,12 @@ _PAGE_POLICY = (
     "default-src 'none'; connect-src 'self'; img-src data:; script-src 'unsafe-inline'; "
     "style-src 'unsafe-inline'; frame-ancestors 'none'"
 )
-_ERRORS: dict[int | str, dict[str, Any]] = {"4XX": {"description": "An error in OpenAI's shape"}}
+_ERRORS: dict[int | str, dict[str, Any]] = {
+    "4XX": {"description": "An error in the shape of the route's API"}
+}
 
 
-def create_app(engine: EngineClient, model_name: str) -> FastAPI:
+def create_app(engine: EngineClient, model_name: str, is_strict: bool) -> FastAPI:
     # The interactive pages would load scripts from a CDN.
     app = FastAPI(title="fastdeploy-mtp", docs_url=None, redoc_url=None, responses=_ERRORS)
     for kind in (InputError, EngineError, Refusal, RequestValidationError, HTTPException):
@@ -59,43 +81,69 @@ def create_app(engine: EngineClient, model_name: str) -> FastAPI:
             message = f"model {name!r:.200} is not served here; {model_name!r} is"
             raise Refusal(404, message, "model", "model_not_found")
 
-    async def respond(body: ChatRequest | CompletionRequest, reply: Reply) -> Response:
-        def prepare() -> Generation:
-            params, prompts = body.sampling_params(), body.prompts(builder)
-            body.check_size(prompts, params)
-            return engine.prepare(prompts, [params] * len(prompts))
-
+    def check(body: GenerationRequest | DetokenizeRequest) -> IgnoredFields:
         check_model(body.model)
+        body.check_fields(ignored := IgnoredFields(is_strict))
+        return ignored
+
+    async def respond(body: GenerationRequest, new_reply: Callable[[Prompt], Reply]) -> Response:
+        def prepare() -> tuple[Generation, Reply, IgnoredFields]:
+            ignored = check(body)
+            params, prompts = body.sampling_params(), body.prompts(builder, ignored)
+            body.check_size(prompts, params)
+            if params.prediction and not (engine.uses_predictions and params.speculative):
+                ignored.add("prediction")
+            return engine.prepare(prompts, [params] * len(prompts)), new_reply(prompts[0]), ignored
+
         connection.check_accepting()
         # A long prompt or a large grammar takes a while, and must not hold up other streams.
         threads = grammar_threads() if body.may_have_grammar else None
-        generation = await anyio.to_thread.run_sync(prepare, limiter=threads)
+        generation, reply, ignored = await anyio.to_thread.run_sync(prepare, limiter=threads)
         if connection.num_open + generation.num_choices > MAX_QUEUED_CHOICES:
             raise Refusal(429, f"the queue is full: it holds {MAX_QUEUED_CHOICES} choices")
-        return GenerationResponse(metrics.watch(generation.stream_async()), reply, body)
+        pieces = metrics.watch(generation.stream_async())
+        return GenerationResponse(pieces, reply, body.stream, _headers(ignored))
 
     @app.post("/v1/chat/completions")
     async def chat_completions(body: ChatRequest) -> Response:
-        return await respond(body, ChatReply(model_name, body, builder.tokenizer))
+        return await respond(body, lambda _: ChatReply(model_name, body, builder.tokenizer))
 
     @app.post("/v1/completions")
     async def completions(body: CompletionRequest) -> Response:
-        return await respond(body, CompletionReply(model_name, body, builder.tokenizer))
+        return await respond(body, lambda _: CompletionReply(model_name, body, builder.tokenizer))
+
+    @app.post("/v1/responses")
+    async def responses(body: ResponsesRequest) -> Response:
+        try:
+            return await respond(body, lambda _: ResponsesReply(model_name, body))
+        except PromptTooLongError as error:
+            if not body.stream:
+                raise
+            # Codex shortens its history only if it learns of this from an event.
+            reply = ResponsesReply(model_name, body)
+            events = "".join([*reply.begin(), *reply.fail(Overflow(error))])
+            return Response(events, headers=EVENT_HEADERS)
+
+    @app.post("/v1/messages")
+    async def messages(body: MessagesRequest) -> Response:
+        return await respond(body, lambda p: MessagesReply(model_name, body, len(p.token_ids)))
+
+    @app.post("/v1/messages/count_tokens")
+    def count_tokens(body: MessagesRequest) -> Response:
+        [prompt] = body.prompts(builder, ignored := check(body))
+        return _answer({"input_tokens": len(prompt.token_ids)}, ignored)
 
     @app.post("/tokenize")
     def tokenize(body: TokenizeRequest) -> Response:
-        check_model(body.model)
-        tokens = body.token_ids(builder)
-        return json_response(
-            {"tokens": tokens, "count": len(tokens), "max_model_len": max_model_len}
-        )
+        tokens = body.token_ids(builder, ignored := check(body))
+        counted = {"tokens": tokens, "count": len(tokens), "max_model_len": max_model_len}
+        return _answer(counted, ignored)
 
     @app.post("/detokenize")
     def detokenize(body: DetokenizeRequest) -> Response:
-        check_model(body.model)
-        token_ids = builder.token_ids("tokens", body.tokens)
+        ignored, token_ids = check(body), builder.token_ids("tokens", body.tokens)
         text = builder.tokenizer.decode(token_ids, skip_special_tokens=False)
-        return json_response({"prompt": text, "content": text})  # vLLM's name, and llama.cpp's
+        return _answer({"prompt": text, "content": text}, ignored)  # vLLM's name, and llama.cpp's
 
     @app.get("/v1/models")
     async def list_models() -> Response:
@@ -123,3 +171,14 @@ def create_app(engine: EngineClient, model_name: str) -> FastAPI:
         return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
 
     return app
+
+
+def _headers(ignored: IgnoredFields) -> dict[str, str]:
+    names = (quote(name, errors="replace")[:80] for name in ignored.names[:_NAMES_IN_HEADER])
+    return {IGNORED_FIELDS_HEADER: ", ".join(names)} if ignored.names else {}
+
+
+def _answer(body: Json, ignored: IgnoredFields) -> Response:
+    response = json_response(body)
+    response.headers.update(_headers(ignored))
+    return response

@@ -7,7 +7,11 @@ from pathlib import Path
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.entrypoints.flags import Parser, add_flags, given
 from fastdeploy_mtp.entrypoints.server.foreign_flags import add_foreign_flags, check_foreign_flags
-from fastdeploy_mtp.entrypoints.server.options import ServerOptions, keys_from_environment
+from fastdeploy_mtp.entrypoints.server.options import (
+    ServerOptions,
+    keys_from_environment,
+    read_origins,
+)
 from fastdeploy_mtp.errors import InputError
 
 
@@ -32,6 +36,7 @@ def read_serve_flags(args: argparse.Namespace) -> tuple[EngineConfig, ServerOpti
     check_foreign_flags(args)
     options = given(args, [field.name for field in dataclasses.fields(ServerOptions)])
     options["api_key"] = tuple(args.api_key or keys_from_environment())
+    options["allowed_origins"] = read_origins(args.allowed_origins or ())
     return EngineConfig.from_options(given(args)), ServerOptions(**options)
 
 

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors, in Anthropic's shape on its routes and in OpenAI's on all others."""
 
 import json
 from typing import Any
@@ -7,20 +7,15 @@ from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from fastdeploy_mtp.errors import EngineError, PromptTooLongError
+from fastdeploy_mtp.errors import EngineError, PromptTooLongError, UnsupportedFieldError
 
 Json = dict[str, Any]
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_INSTEAD = {
-    "add_special": "add_special_tokens",
-    "functions": "tools",
-    "grammar": "guided_grammar",
-    "json_schema": "guided_json",
-    "n_predict": "max_tokens",
-    "prompt_logprobs": "echo with logprobs, on /v1/completions",
-    "repeat_penalty": "repetition_penalty",
-    "schema": "the type json_schema",
-    "structured_outputs": "response_format or the guided_ fields",
+_OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _OPENAI_TYPES | {
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
 }
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
@@ -36,42 +31,76 @@ class Refusal(Exception):
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
-        kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-        self.status = status
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        self.status, self.message, self.param, self.code = status, message, param, code
 
-    def response(self) -> Response:
-        return json_response(self.body, self.status)
+    def openai_body(self) -> Json:
+        general = "invalid_request_error" if self.status < 500 else "server_error"
+        kind = _OPENAI_TYPES.get(self.status, general)
+        error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        return {"error": error}
+
+    def anthropic_body(self) -> Json:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": self.message}}
+
+    def response(self, path: str) -> Response:
+        is_anthropics = path.startswith("/v1/messages")
+        return json_response(
+            self.anthropic_body() if is_anthropics else self.openai_body(), self.status
+        )
+
+
+class Overflow(Refusal):
+    """Clients know it by each API's own words."""
+
+    def __init__(self, error: PromptTooLongError) -> None:
+        super().__init__(400, str(error), None, "context_length_exceeded")
+        self._error = error
+
+    def anthropic_body(self) -> Json:
+        tokens, most = self._error.num_tokens, self._error.max_model_len - 1
+        if tokens <= most:  # It is min_tokens that does not fit.
+            return super().anthropic_body()
+        return Refusal(
+            400, f"prompt is too long: {tokens} tokens > {most} maximum"
+        ).anthropic_body()
 
 
 async def error_response(http: Request, error: Exception) -> Response:
-    if isinstance(error, Refusal):
-        return error.response()
-    if isinstance(error, RequestValidationError):
-        return _explain(error).response()
+    response = _refusal(http, error).response(http.url.path)
     if isinstance(error, HTTPException):
-        message = f"{http.method} {http.url.path}: {error.detail}"
-        if error.status_code == 404 and not http.url.path.startswith("/v1/"):
-            message += ". OpenAI's routes begin with /v1"
-        response = Refusal(error.status_code, message).response()
         response.headers.update(error.headers or {})
-        return response
-    code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
-    return Refusal(
-        503 if isinstance(error, EngineError) else 400, str(error), None, code
-    ).response()
+    return response
+
+
+def _refusal(http: Request, error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, RequestValidationError):
+        return _explain(error)
+    if isinstance(error, HTTPException):
+        message, path = f"{http.method} {http.url.path}: {error.detail}", http.url.path
+        if error.status_code == 404 and path.startswith("/v1/v1/"):
+            message += ". This client adds /v1 itself, so leave it out of the base URL"
+        elif error.status_code == 404 and not path.startswith("/v1/"):
+            message += ". OpenAI's routes begin with /v1"
+        return Refusal(error.status_code, message)
+    if isinstance(error, PromptTooLongError):
+        return Overflow(error)
+    param = error.path.partition(".")[0] if isinstance(error, UnsupportedFieldError) else None
+    return Refusal(503 if isinstance(error, EngineError) else 400, str(error), param)
 
 
 def _explain(error: RequestValidationError) -> Refusal:
-    problem = error.errors()[0]
+    # Of a union's types, the one that got furthest is the one that was meant.
+    problems = error.errors()
+    same_field = (each for each in problems if each["loc"][:2] == problems[0]["loc"][:2])
+    problem = max(same_field, key=lambda each: len(each["loc"]))
     path = [str(part) for part in problem["loc"][1:]]
     if problem["type"] == "json_invalid":
         return Refusal(400, f"the body is not JSON: {problem['ctx']['error']} at {path[0]}")
     if not path:
         return Refusal(400, "the body must be a JSON object, sent as application/json")
-    if problem["type"] == "extra_forbidden":
-        advice = f"; use {_INSTEAD[path[-1]]}" if path[-1] in _INSTEAD else ""
-        return Refusal(400, f"{'.'.join(path)} is not supported{advice}", path[0])
     # Within a union of types, pydantic puts the type that it tried into the path.
     place = ".".join(part for part in path if part.isidentifier() and part not in ("str", "int"))
     return Refusal(400, f"{place}: {problem['msg']}", path[0])

@@ -2,6 +2,7 @@
 
 import contextlib
 import hmac
+import itertools
 from collections.abc import Iterator, Sequence
 
 import anyio
@@ -46,13 +47,13 @@ class Guard:
             try:
                 await self._handle(scope, receive, send_in_time)
             except Refusal as refusal:
-                await refusal.response()(scope, receive, send_in_time)
+                await refusal.response(scope["path"])(scope, receive, send_in_time)
 
     async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, options = Headers(scope=scope), self._options
         is_open = scope["path"] in _OPEN_PATHS and scope["method"] in ("GET", "HEAD")
         if self._keys and not is_open and not _has_key(headers, self._keys):
-            message = "send the server's API key as `Authorization: Bearer KEY`"
+            message = "send the server's API key as `Authorization: Bearer KEY` or `x-api-key: KEY`"
             raise Refusal(401, message, code="invalid_api_key")
         is_metrics_port = options.port != options.metrics_port == scope["server"][1]
         if is_metrics_port and scope["path"] not in ("/metrics", "/health"):
@@ -105,8 +106,9 @@ def _in_parts(message: Message) -> Iterator[Message]:
 
 def _has_key(headers: Headers, keys: Sequence[bytes]) -> bool:
     scheme, _, given = headers.get("authorization", "").partition(" ")
-    matches = [hmac.compare_digest(given.strip().encode("latin-1"), key) for key in keys]
-    return scheme.lower() == "bearer" and any(matches)
+    offered = [given if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+    pairs = itertools.product((each.strip().encode("latin-1") for each in offered), keys)
+    return sum(hmac.compare_digest(*pair) for pair in pairs) > 0
 
 
 def _check_shape(body: bytes) -> None:

@@ -1,4 +1,4 @@
-"""Runs the OpenAI-compatible server."""
+"""Runs the server."""
 
 import asyncio
 import contextlib
@@ -17,6 +17,7 @@ from fastdeploy_mtp.client.connection import Recovery
 from fastdeploy_mtp.client.engine import EngineClient
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.entrypoints.server.app import create_app
+from fastdeploy_mtp.entrypoints.server.cors import with_cors
 from fastdeploy_mtp.entrypoints.server.guard import Guard
 from fastdeploy_mtp.entrypoints.server.options import ServerOptions
 from fastdeploy_mtp.errors import InputError
@@ -63,7 +64,10 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
         engine = EngineClient(config, recovery)
         stack.callback(engine.close)
 
-        app = Guard(create_app(engine, options.served_model_name or config.model), options)
+        routes = create_app(
+            engine, options.served_model_name or config.model, options.strict_requests
+        )
+        app = with_cors(Guard(routes, options), options.allowed_origins)
         gc.freeze()  # Collections then skip everything that start-up made.
         for listener in listeners:
             if hasattr(socket, "TCP_USER_TIMEOUT"):  # It closes connections that nobody reads.

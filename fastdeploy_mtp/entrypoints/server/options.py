@@ -1,7 +1,10 @@
 """The server's own options, defined once."""
 
+import json
 import math
 import os
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fastdeploy_mtp.config import option
@@ -19,6 +22,11 @@ class ServerOptions:
     api_key: tuple[str, ...] = option(
         (), f"a key that clients must send; may be repeated (default: ${KEY_VARIABLE}, or none)"
     )
+    allowed_origins: tuple[str, ...] = option(
+        (),
+        "an origin whose web pages may call the server, or *; may be repeated. Loopback always may",
+    )
+    strict_requests: bool = option(False, "refuse a request field that has no effect")
     max_concurrency: int = option(512, "the most requests open at once; more get a 429")
     client_timeout: float = option(
         60, "seconds for a client to send its body, or to resume reading"
@@ -48,3 +56,21 @@ def keys_from_environment() -> tuple[str, ...]:
     if listed is not None:
         raise InputError(f"{KEY_VARIABLE} is empty; unset it to serve without a key")
     return tuple(filter(None, map(os.environ.get, ("VLLM_API_KEY", "LLAMA_API_KEY"))))
+
+
+def read_origins(given: Iterable[str]) -> tuple[str, ...]:
+    """Each is an origin, several with commas between them, or a JSON list as vLLM takes."""
+    origins: list[str] = []
+    for value in given:
+        try:
+            origins += map(str, json.loads(value)) if value[:1] == "[" else value.split(",")
+        except ValueError:
+            raise InputError(f"allowed_origins {value!r} is not a JSON list") from None
+    # Browsers send them in lower case, with neither a slash nor a default port.
+    origins = [each.strip().removesuffix("/").lower() for each in origins]
+    for origin in origins:
+        if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
+            raise InputError(
+                f"allowed_origins takes * or origins such as https://example.com, not {origin!r}"
+            )
+    return tuple(re.sub(r"^(http:.*):80$|^(https:.*):443$", r"\1\2", each) for each in origins)

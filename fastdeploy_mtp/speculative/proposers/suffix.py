@@ -52,6 +52,34 @@ def find_in_itself(text: str, shortest: int, longest: int, count: int) -> Match 
     return Match(length, (following * -(-count // len(following)))[:count])
 
 
+class Prediction:
+    """A client's guess at the output, such as a file before an edit."""
+
+    def __init__(self, token_ids: Sequence[int]) -> None:
+        self._text = _as_text(token_ids)
+        self._end = 0  # of the last match
+
+    def find(self, output: str, shortest: int, longest: int, count: int) -> Match | None:
+        """Of the longest matches, the first from where the last one ended.
+
+        Edits go through a text in order, which tells apart the places that look alike.
+        """
+        if self._text.startswith(output):
+            length, end = longest, len(output)
+        else:
+            length, end = shortest - 1, 0
+            while length < min(longest, len(output)):
+                ending = output[-length - 1 :]
+                start = self._text.find(ending, max(0, self._end - length))
+                if (start := start if start >= 0 else self._text.rfind(ending)) < 0:
+                    break
+                end = start + length + 1
+                length = _match_length(output, self._text, end, length + 1, longest)
+        if length >= _SHORTEST_THEN:  # A short match in new text is chance.
+            self._end = end
+        return Match(length, self._text[end : end + count]) if end else None
+
+
 def _runs(output: str) -> Iterator[tuple[str, int]]:
     for size in _KEY_LENGTHS:
         for end in range(size, len(output)):
@@ -108,6 +136,7 @@ class SuffixProposer(Proposer):
     def __init__(self, config: SpeculativeConfig) -> None:
         self._sizes = config.min_ngram_size, config.max_ngram_size
         self._texts: dict[SequenceState, str] = {}
+        self._predictions: dict[SequenceState, Prediction] = {}
         tokens = config.suffix_cache_tokens
         self._cache = OutputCache(tokens) if tokens else None
 
@@ -122,6 +151,12 @@ class SuffixProposer(Proposer):
             text = self._texts.get(sequence, "")
             text = self._texts[sequence] = text + _as_text(sequence.token_ids[len(text) :])
             matches = [find_in_itself(text, shortest, longest, tree.max_nodes)]
+            if predicted := sequence.sampling.prediction:
+                if sequence not in self._predictions:
+                    self._predictions[sequence] = Prediction(predicted)
+                output = text[len(sequence.request.prompt_token_ids) :]
+                find = self._predictions[sequence].find
+                matches.append(find(output, shortest, longest, tree.max_nodes))
             if self._cache:
                 salt = sequence.request.salt_digest
                 matches.append(self._cache.find(salt, text, shortest, longest, tree.max_nodes))
@@ -136,6 +171,7 @@ class SuffixProposer(Proposer):
 
     def release(self, sequence: SequenceState, is_finished: bool) -> None:
         self._texts.pop(sequence, None)
+        self._predictions.pop(sequence, None)
         request = sequence.request
         if is_finished and self._cache and request.sampling.speculative:
             output = sequence.token_ids[len(request.prompt_token_ids) :]

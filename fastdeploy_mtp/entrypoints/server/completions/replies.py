@@ -2,18 +2,23 @@
 
 import time
 import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
+from fastdeploy_mtp.chat.conversation import ToolCall
+from fastdeploy_mtp.chat.events import ArgumentsDelta, CallBegun
 from fastdeploy_mtp.client.outputs import RequestOutput
 from fastdeploy_mtp.entrypoints.server.completions.protocol import (
+    ChatRequest,
     CompletionRequest,
-    GenerationRequest,
 )
-from fastdeploy_mtp.entrypoints.server.errors import Json
+from fastdeploy_mtp.entrypoints.server.errors import Json, Refusal
+from fastdeploy_mtp.entrypoints.server.reply import Reply, data_event
 from fastdeploy_mtp.ipc.messages import TokenLogprobs
 from fastdeploy_mtp.text.tokenizer import Tokenizer
+
+_DONE = "data: [DONE]\n\n"
 
 
 def usage(results: Collection[RequestOutput]) -> Json:
@@ -30,20 +35,26 @@ def usage(results: Collection[RequestOutput]) -> Json:
             "cached_tokens": sum(result.num_cached_tokens for result in first_choices)
         },
         "completion_tokens_details": {
+            "reasoning_tokens": sum(result.metrics.num_reasoning_tokens for result in results),
             "accepted_prediction_tokens": accepted,
             "rejected_prediction_tokens": drafted - accepted,
         },
     }
 
 
-class Reply(ABC):
-    """The reply to one HTTP request."""
+def _whole_call(call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
 
+
+class _ChoicesReply(Reply):
     id_prefix: str
     whole_object: str
     chunk_object: str
 
-    def __init__(self, model_name: str, request: GenerationRequest, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, model_name: str, request: ChatRequest | CompletionRequest, tokenizer: Tokenizer
+    ) -> None:
         identity = f"{self.id_prefix}-{request.request_id or uuid.uuid4().hex}"
         self._header = {"id": identity, "created": int(time.time()), "model": model_name}
         self._request = request
@@ -55,14 +66,26 @@ class Reply(ABC):
         body = {"object": self.whole_object, "choices": choices, "usage": usage(results)}
         return self._header | body
 
-    def chunks(self, piece: RequestOutput) -> list[Json]:
+    def advance(self, piece: RequestOutput) -> Iterator[str]:
         choice = self._choice(piece, streamed=True)
         choice["arrival_time"] = piece.metrics.last_token_time
         is_counted = self._request.stream_options.continuous_usage_stats
-        header = self.usage_chunk() if is_counted else self._chunk_header()
-        return [header | {"choices": [each]} for each in self._split(choice)]
+        header = self._usage_chunk() if is_counted else self._chunk_header()
+        for each in self._split(choice):
+            yield data_event(header | {"choices": [each]})
 
-    def usage_chunk(self) -> Json:
+    def keep_alive(self) -> Iterator[str]:
+        yield ": keep-alive\n\n"
+
+    def end(self) -> Iterator[str]:
+        if self._request.stream_options.include_usage:
+            yield data_event(self._usage_chunk())
+        yield _DONE
+
+    def fail(self, refusal: Refusal) -> Iterator[str]:
+        yield from (data_event(refusal.openai_body()), _DONE)
+
+    def _usage_chunk(self) -> Json:
         return self._chunk_header() | {"choices": [], "usage": usage(self._latest.values())}
 
     def _chunk_header(self) -> Json:
@@ -77,6 +100,8 @@ class Reply(ABC):
             "logprobs": None if result.outputs.logprobs is None else self._logprobs(result),
             "finish_reason": result.outputs.finish_reason,
         }
+        if result.outputs.stop_reason:
+            choice["stop_reason"] = result.outputs.stop_reason
         return choice | ({"sources": result.sources} if self._request.return_sources else {})
 
     def _split(self, choice: Json) -> list[Json]:
@@ -96,6 +121,8 @@ class Reply(ABC):
 
     def _token_text(self, token_id: int) -> str:
         """Part of a character is written as OpenAI writes it, so that such tokens stay distinct."""
+        if self._request.return_tokens_as_token_ids:
+            return f"token_id:{token_id}"
         raw = self._tokenizer.token_bytes(token_id)
         try:
             return raw.decode()
@@ -103,29 +130,39 @@ class Reply(ABC):
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
 
-class ChatReply(Reply):
+class ChatReply(_ChoicesReply):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, model_name: str, request: GenerationRequest, tokenizer: Tokenizer) -> None:
+    def __init__(self, model_name: str, request: ChatRequest, tokenizer: Tokenizer) -> None:
         super().__init__(model_name, request, tokenizer)
+        self._shows_thoughts = request.shows_thoughts
         self._calls_so_far: Counter[str] = Counter()
 
     def _content(self, result: RequestOutput, streamed: bool, is_first: bool) -> Json:
         output = result.outputs
         message: Json = {"role": "assistant"} if is_first else {}
-        message["content"] = output.text or (None if output.tool_calls else "")
-        if output.reasoning_content:
+        calls = self._call_deltas(result) if streamed else list(map(_whole_call, output.tool_calls))
+        message["content"] = output.text or (None if calls else "")
+        if output.reasoning_content and self._shows_thoughts:
             message["reasoning_content"] = output.reasoning_content
-        for call in output.tool_calls:
-            function = {"name": call.name, "arguments": call.arguments}
-            entry: Json = {"id": call.id, "type": "function", "function": function}
-            if streamed:
-                entry["index"] = self._calls_so_far[result.request_id]
-                self._calls_so_far[result.request_id] += 1
-            message.setdefault("tool_calls", []).append(entry)
+        if calls:
+            message["tool_calls"] = calls
         return {"delta" if streamed else "message": message | self._token_ids(result, is_first)}
+
+    def _call_deltas(self, piece: RequestOutput) -> list[Json]:
+        """One for each call that this step added to."""
+        deltas: dict[int, Json] = {}
+        for event in piece.events:
+            self._calls_so_far[piece.request_id] += isinstance(event, CallBegun)
+            index = self._calls_so_far[piece.request_id] - 1
+            if isinstance(event, CallBegun):
+                deltas[index] = _whole_call(ToolCall(event.name, "", event.id))
+            elif isinstance(event, ArgumentsDelta):
+                delta = deltas.setdefault(index, {"function": {"arguments": ""}})
+                delta["function"]["arguments"] += event.text
+        return [{"index": index, **delta} for index, delta in deltas.items()]
 
     def _split(self, choice: Json) -> list[Json]:
         """OpenAI's client counts logprobs twice if they come in a choice's first chunk."""
@@ -147,7 +184,7 @@ class ChatReply(Reply):
         return {"token": self._token_text(token_id), "logprob": logprob, "bytes": raw}
 
 
-class CompletionReply(Reply):
+class CompletionReply(_ChoicesReply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 

@@ -1,0 +1,187 @@
+"""Gives a conversation the shape that one template can show, so that no turn is lost or refused."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from fastdeploy_mtp.chat.control_tokens import ControlTokens
+from fastdeploy_mtp.chat.conversation import Text, Thought, ToolCall, Turn
+from fastdeploy_mtp.chat.syntax.reader import Malformed, parse_json
+from fastdeploy_mtp.chat.syntax.tool_format import ToolFormat, WrittenCall
+from fastdeploy_mtp.chat.template_traits import Json, Traits, thought_fields
+from fastdeploy_mtp.chat.tools import Tool, function_tool
+
+_SYSTEM_ROLES = ("system", "developer")
+
+
+def template_messages(
+    turns: Sequence[Turn],
+    tools: Sequence[Tool],
+    traits: Traits,
+    form: ToolFormat,
+    controls: ControlTokens,
+) -> tuple[list[Json], list[Tool] | None]:
+    """The messages, and the tools if the template is to list them. All their text is escaped."""
+    tools = controls.escape([_in_full(each) if traits.needs_full_tools else each for each in tools])
+    turns = _name_results([_escaped(turn, controls) for turn in turns])
+    if form.bypasses_template:
+        uses_tools = bool(tools) or any(turn.calls for turn in turns)
+        traits = replace(traits, shows_tools=False, shows_calls=False, shows_results=not uses_tools)
+    if tools and not traits.shows_tools:
+        turns, tools = _add_instructions(turns, form.describe(tools)), []
+    if not traits.shows_calls:
+        turns = [_calls_as_text(turn, form) for turn in turns]
+    elif not traits.shows_parallel_calls:
+        turns = list(_one_call_a_turn(turns))
+    if not traits.shows_results:
+        turns = [_result_as_text(turn, form) for turn in turns]
+    turns = _place_system_turns(turns, traits)
+    if not traits.shows_empty_turns:
+        turns = [each for each in turns if each.role != "assistant" or each.text or each.calls]
+    if traits.needs_alternation:
+        turns = _alternate(turns)
+    return [_message(turn, traits) for turn in turns], list(tools) or None
+
+
+def _in_full(tool: Tool) -> Tool:
+    function = tool["function"]
+    return function_tool(function["name"], function.get("description"), function.get("parameters"))
+
+
+def _escaped(turn: Turn, controls: ControlTokens) -> Turn:
+    """The model writes its formats' tags itself, and instructions about them quote them."""
+    keeps_tags = turn.role in ("assistant", *_SYSTEM_ROLES)
+    calls = (
+        ToolCall(
+            controls.escape(call.name),
+            json.dumps(controls.escape(_arguments(call)), ensure_ascii=False),
+            controls.escape(call.id),
+        )
+        for call in turn.calls
+    )
+    texts = Thought(controls.escape(turn.thought)), Text(controls.escape(turn.text, keeps_tags))
+    return Turn(turn.role, [*texts, *calls], *controls.escape([turn.name, turn.tool_call_id]))
+
+
+def _arguments(call: ToolCall) -> dict[str, Any]:
+    """A call that broke in mid-stream comes back too, and templates need an object."""
+    try:
+        arguments = parse_json(call.arguments.strip() or "{}")
+    except Malformed:
+        arguments = None
+    return arguments if isinstance(arguments, dict) else {"invalid_json": call.arguments}
+
+
+def _name_results(turns: Sequence[Turn]) -> list[Turn]:
+    names: dict[str | None, str] = {}
+    named = []
+    for turn in turns:
+        names.update((call.id, call.name) for call in turn.calls)
+        is_unnamed = turn.role == "tool" and not turn.name
+        named.append(replace(turn, name=names.get(turn.tool_call_id)) if is_unnamed else turn)
+    return named
+
+
+def _joined(first: Turn, second: Turn) -> Turn:
+    thought = "\n\n".join(filter(None, [first.thought, second.thought]))
+    text = "\n\n".join(filter(None, [first.text, second.text]))
+    return replace(first, blocks=[Thought(thought), Text(text), *first.calls, *second.calls])
+
+
+def _add_instructions(turns: Sequence[Turn], instructions: str) -> list[Turn]:
+    added = Turn("system", [Text(instructions)])
+    if turns[0].role in _SYSTEM_ROLES:
+        return [_joined(turns[0], added), *turns[1:]]
+    return [added, *turns]
+
+
+def _calls_as_text(turn: Turn, form: ToolFormat) -> Turn:
+    if not turn.calls:
+        return turn
+    calls = (WrittenCall(each.name, _arguments(each), _short_id(each.id)) for each in turn.calls)
+    text = turn.text + (turn.text and form.padding) + form.write(calls)
+    return replace(turn, blocks=[Thought(turn.thought), Text(text)])
+
+
+def _result_as_text(turn: Turn, form: ToolFormat) -> Turn:
+    if turn.role != "tool":
+        return turn
+    return Turn("user", [Text(form.result.format(content=turn.text))])
+
+
+def _one_call_a_turn(turns: Sequence[Turn]) -> Iterator[Turn]:
+    """Each further call goes just before its result."""
+    waiting: list[ToolCall] = []
+    for turn in turns:
+        if turn.role != "tool":
+            yield from (Turn("assistant", [call]) for call in waiting)
+            first, waiting = turn.calls[:1], turn.calls[1:]
+            yield replace(turn, blocks=[Thought(turn.thought), Text(turn.text), *first])
+            continue
+        if (at := _index_of(turn.tool_call_id, waiting)) is not None:
+            yield Turn("assistant", [waiting.pop(at)])
+        yield turn
+    yield from (Turn("assistant", [call]) for call in waiting)
+
+
+def _index_of(call_id: str | None, calls: Sequence[ToolCall]) -> int | None:
+    return next((at for at, call in enumerate(calls) if call.id == call_id), None)
+
+
+def _place_system_turns(turns: Sequence[Turn], traits: Traits) -> list[Turn]:
+    """A later one becomes the user's. Moving it to the top would lose the cached prefix."""
+    if not traits.shows_developer:
+        turns = [replace(e, role="system") if e.role == "developer" else e for e in turns]
+    leading = list(itertools.takewhile(lambda turn: turn.role in _SYSTEM_ROLES, turns))
+    rest = list(turns[len(leading) :])
+    if not traits.shows_later_system:
+        rest = [replace(e, role="user") if e.role in _SYSTEM_ROLES else e for e in rest]
+    if len(leading) > 1 and not traits.shows_several_systems:
+        leading = [Turn(leading[0].role, [Text("\n\n".join(turn.text for turn in leading))])]
+    if leading and not traits.shows_system:
+        leading = [replace(leading[0], role="user")]
+    return leading + rest
+
+
+def _alternate(turns: Sequence[Turn]) -> list[Turn]:
+    """Such templates count neither calls nor results, so only the assistant may follow those."""
+    kept: list[Turn] = []
+    for turn in turns:
+        before = kept[-1].role if kept else "system"
+        if (before, turn.role) in (("user", "user"), ("tool", "user"), ("assistant", "assistant")):
+            kept[-1] = _joined(kept[-1], turn)
+        elif turn.role == "assistant" and before in _SYSTEM_ROLES:
+            kept += [Turn("user", []), turn]
+        elif turn.role == "user" and kept and kept[-1].calls:
+            kept += [Turn("tool", turn.blocks, tool_call_id=kept[-1].calls[-1].id)]
+        else:
+            kept.append(turn)
+    return kept
+
+
+def _message(turn: Turn, traits: Traits) -> Json:
+    shorten = _short_id if traits.needs_short_call_ids else str
+    message: Json = {"role": turn.role, "content": turn.text}
+    if turn.name:
+        message["name"] = turn.name
+    if turn.role == "tool" or turn.tool_call_id:
+        message["tool_call_id"] = shorten(turn.tool_call_id or "")
+    for call in turn.calls:
+        arguments = call.arguments if traits.needs_arguments_as_text else _arguments(call)
+        function = {"name": call.name, "arguments": arguments}
+        entry = {"id": shorten(call.id), "type": "function", "function": function}
+        message.setdefault("tool_calls", []).append(entry)
+        message["content"] = None if traits.needs_null_beside_calls else turn.text
+    if turn.thought:
+        message |= thought_fields(traits.thought_key, turn.thought, message["content"])
+    return message
+
+
+def _short_id(call_id: str) -> str:
+    """Mistral's templates demand nine letters or digits."""
+    if len(call_id) == 9 and call_id.isalnum():
+        return call_id
+    return hashlib.sha256(ascii(call_id).encode()).hexdigest()[:9]

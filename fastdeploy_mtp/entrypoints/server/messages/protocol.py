@@ -1,0 +1,156 @@
+"""The request body of Anthropic's Messages API."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, Literal
+
+from fastdeploy_mtp.chat.conversation import Attachment, Block, Text, Thought, ToolCall, Turn
+from fastdeploy_mtp.chat.effort import Effort, ReasoningRequest
+from fastdeploy_mtp.chat.ignored_fields import IgnoredFields
+from fastdeploy_mtp.chat.messages import as_text, check_attachments
+from fastdeploy_mtp.chat.tools import ToolChoice, ToolUse, function_tool, read_tool_use
+from fastdeploy_mtp.entrypoints.server.body import Body, List, Unsupported
+from fastdeploy_mtp.entrypoints.server.conversation_request import SingleAnswerRequest
+from fastdeploy_mtp.entrypoints.server.output_formats import OutputFormat, StructuredOutputs
+from fastdeploy_mtp.errors import InputError
+
+# Claude Code puts this first. It differs between conversations, so no prefix would be shared.
+_BILLING_LINE = "x-anthropic-billing-header:"
+
+
+class _Block(Body):
+    IS_HISTORY = True
+    LABELS = ("cache_control", "citations", "signature", "caller", "parsed_output")
+
+    type: str
+    text: str = ""
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: Any = None
+    tool_use_id: str = ""
+    content: "str | List[_Block] | dict[str, Any]" = ""
+    is_error: bool = False
+    source: str | dict[str, Any] = ""
+    title: str = ""
+
+    def read(self) -> Iterator[Block]:
+        source = self.source if isinstance(self.source, dict) else {}
+        if self.type == "text":
+            yield Text(self.text)
+        elif self.type == "thinking":
+            yield Thought(self.thinking)
+        elif self.type == "tool_use":
+            yield ToolCall(self.name, as_text(self.input or {}), self.id)
+        elif self.type == "document" and source.get("type") == "text":
+            yield from map(Text, filter(None, [self.title, as_text(source.get("data", ""))]))
+        elif self.type in ("search_result", "tool_result"):
+            yield from map(Text, filter(None, ["Error:" * self.is_error, self.title]))
+            yield from _read(self.content)
+        elif self.type != "redacted_thinking":
+            yield Attachment(self.type)
+
+
+class _Message(Body):
+    IS_HISTORY = True
+
+    role: Literal["user", "assistant", "system"]
+    content: str | List[_Block] = ""
+
+    def turns(self) -> Iterator[Turn]:
+        """Each result of a tool is a turn of its own, before whatever else the user says."""
+        blocks = self.content
+        if not isinstance(blocks, str):
+            results = [each for each in blocks if each.type == "tool_result"]
+            yield from (Turn("tool", list(e.read()), tool_call_id=e.tool_use_id) for e in results)
+            if not (blocks := [each for each in blocks if each.type != "tool_result"]) and results:
+                return
+        yield Turn(self.role, _read(blocks))
+
+
+class _Tool(Body):
+    LABELS = ("cache_control", "eager_input_streaming")
+    HINTS = {"defer_loading": [False], "input_examples": [[]]}
+
+    type: str = "custom"
+    name: str | None = None
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    strict: bool = False
+
+    @property
+    def is_built_in(self) -> bool:
+        """Such a tool has no schema: only Anthropic's models know it."""
+        return self.type != "custom" and self.input_schema is None
+
+    def check_fields(self, ignored: IgnoredFields, place: str = "") -> None:
+        if self.is_built_in:
+            return ignored.add(place + self.type)
+        return super().check_fields(ignored, place)
+
+
+class _ToolChoice(Body):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+    def in_chat_form(self) -> ToolChoice:
+        if self.type == "tool":
+            return function_tool(self.name)
+        return "required" if self.type == "any" else self.type
+
+
+class _OutputConfig(Body):
+    effort: Effort | None = None
+    format: OutputFormat | None = None
+
+
+class MessagesRequest(SingleAnswerRequest):
+    ALIASES = {"output_format": "response_format"}
+    HINTS = {"speed": ["standard"], "context_management": ()}
+    UNSUPPORTED = dict.fromkeys(["container", "mcp_servers", "thread"], Unsupported([]))
+
+    system: str | List[_Block] = ""
+    messages: List[_Message]
+    tools: List[_Tool] = []
+    tool_choice: _ToolChoice = _ToolChoice()
+    output_config: _OutputConfig = _OutputConfig()
+
+    def _turns(self, ignored: IgnoredFields) -> list[Turn]:
+        if not self.messages:
+            raise InputError("messages must be a non-empty list")
+        system = Turn("system", _read(self.system)).text
+        if system.startswith(_BILLING_LINE):
+            system = system.partition("\n")[2]
+        turns = [Turn("system", [Text(system)])] if system else []
+        turns += (turn for message in self.messages for turn in message.turns())
+        check_attachments(turns, "messages", ignored)
+        return turns
+
+    def _continues(self, turns: list[Turn]) -> bool:
+        """In this API, a final turn of the assistant's is the start of its answer."""
+        return self.continue_final_message or (
+            turns[-1].role == "assistant" and not turns[-1].calls
+        )
+
+    def _tool_use(self, ignored: IgnoredFields) -> ToolUse | None:
+        tools = [
+            function_tool(each.name, each.description, each.input_schema, each.strict)
+            for each in self.tools
+            if not each.is_built_in
+        ]
+        choice = self.tool_choice
+        return read_tool_use(tools, choice.in_chat_form(), not choice.disable_parallel_tool_use)
+
+    def _reasoning(self) -> ReasoningRequest:
+        request = super()._reasoning()
+        return replace(request, effort=request.effort or self.output_config.effort, is_opt_in=True)
+
+    def _output_formats(self) -> list[OutputFormat | StructuredOutputs | None]:
+        return [*super()._output_formats(), self.output_config.format]
+
+
+def _read(content: str | list[_Block] | dict[str, Any]) -> list[Block]:
+    if isinstance(content, list):
+        return [block for each in content for block in each.read()]
+    return [Text(as_text(content))]
