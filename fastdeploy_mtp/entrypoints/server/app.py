@@ -3,14 +3,12 @@
 import functools
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import anyio
 from fastapi import FastAPI, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
@@ -40,6 +38,7 @@ from fastdeploy_mtp.entrypoints.server.generation_request import (
 from fastdeploy_mtp.entrypoints.server.messages.protocol import MessagesRequest
 from fastdeploy_mtp.entrypoints.server.messages.replies import MessagesReply
 from fastdeploy_mtp.entrypoints.server.metrics import ServerMetrics
+from fastdeploy_mtp.entrypoints.server.page import page_response
 from fastdeploy_mtp.entrypoints.server.reply import Reply
 from fastdeploy_mtp.entrypoints.server.responses.protocol import ResponsesRequest
 from fastdeploy_mtp.entrypoints.server.responses.replies import ResponsesReply
@@ -48,11 +47,6 @@ from fastdeploy_mtp.errors import EngineError, InputError, PromptTooLongError
 _NAMES_IN_HEADER = 32  # Proxies refuse large headers.
 _GRAMMARS_AT_ONCE = 4
 _ANY_MODEL = (None, "", "default", "null")  # FastDeploy's clients send the last two.
-_PAGE = Path(__file__).with_name("page.html")
-_PAGE_POLICY = (
-    "default-src 'none'; connect-src 'self'; img-src data:; script-src 'unsafe-inline'; "
-    "style-src 'unsafe-inline'; frame-ancestors 'none'"
-)
 _ERRORS: dict[int | str, dict[str, Any]] = {
     "4XX": {"description": "An error in the shape of the route's API"}
 }
@@ -64,7 +58,7 @@ def create_app(engine: EngineClient, model_name: str, is_strict: bool) -> FastAP
     for kind in (InputError, EngineError, Refusal, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, error_response)
     connection, builder, metrics = engine.connection, engine.prompts, ServerMetrics(engine)
-    max_model_len, page = connection.ready.max_model_len, _PAGE.read_text("utf-8")
+    max_model_len = connection.ready.max_model_len
     model = {
         "id": model_name,
         "object": "model",
@@ -168,7 +162,7 @@ def create_app(engine: EngineClient, model_name: str, is_strict: bool) -> FastAP
 
     @app.get("/", include_in_schema=False)
     async def chat_page() -> Response:
-        return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
+        return page_response()
 
     return app
 
