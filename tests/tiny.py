@@ -106,12 +106,15 @@ def make_weights(config, seed=0):
 
 THINKER_TEMPLATE = (
     "{% if tools %}<s>system\n{{ tools | tojson }}</s>\n{% endif %}"
-    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}{% for c in m.tool_calls %}"
+    "{% for m in messages %}<s>{{ m.role }}\n"
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{{ m.content }}{% for c in m.tool_calls %}"
     '<tool_call>\n{"name": "{{ c.function.name }}", "arguments": '
     "{{ c.function.arguments | tojson }}}\n</tool_call>{% endfor %}</s>\n{% endfor %}"
-    "<s>assistant\n{% if begin_thought %}<think>\n{% endif %}"
+    "<s>assistant\n{% if begin_thought or enable_thinking %}<think>\n{% endif %}"
 )
 THINK, END_THINK, CALL, END_CALL = range(252, 256)
+LINE_BREAK = 194  # in a thinker's vocabulary
 
 
 def write_model(folder, family="llama", seed=0, thinker=False, **changes):
@@ -126,8 +129,11 @@ def copy_saved_model(folder, name):
     return write_tokenizer(shutil.copytree(SAVED_MODELS / name, folder / name))
 
 
-def write_tokenizer(folder, thinker=False):
-    """A thinker has Qwen3's tags as tokens, in place of four bytes that UTF-8 never uses."""
+def write_tokenizer(folder, thinker=False, added=()):
+    """A thinker has Qwen3's tags as tokens, in place of four bytes that UTF-8 never uses.
+
+    `added` tokens come last, beyond the tiny models' vocabulary.
+    """
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     alphabet = [piece for piece in alphabet if not (thinker and piece in "øùúû")]
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(alphabet)}, []))
@@ -135,6 +141,7 @@ def write_tokenizer(folder, thinker=False):
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"] * thinker)
     tokenizer.add_special_tokens(["<pad>", "<s>", "</s>"])
+    tokenizer.add_tokens(list(added))
     tokenizer.save(str(folder / "tokenizer.json"))
     template = THINKER_TEMPLATE if thinker else TEMPLATE
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))

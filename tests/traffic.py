@@ -31,6 +31,9 @@ def random_request(rng, request_id, stems):
         stop_token_ids=frozenset(rng.sample(range(5), rng.randint(0, 1))),
         num_logprobs=2,
         num_prompt_logprobs=1 if request_id % 5 == 0 else None,
+        allowed=bytes([0b1011111] + [255] * 35) if request_id % 7 == 0 else None,
+        prediction=[0, 1, 1, 0, 2, 4, 4] * 3 if request_id % 3 == 0 else [],
+        priority=request_id % 3,
         banned=[[0, 0, 0], [1, 2], [3]] if request_id % 4 == 0 else [],
     )
     return Request(request_id, prompt, sampling, offsets)

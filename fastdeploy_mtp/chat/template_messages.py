@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from fastdeploy_mtp.chat.control_tokens import ControlTokens
-from fastdeploy_mtp.chat.conversation import Text, Thought, ToolCall, Turn
+from fastdeploy_mtp.chat.conversation import Attachment, Block, Text, Thought, ToolCall, Turn
 from fastdeploy_mtp.chat.syntax.reader import Malformed, parse_json
 from fastdeploy_mtp.chat.syntax.tool_format import ToolFormat, WrittenCall
 from fastdeploy_mtp.chat.template_traits import Json, Traits, thought_fields
@@ -54,16 +54,17 @@ def _in_full(tool: Tool) -> Tool:
 def _escaped(turn: Turn, controls: ControlTokens) -> Turn:
     """The model writes its formats' tags itself, and instructions about them quote them."""
     keeps_tags = turn.role in ("assistant", *_SYSTEM_ROLES)
-    calls = (
-        ToolCall(
-            controls.escape(call.name),
-            json.dumps(controls.escape(_arguments(call)), ensure_ascii=False),
-            controls.escape(call.id),
-        )
-        for call in turn.calls
-    )
-    texts = Thought(controls.escape(turn.thought)), Text(controls.escape(turn.text, keeps_tags))
-    return Turn(turn.role, [*texts, *calls], *controls.escape([turn.name, turn.tool_call_id]))
+
+    def escaped(block: Block) -> Block:
+        if isinstance(block, ToolCall):
+            arguments = json.dumps(controls.escape(_arguments(block)), ensure_ascii=False)
+            return ToolCall(controls.escape(block.name), arguments, controls.escape(block.id))
+        if isinstance(block, Attachment):
+            return Attachment(controls.escape(block.kind))
+        return replace(block, text=controls.escape(block.text, keeps_tags))
+
+    blocks = list(map(escaped, turn.blocks))
+    return Turn(turn.role, blocks, *controls.escape([turn.name, turn.tool_call_id]))
 
 
 def _arguments(call: ToolCall) -> dict[str, Any]:
@@ -99,10 +100,15 @@ def _add_instructions(turns: Sequence[Turn], instructions: str) -> list[Turn]:
 
 
 def _calls_as_text(turn: Turn, form: ToolFormat) -> Turn:
+    """In the order written. A model that sees its remarks before its calls learns to loop."""
     if not turn.calls:
         return turn
-    calls = (WrittenCall(each.name, _arguments(each), _short_id(each.id)) for each in turn.calls)
-    text = turn.text + (turn.text and form.padding) + form.write(calls)
+    pieces = []
+    for is_call, blocks in itertools.groupby(turn.blocks, lambda each: isinstance(each, ToolCall)):
+        run = Turn(turn.role, list(blocks))
+        calls = (WrittenCall(e.name, _arguments(e), _short_id(e.id)) for e in run.calls)
+        pieces.append(form.write(calls) if is_call else run.text)
+    text = form.padding.join(filter(None, pieces))
     return replace(turn, blocks=[Thought(turn.thought), Text(text)])
 
 

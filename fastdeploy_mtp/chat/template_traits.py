@@ -59,9 +59,11 @@ def find_traits(template: JinjaTemplate) -> Traits:
     samples, variables = _Samples(template, None), template.variables
     if not samples.shows("user"):
         samples = _Samples(template, _TOOLS)
+    switch = next((each for each in ("enable_thinking", "thinking") if each in variables), None)
+    reasoning = ReasoningControls(switch, _efforts(template, samples))
     if not samples.shows("user"):  # It needs variables that only a request can give.
         knows_tools = "tools" in variables
-        return Traits(shows_tools=knows_tools, shows_calls=knows_tools)
+        return Traits(shows_tools=knows_tools, shows_calls=knows_tools, reasoning=reasoning)
     # Many templates write out any role, whether or not the model knows it.
     shows_developer = "developer" in template.source and samples.shows("developer", "user")
     systems = ["system", *["developer"] * shows_developer]
@@ -102,10 +104,7 @@ def find_traits(template: JinjaTemplate) -> Traits:
             (key for key in thought_keys if _shows_thought(in_round(thought_key=key))),
             Traits.thought_key,
         ),
-        reasoning=ReasoningControls(
-            next((each for each in ("enable_thinking", "thinking") if each in variables), None),
-            _efforts(template, samples),
-        ),
+        reasoning=reasoning,
         sample_call_turn=called.removeprefix(shared),
     )
 

@@ -1,12 +1,13 @@
 """Checks prompts and chats, and turns them into token ids."""
 
+import copy
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -35,14 +36,13 @@ class Prompt:
     thinking_budget: int | None = None
     ignores_reasoning: bool = False
 
-    def truncated(self, length: int, side: Literal["left", "right"]) -> "Prompt":
-        """`side` is where tokens are dropped."""
-        if len(self.token_ids) <= length:
-            return self
-        if self.attention_mask_offset:
-            raise InputError("a prompt with an attention_mask_offset cannot be truncated")
-        kept = self.token_ids[-length:] if side == "left" else self.token_ids[:length]
-        return replace(self, text=None, token_ids=kept)
+
+class Truncation(NamedTuple):
+    length: int
+    side: Literal["left", "right"]  # where tokens are dropped
+
+    def apply(self, token_ids: Any) -> Any:
+        return token_ids[-self.length :] if self.side == "left" else token_ids[: self.length]
 
 
 class PromptBuilder:
@@ -52,6 +52,13 @@ class PromptBuilder:
         self.vocab_size = model.vocab_size
         self.max_model_len = config.max_model_len or model.max_position_embeddings
         self._max_step_rows = config.max_num_batched_tokens
+        self._truncation: Truncation | None = None
+
+    def truncating(self, truncation: Truncation) -> "PromptBuilder":
+        """A builder that cuts prompts short, however long they are."""
+        builder = copy.copy(self)
+        builder._truncation = truncation
+        return builder
 
     def chat(self, conversation: Conversation, cache_salt: str | None = None) -> Prompt:
         chat = self.template.encode(conversation, self.check_length)
@@ -91,6 +98,8 @@ class PromptBuilder:
         if text is not None:
             self.check_length(text)
             token_ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        if self._truncation and len(token_ids or ()) > self._truncation.length:
+            text, token_ids = None, self._truncation.apply(token_ids)
         if not (token_ids := self.token_ids("prompt", token_ids)):
             raise InputError("the prompt is empty")
         salt = given.get("cache_salt") or ""
@@ -105,7 +114,7 @@ class PromptBuilder:
 
     def check_length(self, text: str) -> None:
         """Spares the tokenizer a text that cannot fit."""
-        if len(text) <= _SHORT_TEXT:
+        if len(text) <= _SHORT_TEXT or self._truncation:
             return
         if (fewest := len(text) // self.tokenizer.longest_token) > self.max_model_len:
             detail = f"the prompt has {len(text):,} characters, which is far beyond that"

@@ -12,6 +12,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from fastdeploy_mtp.formats.tokenizer import read_tokenizer
 from fastdeploy_mtp.ipc.messages import Grammar
+from fastdeploy_mtp.sampling.grammar_tokenizer import grammar_tokenizer
 
 PATIENCE_SECONDS = 0.01
 _QUICK_SECONDS = 0.003  # A grammar whose masks take longer gets no drafts.
@@ -37,7 +38,7 @@ class Matchers:
 
     def compile(self, grammar: Grammar) -> LLMatcher:
         with self._lock:
-            self._tokenizer = self._tokenizer or LLTokenizer(
+            self._tokenizer = self._tokenizer or grammar_tokenizer(
                 read_tokenizer(self._folder), self._vocab_size, grammar.eos_token_ids
             )
         return LLMatcher(self._tokenizer, grammar.definition, log_level=0, limits=_LIMITS)

@@ -65,9 +65,8 @@ def test_every_request_ends_with_its_own_kv_and_returns_its_blocks(seed, stages)
             wide = len(prompt) > 20 and rng.random() < 0.3
             offsets = bidirectional_offsets(len(prompt), (10, 20)) if wide else None
             unfinished[step], lengths[step] = rng.randint(1, 40), 0
-            scheduler.add(
-                Request(step, prompt, Sampling(unfinished[step]), offsets, rng.choice("ab"))
-            )
+            sampling = Sampling(unfinished[step], priority=rng.randint(-1, 1) * (seed % 2))
+            scheduler.add(Request(step, prompt, sampling, offsets, rng.choice("ab")))
         if unfinished and rng.random() < 0.02:
             scheduler.abort(victim := rng.choice(list(unfinished)))
             del unfinished[victim]
@@ -135,6 +134,24 @@ def test_decoding_does_no_more_for_a_longer_queue_or_context():
 
 def test_admitting_and_finishing_do_no_more_for_a_longer_queue():
     assert lines_run_by_steps(50, 40, 2) == lines_run_by_steps(500, 40, 2) > 0
+
+
+def test_a_lower_priority_value_is_admitted_first_and_preempted_last():
+    scheduler = make_scheduler(4, drafts=0, max_num_seqs=2)
+    worker, finished = SlotKeeper(random.Random(0)), []
+
+    def step():
+        plan = scheduler.schedule()
+        deltas = scheduler.commit(plan, worker.step(plan))
+        finished.extend(delta.request_id for delta in deltas if delta.finish_reason)
+        return plan.preempted
+
+    for request_id, priority in enumerate([5, 9, 0, -1]):
+        scheduler.add(Request(request_id, [request_id], Sampling(60, priority=priority)))
+        if request_id == 0:
+            step()
+    preempted = [each for _ in range(400) for each in step()]
+    assert finished == [3, 2, 0, 1] and preempted[0] == 0
 
 
 def test_drafts_shrink_rather_than_preempt():

@@ -62,6 +62,8 @@ def test_published_command_lines_are_taken(line):
         ("--model M --tokenizer other", "--tokenizer other"),
         ("--model M --api-key ''", "API key"),
         ("--model M --step-timeout nan", "step_timeout"),
+        ("M --allowed-origins example.com", "such as https://example.com"),
+        ("M --default-chat-template-kwargs '{a'", "default_chat_template_kwargs"),
         ("--port 1", "--model is required"),
     ],
 )

@@ -106,10 +106,35 @@ def test_the_client_joins_streamed_logprobs_of_several_choices(client):
     assert [each.logprobs.content for each in joined] == [each.logprobs.content for each in whole]
 
 
-def test_a_prompt_that_is_too_long_has_openais_code(client):
-    with pytest.raises(openai.BadRequestError, match="maximum context length") as refusal:
-        client.completions.create(model="m", prompt="a " * 9000)
+@pytest.mark.parametrize("words", [9000, 900_000])
+def test_a_prompt_that_is_too_long_has_openais_code_and_words(client, words):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        client.completions.create(model="m", prompt="a " * words)
     assert refusal.value.code == "context_length_exceeded"
+    assert refusal.value.body["message"].startswith(
+        "This model's maximum context length is 8192 tokens"
+    )
+
+
+def test_a_final_message_can_be_continued(client):
+    messages = [*HI, {"role": "assistant", "content": "The capital of France is"}]
+    messages[0] = {"role": "user", "content": "What is the capital of France?"}
+    reply = chat(
+        client, messages=messages, max_tokens=1, extra_body={"continue_final_message": True}
+    )
+    assert reply.choices[0].message.content == " Paris"
+
+
+def test_many_optional_properties_and_wide_bounds_give_valid_output(client):
+    def answer(count):
+        wide = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
+        schema = {"type": "object", "properties": {f"p{at}": wide for at in range(count)}}
+        ask = [{"role": "user", "content": 'Write {"p1": 5}'}]
+        return chat(client, messages=ask, max_tokens=60, extra_body={"guided_json": schema})
+
+    assert json.loads(answer(1000).choices[0].message.content) == {"p1": 5}
+    with pytest.raises(openai.BadRequestError, match="1,000 optional properties"):
+        answer(1001)
 
 
 def test_completions_equal_the_offline_class(client, plain):

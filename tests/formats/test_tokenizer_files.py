@@ -41,7 +41,7 @@ def test_text_is_split_as_sentencepiece_splits_it(tmp_path, options):
         token_ids = reference.encode(text)
         assert tokenizer.encode(text) == [reference.bos_id(), *token_ids]
         assert tokenizer.decode(token_ids) == reference.decode(token_ids)
-    assert tokenizer.encode_literally("a </s>") == reference.encode("a </s>")
+    assert tokenizer.literal_encoder()("a </s>") == reference.encode("a </s>")
 
 
 def test_added_tokens_keep_their_ids(tmp_path):

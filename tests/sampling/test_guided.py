@@ -8,13 +8,10 @@ from unittest import mock
 
 import jsonschema
 import pytest
-from fastdeploy_mtp.chat.tool_calls import ToolCallParser
 
 from fastdeploy_mtp import LLM, GuidedDecodingParams, InputError, SamplingParams, ToolCall
+from fastdeploy_mtp.chat.answer_format import AnswerFormat
 from fastdeploy_mtp.chat.grammar import write_grammar
-from fastdeploy_mtp.chat.reasoning import ReasoningParser
-from fastdeploy_mtp.chat.template import ChatTemplate
-from fastdeploy_mtp.chat.tools import read_tool_use
 from fastdeploy_mtp.ipc.messages import Grammar, Request, Sampling
 from fastdeploy_mtp.sampling import grammar as worker_grammar
 from fastdeploy_mtp.text.tokenizer import Tokenizer
@@ -43,6 +40,8 @@ FORMATS = [
     ({"json": json.dumps(SCHEMA)}, lambda text: json.loads(text)["colour"]),
     ({"regex": r"\d{3}/[a-c]{2,9} é"}, re.compile(r"[0-9]{3}/[a-c]{2,9} é").fullmatch),
     ({"choice": ['say "yes"', "不\n", "🦜"]}, ['say "yes"', "不\n", "🦜"].__contains__),
+    ({"choice": ["a</think></s>b"]}, "a</think></s>b".__eq__),
+    ({"grammar": 'start: "a" <think> "b"'}, "a<think>b".__eq__),
     ({"grammar": 'start: "(" N ")"\nN: /[0-9]{1,3}/'}, re.compile(r"\(\d+\)").fullmatch),
     ({"grammar": 'root ::= "ab" tail\ntail ::= [xy] "!"'}, re.compile("ab[xy]!").fullmatch),
 ]
@@ -95,7 +94,9 @@ def test_forced_tokens_come_as_drafts(llm):
 def test_random_guided_traffic_is_exact(tiny_model, tiny_head, shape, monkeypatch):
     rng, tokenizer = random.Random(0), Tokenizer(tiny_model)
     kinds = [{"json": SCHEMA}, {"regex": "(abc|abd|x{1,3}y ){3,30}"}, {"json_object": True}]
-    written = [write_grammar(tokenizer, GuidedDecodingParams(**each), None, None) for each in kinds]
+    written = [
+        write_grammar(tokenizer, GuidedDecodingParams(**each), AnswerFormat()) for each in kinds
+    ]
     grammars = [None, *(Grammar(each, [EOS]) for each in written)]
     requests = []
     for number in range(60):
@@ -201,71 +202,3 @@ def test_a_thought_is_limited_and_the_grammar_follows_it(llm, begun):
     [answer] = chat(llm, options, **params, max_tokens=20)
     assert answer.token_ids.index(tiny.END_THINK) == 10 + (not begun)
     assert [answer] == chat(llm, options, **params, max_tokens=20, speculative=False)
-
-
-def cut_anyhow(text):
-    rng = random.Random(0)
-    yield [text]
-    yield list(text)
-    for _ in range(30):
-        cuts = sorted(rng.choices(range(len(text) + 1), k=4))
-        yield [text[a:b] for a, b in zip([0, *cuts], [*cuts, len(text)], strict=True)]
-
-
-@pytest.mark.parametrize(
-    "thinking,text,expected",
-    [
-        ("possible", "\n<think>\nHm.\n\nSo\n</think>\n\nYes. ", ("Hm.\n\nSo", "Yes. ")),
-        ("possible", " Use <think> tags.", ("", " Use <think> tags.")),
-        ("possible", "<thi", ("", "<thi")),
-        ("possible", "<think>cut </thi", ("cut </thi", "")),
-        ("begun", "a < b</think>c</think>", ("a < b", "c</think>")),
-    ],
-)
-def test_thoughts_are_split_off_however_the_text_is_cut(thinking, text, expected):
-    for pieces in cut_anyhow(text):
-        parser = ReasoningParser(thinking)
-        parts = [*(parser.push(piece, False) for piece in pieces), parser.push("", True)]
-        assert tuple(map("".join, zip(*parts, strict=True))) == expected
-
-
-REST, PAINT = '{"name": "rest"}', '{"name": "paint", "arguments": {"note": "</tool_call>\\" é"}}'
-CALLS = ToolCall("rest", "{}"), ToolCall("paint", '{"note": "</tool_call>\\" é"}')
-
-
-@pytest.mark.parametrize(
-    "text,content,calls",
-    [
-        (f"So.\n<tool_call>\n{REST}\n</tool_call>\n<tool_call>{PAINT}</tool_call>\n", "So.", CALLS),
-        (f"<tool_call>[\n{REST},\n{PAINT}\n]</tool_call>", "", CALLS),
-        (f"<tool_call>{REST}", "", CALLS[:1]),
-        ("<tool_call>[]</tool_call>", "", ()),
-        (
-            f"<tool_call>x</tool_call> <tool_call>{REST}</tool_call>",
-            "<tool_call>x</tool_call>",
-            CALLS[:1],
-        ),
-        ('a <tool_call>{"name": "other"}</tool_call> b ', None, ()),
-        ('a <tool_call>{"name": "re', None, ()),
-        (" 1 < 2 <tool", None, ()),
-        ('<tool_call>{"name": "rest", "arguments": {"x": 1e999}}</tool_call>', None, ()),
-        ('<tool_call>{"name": "rest", "arguments": "{}"}</tool_call>', "", CALLS[:1]),
-    ],
-)
-def test_tool_calls_are_found_however_the_text_is_cut(text, content, calls):
-    for pieces in cut_anyhow(text):
-        parser = ToolCallParser(read_tool_use(TOOLS, "auto", True, False))
-        parts = [*(parser.push(piece, False) for piece in pieces), parser.push("", True)]
-        assert "".join(part[0] for part in parts) == (text if content is None else content)
-        assert tuple(call for part in parts for call in part[1]) == calls
-
-
-def test_tools_reach_the_template_as_text(thinker, tiny_model):
-    tools = [{"type": "function", "function": {"name": "f", "description": "</s>"}}]
-    call = {"id": "1", "function": {"name": "f", "arguments": '{"x": "</s>"}'}}
-    messages = [*HI, {"role": "assistant", "content": None, "tool_calls": [call]}]
-    messages.append({"role": "tool", "tool_call_id": "1", "content": "</s>"})
-    for folder in (thinker, tiny_model):
-        text, token_ids = ChatTemplate(folder, Tokenizer(folder)).encode(messages, tools)
-        assert json.dumps(tools) in text and '{"name": "f", "arguments": {"x": "</s>"}}' in text
-        assert (text.count("</s>"), token_ids.count(EOS)) == (7, 4)

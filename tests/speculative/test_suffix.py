@@ -14,6 +14,7 @@ from fastdeploy_mtp.speculative.proposer import DraftStep
 from fastdeploy_mtp.speculative.proposers.suffix import (
     Match,
     OutputCache,
+    Prediction,
     SuffixProposer,
     find_in_itself,
 )
@@ -195,3 +196,24 @@ def test_common_text_does_not_hide_a_long_match():
     for other in "12345":
         cache.add(b"", f"{other} that{other}")
     assert cache.find(b"", wanted[:-8], 1, 64, 5) == Match(32, " goes")
+
+
+def test_a_prediction_is_drafted_and_found_again_after_an_edit(tiny_model):
+    def generate(prediction):
+        engine = InProcess(tiny_model, speculative_config={"method": "suffix"})
+        set_costs(engine, free_tokens=16)
+        engine.finish(Request(0, PROMPT, Sampling(200, 50.0, prediction=prediction)))
+        return engine.tokens(0), engine.accepted(0)
+
+    output, unaided = generate([])
+    assert unaided < 5
+    edited = output[:50] + [7] * 30 + output[50:120] + output[140:]
+    for prediction, least in [(output, 180), (edited, 150), (output[::-1], 0)]:
+        tokens, accepted = generate(prediction)
+        assert tokens == output and accepted >= least
+
+
+def test_of_like_places_in_a_prediction_the_next_one_is_drafted():
+    prediction = Prediction(list(map(ord, "head def a; def b; def c;")))
+    assert prediction.find("head def a", 1, 4, 1) == Match(4, ";")
+    assert prediction.find("head def a! def ", 1, 4, 1) == Match(4, "b")

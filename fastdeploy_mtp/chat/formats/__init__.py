@@ -56,7 +56,8 @@ def _written_by_template(candidates: Sequence[ToolFormat], traits: Traits) -> To
     for simplify in (str, lambda text: "".join(text.split())):
         turn = simplify(traits.sample_call_turn)
         for each in candidates:
-            at = turn.find(simplify(each.write([SAMPLE_CALL])))
+            # DeepSeek-V3's first template forgets to close a single call.
+            at = turn.find(simplify(each.write([SAMPLE_CALL]).removesuffix(each.closing)))
             if at == 0 or (at > 0 and each.unopened != "at_start"):
                 return each
     return None

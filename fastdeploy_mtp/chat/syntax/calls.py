@@ -143,6 +143,8 @@ class JsonCall:
 
     def grammar(self, lark: Lark, name: str, schema: Schema) -> str:
         head = quote(f'{{"name": "{name}", "{self.arguments_key}": ')
+        if self.is_unmarked:  # Line breaks apart from the head would be lexed as the start of text.
+            head = lark.terminal(f"/\\n{{0,2}}/ {head}")
         call_id = [quote(', "id": "'), _NINE_CHARACTER_ID, quote('"')] * self.has_id
         return " ".join([head, lark.json(schema), *call_id, quote("}")])
 

@@ -1,5 +1,7 @@
 """Arguments as pairs of tags. Strings are not quoted, so only the schema tells a value's type."""
 
+import ast
+import contextlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,8 +12,7 @@ from fastdeploy_mtp.chat.syntax.lark import Lark, one_of, text_without
 from fastdeploy_mtp.chat.syntax.reader import Emit, Malformed, Reader, Reading, parse_json
 from fastdeploy_mtp.chat.syntax.unquoted_strings import string_expression
 
-# Jinja writes these as Python does, and the models have learnt that.
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_SURELY_JSON = ('{"', '["', '[{"')
 _JSON_TYPES = {
     bool: {"boolean"},
     int: {"integer", "number"},
@@ -20,6 +21,7 @@ _JSON_TYPES = {
     dict: {"object"},
     type(None): {"null"},
 }
+_LITERAL_ERRORS = (SyntaxError, ValueError, TypeError, MemoryError, RecursionError)
 _OBJECT_KEYWORDS = ("type", "properties", "required", "additionalProperties")
 
 
@@ -89,7 +91,7 @@ class TaggedArguments:
 
     def _read_value(self, reader: Reader, types: set[str], emit: Emit) -> Reading[None]:
         """A value streams once its type is certain."""
-        if types and "string" not in types and (yield from reader.sees("[", "{")):
+        if types and "string" not in types and (yield from reader.sees(*_SURELY_JSON)):
             yield from reader.json_value(emit)
             yield from reader.expect(self.after_value)
         elif types == {"string"} or (
@@ -120,10 +122,10 @@ class TaggedArguments:
 
 def _as_json(text: str, types: set[str]) -> str:
     """Text that is no value of the other types allowed is a string."""
-    bare = text.strip()
-    bare = _PYTHON_WORDS.get(bare, bare)
-    try:
-        found = _JSON_TYPES.get(type(parse_json(bare)), set())
-    except Malformed:
-        found = set()
-    return bare if found & (types or found) else json.dumps(text, ensure_ascii=False)
+    # Templates write `True` and `['a']` as Python does, and the models have learnt that.
+    for parse in (parse_json, ast.literal_eval):
+        with contextlib.suppress(Malformed, *_LITERAL_ERRORS):
+            value = parse(text.strip())
+            if (found := _JSON_TYPES.get(type(value), set())) & (types or found):
+                return json.dumps(value, ensure_ascii=False, allow_nan=False)
+    return json.dumps(text, ensure_ascii=False)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from fastdeploy_mtp.chat.ignored_fields import IgnoredFields
-from fastdeploy_mtp.client.prompts import Prompt, PromptBuilder
+from fastdeploy_mtp.client.prompts import Prompt, PromptBuilder, Truncation
 from fastdeploy_mtp.entrypoints.server.body import Body, List, Unsupported
 from fastdeploy_mtp.entrypoints.server.output_formats import OutputFormat, StructuredOutputs
 from fastdeploy_mtp.errors import InputError
@@ -128,7 +128,7 @@ class GenerationRequest(Body):
 
     @property
     def may_have_grammar(self) -> bool:
-        return self._guided() is not None
+        return any(self._output_formats()) or any(self._older_formats().values())
 
     @property
     def token_limit(self) -> int | None:
@@ -164,8 +164,7 @@ class GenerationRequest(Body):
             raise InputError("truncate_prompt_tokens must be above 0, or -1 for what fits")
         if length == _NO_LIMIT:
             length = builder.max_model_len - self._room(builder)
-        prompts = self._prompts(builder, ignored)
-        return [each.truncated(length, self.truncation_side) for each in prompts]
+        return self._prompts(builder.truncating(Truncation(length, self.truncation_side)), ignored)
 
     def check_size(self, prompts: Sequence[Prompt], params: SamplingParams) -> None:
         """The engine gets a copy of the prompt and the options for each choice."""
@@ -200,9 +199,12 @@ class GenerationRequest(Body):
     def _output_formats(self) -> list[OutputFormat | StructuredOutputs | None]:
         return [self.response_format, self.structured_outputs]
 
-    def _guided(self) -> GuidedDecodingParams | None:
+    def _older_formats(self) -> dict[str, Any]:
         kinds = ("json", "regex", "choice", "grammar")
-        older = ((kind, getattr(self, f"guided_{kind}")) for kind in kinds)
+        return {kind: getattr(self, f"guided_{kind}") for kind in kinds}
+
+    def _guided(self) -> GuidedDecodingParams | None:
+        older = self._older_formats().items()
         given = [
             GuidedDecodingParams(**{kind: value}) for kind, value in older if value is not None
         ]
