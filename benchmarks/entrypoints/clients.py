@@ -142,6 +142,7 @@ def main() -> int:
         OPENAI_AGENTS_DISABLE_TRACING="1",
         LANGSMITH_TRACING="false",
         LITELLM_LOCAL_MODEL_COST_MAP="True",
+        LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS="True",
     )
     failures = 0
     for name in args.clients:

@@ -270,6 +270,21 @@ def test_anthropics_client_finishes_a_tool_round(claude, post):
     )
 
 
+def test_anthropics_tool_runner_does_without_a_stored_thread(claude):
+    asked = []
+
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        """Looks outside."""
+        asked.append(city)
+        return "Sunny"
+
+    request = {"model": "m", "max_tokens": 99, "messages": HI, "tools": [weather]}
+    extra = saying(call_text(city="Lima"))
+    first, second = claude.beta.messages.tool_runner(**request, max_iterations=2, extra_body=extra)
+    assert asked[0] == "Lima" and second.usage.cache_read_input_tokens > first.usage.input_tokens
+
+
 def test_a_final_assistant_message_is_a_prefill(claude, post):
     messages = [*HI, {"role": "assistant", "content": "It is"}]
     count = claude.messages.count_tokens(model="m", messages=messages).input_tokens

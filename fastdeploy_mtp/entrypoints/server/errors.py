@@ -41,7 +41,10 @@ class Refusal(Exception):
 
     def anthropic_body(self) -> Json:
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": self.message}}
+        error: Json = {"type": kind, "message": self.message}
+        if self.param == "thread":  # On this code, the SDK's tool runner sends whole histories.
+            error["details"] = {"error_code": "thread_unsupported_request", "unsupported": []}
+        return {"type": "error", "error": error}
 
     def response(self, path: str) -> Response:
         is_anthropics = path.startswith("/v1/messages")

@@ -108,7 +108,10 @@ class _OutputConfig(Body):
 class MessagesRequest(SingleAnswerRequest):
     ALIASES = {"output_format": "response_format"}
     HINTS = {"speed": ["standard"], "context_management": ()}
-    UNSUPPORTED = dict.fromkeys(["container", "mcp_servers", "thread"], Unsupported([]))
+    UNSUPPORTED = {
+        **dict.fromkeys(["container", "mcp_servers", "compaction"], Unsupported([])),
+        "thread": Unsupported(advice="this server stores nothing, so send all the messages"),
+    }
 
     system: str | List[_Block] = ""
     messages: List[_Message]
