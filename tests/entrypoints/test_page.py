@@ -63,7 +63,8 @@ class Chat:
         self.page.press("#key", "Enter")
 
     def dictate(self, answer):
-        self.extra = {"guided_choice": [answer], "logit_bias": {tiny.THINK: -100}}
+        no_thought = {tiny.THINK: -100, tiny.LINE_BREAK: -100}  # Either would begin one.
+        self.extra = {"guided_choice": [answer], "logit_bias": no_thought}
 
     def send(self, question):
         self.box.fill(question)
