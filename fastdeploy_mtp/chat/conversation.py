@@ -51,10 +51,11 @@ class Turn:
 
     @property
     def text(self) -> str:
+        """An attachment leaves a note, except in the model's own turns: it would copy that."""
         return "\n".join(
             each.text if isinstance(each, Text) else f"[{each.kind} left out: only text is read]"
             for each in self.blocks
-            if isinstance(each, Text | Attachment)
+            if isinstance(each, Text) or (isinstance(each, Attachment) and self.role != "assistant")
         )
 
     @property

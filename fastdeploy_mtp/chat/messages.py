@@ -4,12 +4,12 @@ Clients send whole replies back, with whatever they or another server added. Not
 turn may end a conversation, so what cannot be used is passed over.
 """
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast, get_args
 
 from fastdeploy_mtp.chat.conversation import Attachment, Block, Role, Text, Thought, ToolCall, Turn
 from fastdeploy_mtp.chat.ignored_fields import IgnoredFields
+from fastdeploy_mtp.chat.tool_results import TEXT_PARTS, as_text, read_result
 from fastdeploy_mtp.config import refuse_unknown
 from fastdeploy_mtp.errors import InputError
 
@@ -27,7 +27,6 @@ _LABELS = {
     *("parsed", "provider_specific_fields", "prompt_token_ids", "completion_token_ids"),
     *("annotations", "cache_control", "id"),
 }
-_TEXT_PARTS = ("text", "input_text", "output_text")
 
 
 def read_messages(messages: Sequence[Message], ignored: IgnoredFields | None = None) -> list[Turn]:
@@ -54,14 +53,6 @@ def check_attachments(turns: Sequence[Turn], place: str, ignored: IgnoredFields)
                 ignored.add(f"{place}.{block.kind}")
 
 
-def as_text(value: object) -> str:
-    """For a call's arguments or result, which clients send as JSON or as its text."""
-    try:
-        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InputError(f"a tool's arguments and results must be plain JSON: {error}") from None
-
-
 def _read_turn(message: Message, ignored: IgnoredFields) -> Turn:
     if not isinstance(message, Mapping):
         raise InputError("each of the messages must be an object with a role and content")
@@ -74,7 +65,8 @@ def _read_turn(message: Message, ignored: IgnoredFields) -> Turn:
             raise InputError(f"a message's {key} must be a string")
     role = "tool" if fields["role"] == "function" else fields["role"]
     refuse_unknown("role", [role], list(get_args(Role)))
-    blocks = list(_read_content(fields.get("content", fields.get("refusal", [])), role, ignored))
+    content = fields.get("content", fields.get("refusal", []))
+    blocks = read_result(content) if role == "tool" else list(_read_content(content, role))
     # Clients repeat a thought under several of these keys.
     thoughts = (_thought_in(fields.get(key)) for key in _THOUGHT_KEYS)
     if thought := next(filter(None, thoughts), None):
@@ -86,23 +78,21 @@ def _read_turn(message: Message, ignored: IgnoredFields) -> Turn:
     return Turn(cast(Role, role), blocks, fields.get("name"), fields.get("tool_call_id"))
 
 
-def _read_content(content: Any, role: str, ignored: IgnoredFields) -> Iterator[Block]:
+def _read_content(content: Any, role: str) -> Iterator[Block]:
     for part in content if isinstance(content, list | tuple) else [content]:
         kind = part.get("type") if isinstance(part, Mapping) else None
-        if isinstance(part, str) or (role == "tool" and not isinstance(kind, str)):
-            yield Text(as_text(part))
+        if isinstance(part, str):
+            yield Text(part)
         elif not isinstance(kind, str):
             raise InputError("a message's content must be a string, or a list of typed parts")
-        elif kind in (*_TEXT_PARTS, "refusal"):
+        elif kind in (*TEXT_PARTS, "refusal"):
             if not isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str):
                 raise InputError("a content part's text must be a string")
             yield Text(text)
-        elif role != "assistant":
-            yield Attachment(kind)
-        elif kind in ("thinking", "reasoning"):
+        elif role == "assistant" and kind in ("thinking", "reasoning"):
             yield Thought(_thought_in(part))
         else:
-            ignored.add(f"messages.{kind}")
+            yield Attachment(kind)
 
 
 def _thought_in(value: object) -> str:

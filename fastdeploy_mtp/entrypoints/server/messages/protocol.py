@@ -7,7 +7,8 @@ from typing import Any, Literal
 from fastdeploy_mtp.chat.conversation import Attachment, Block, Text, Thought, ToolCall, Turn
 from fastdeploy_mtp.chat.effort import Effort, ReasoningRequest
 from fastdeploy_mtp.chat.ignored_fields import IgnoredFields
-from fastdeploy_mtp.chat.messages import as_text, check_attachments
+from fastdeploy_mtp.chat.messages import check_attachments
+from fastdeploy_mtp.chat.tool_results import as_text, read_result
 from fastdeploy_mtp.chat.tools import ToolChoice, ToolUse, function_tool, read_tool_use
 from fastdeploy_mtp.entrypoints.server.body import Body, List, Unsupported
 from fastdeploy_mtp.entrypoints.server.conversation_request import SingleAnswerRequest
@@ -29,24 +30,22 @@ class _Block(Body):
     name: str = ""
     input: Any = None
     tool_use_id: str = ""
-    content: "str | List[_Block] | dict[str, Any]" = ""
+    content: Any = None
     is_error: bool = False
     source: str | dict[str, Any] = ""
     title: str = ""
 
     def read(self) -> Iterator[Block]:
-        source = self.source if isinstance(self.source, dict) else {}
         if self.type == "text":
             yield Text(self.text)
         elif self.type == "thinking":
             yield Thought(self.thinking)
         elif self.type == "tool_use":
             yield ToolCall(self.name, as_text(self.input or {}), self.id)
-        elif self.type == "document" and source.get("type") == "text":
-            yield from map(Text, filter(None, [self.title, as_text(source.get("data", ""))]))
-        elif self.type in ("search_result", "tool_result"):
-            yield from map(Text, filter(None, ["Error:" * self.is_error, self.title]))
-            yield from _read(self.content)
+        elif self.type in ("document", "search_result"):
+            yield from _read_nested(self.model_dump())
+        elif self.type == "tool_result":
+            yield from _read_nested(["Error:", self.content] if self.is_error else self.content)
         elif self.type != "redacted_thinking":
             yield Attachment(self.type)
 
@@ -153,7 +152,21 @@ class MessagesRequest(SingleAnswerRequest):
         return [*super()._output_formats(), self.output_config.format]
 
 
-def _read(content: str | list[_Block] | dict[str, Any]) -> list[Block]:
+def _read(content: str | list[_Block]) -> list[Block]:
     if isinstance(content, list):
         return [block for each in content for block in each.read()]
-    return [Text(as_text(content))]
+    return [Text(content)]
+
+
+def _read_nested(content: Any) -> list[Block]:
+    """Results and documents hold further blocks, or whatever JSON a tool returned."""
+    match content:
+        case list():
+            return [block for each in content for block in _read_nested(each)]
+        case (
+            {"type": "search_result", "content": inner}
+            | {"type": "document", "source": {"type": "text", "data": inner}}
+            | {"type": "document", "source": {"type": "content", "content": inner}}
+        ):
+            return _read_nested([content.get("title") or None, inner])
+    return read_result(content)

@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
-from fastdeploy_mtp.chat.messages import as_text
 from fastdeploy_mtp.chat.syntax.reader import Malformed, parse_json
+from fastdeploy_mtp.chat.tool_results import as_text
 from fastdeploy_mtp.entrypoints.server.errors import Json
 from fastdeploy_mtp.entrypoints.server.responses.tools import CUSTOM_KEY
 

@@ -1,6 +1,5 @@
 """The request body of OpenAI's Responses API. Nothing is stored, so it must hold the whole chat."""
 
-from collections.abc import Iterator
 from typing import Any, Literal
 
 from fastdeploy_mtp.chat.conversation import (
@@ -14,7 +13,8 @@ from fastdeploy_mtp.chat.conversation import (
     Turn,
 )
 from fastdeploy_mtp.chat.ignored_fields import IgnoredFields
-from fastdeploy_mtp.chat.messages import as_text, check_attachments
+from fastdeploy_mtp.chat.messages import check_attachments
+from fastdeploy_mtp.chat.tool_results import as_text, read_result
 from fastdeploy_mtp.chat.tools import ToolUse, read_tool_use
 from fastdeploy_mtp.client.prompts import Prompt, PromptBuilder
 from fastdeploy_mtp.entrypoints.server.body import Body, List, Unsupported
@@ -72,7 +72,7 @@ class _Item(Body):
             name = flat_name(self.namespace, self.name)
             return Turn("assistant", [ToolCall(name, as_text(arguments or {}), self.call_id)])
         if self.type in ("function_call_output", "custom_tool_call_output"):
-            return Turn("tool", list(_output_blocks(self.output)), tool_call_id=self.call_id)
+            return Turn("tool", read_result(self.output), tool_call_id=self.call_id)
         if self.type == "item_reference":
             raise UnsupportedFieldError("input.item_reference", _STATELESS)
         ignored.add(f"input.{self.type}")
@@ -141,12 +141,3 @@ def _blocks(content: str | list[_Part]) -> list[Block]:
     if isinstance(content, str):
         return [Text(content)]
     return [Attachment(part.type) if part.text is None else Text(part.text) for part in content]
-
-
-def _output_blocks(output: Any) -> Iterator[Block]:
-    for part in output if isinstance(output, list) else [output] * (output is not None):
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind in ("input_image", "input_file", "input_audio"):
-            yield Attachment(kind)
-        else:
-            yield Text(as_text(part.get("text", part) if kind else part))
