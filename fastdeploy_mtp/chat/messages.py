@@ -12,9 +12,11 @@ from fastdeploy_mtp.chat.ignored_fields import IgnoredFields
 from fastdeploy_mtp.chat.tool_results import TEXT_PARTS, as_text, read_result
 from fastdeploy_mtp.config import refuse_unknown
 from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.text.tokenizer import check_unicode
 
 Message = Mapping[str, Any]
 _KEYS = ("role", "content", "name", "tool_call_id", "tool_calls", "function_call", "refusal")
+_PASSED_ON = ("assistant", "tool", "function")  # the roles whose turns no person types
 _THOUGHT_KEYS = (
     "reasoning_content",
     "reasoning",
@@ -34,14 +36,16 @@ def read_messages(messages: Sequence[Message], ignored: IgnoredFields | None = N
         raise InputError("messages must be a non-empty list")
     ignored = ignored or IgnoredFields()
     turns = [_read_turn(message, ignored) for message in messages]
-    if not turns[-1].blocks and turns[-1].role not in ("assistant", "tool"):
-        raise InputError("the last message has no content")
-    check_attachments(turns, "messages", ignored)
+    check_turns(turns, "messages", ignored)
     return turns
 
 
-def check_attachments(turns: Sequence[Turn], place: str, ignored: IgnoredFields) -> None:
-    """One in the question is refused. Elsewhere, a note tells the model that it was left out."""
+def check_turns(turns: Sequence[Turn], place: str, ignored: IgnoredFields) -> None:
+    """Only the question is refused for what it holds, since the user can still change that."""
+    if (last := turns[-1]).role not in _PASSED_ON:
+        if not last.blocks:
+            raise InputError("the last message has no content")
+        check_unicode("the last message", last.text)
     question = next((each for each in reversed(turns) if each.role in ("user", "assistant")), None)
     for turn in turns:
         for block in turn.blocks:
@@ -59,8 +63,9 @@ def _read_turn(message: Message, ignored: IgnoredFields) -> Turn:
     fields = {str(key): value for key, value in message.items() if value not in (None, [])}
     for key in fields:
         if key not in (*_KEYS, *_THOUGHT_KEYS, *_LABELS):
-            ignored.add_unknown("messages.", key, (each for each in _KEYS if each not in message))
-    for key in ("role", *fields.keys() & {"name", "tool_call_id"}):
+            meant = () if fields.get("role") in _PASSED_ON else set(_KEYS) - message.keys()
+            ignored.add_unknown("messages.", key, meant)
+    for key in ("role", *fields.keys() & {"name"}):
         if not isinstance(fields.get(key), str):
             raise InputError(f"a message's {key} must be a string")
     role = "tool" if fields["role"] == "function" else fields["role"]
@@ -71,11 +76,12 @@ def _read_turn(message: Message, ignored: IgnoredFields) -> Turn:
     thoughts = (_thought_in(fields.get(key)) for key in _THOUGHT_KEYS)
     if thought := next(filter(None, thoughts), None):
         blocks = [Thought(thought), *(each for each in blocks if not isinstance(each, Thought))]
-    legacy = [{"function": fields["function_call"]}] if "function_call" in fields else []
-    if not isinstance(calls := fields.get("tool_calls", legacy), list | tuple):
+    legacy = [{"function": fields["function_call"]}] if fields.get("function_call") else []
+    if not isinstance(calls := fields.get("tool_calls") or legacy, list | tuple):
         raise InputError("a message's tool_calls must be a list")
     blocks += map(_read_call, calls)
-    return Turn(cast(Role, role), blocks, fields.get("name"), fields.get("tool_call_id"))
+    call_id = str(fields["tool_call_id"]) if "tool_call_id" in fields else None
+    return Turn(cast(Role, role), blocks, fields.get("name"), call_id)
 
 
 def _read_content(content: Any, role: str) -> Iterator[Block]:
@@ -86,9 +92,11 @@ def _read_content(content: Any, role: str) -> Iterator[Block]:
         elif not isinstance(kind, str):
             raise InputError("a message's content must be a string, or a list of typed parts")
         elif kind in (*TEXT_PARTS, "refusal"):
-            if not isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str):
+            text = part.get("refusal" if kind == "refusal" else "text")
+            if isinstance(text, str):
+                yield Text(text)
+            elif role != "assistant":
                 raise InputError("a content part's text must be a string")
-            yield Text(text)
         elif role == "assistant" and kind in ("thinking", "reasoning"):
             yield Thought(_thought_in(part))
         else:

@@ -1,5 +1,6 @@
 """Turns a conversation into a prompt with the model's own chat template."""
 
+import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +21,9 @@ from fastdeploy_mtp.config import TOOL_CALL_PARSERS, EngineConfig
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.formats.tokenizer.settings import named_tokens, read_tokenizer_settings
 from fastdeploy_mtp.text.tokenizer import Tokenizer
+
+# A JavaScript client leaves one when it shortens a tool's output in the middle of an emoji.
+_LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -130,7 +134,7 @@ class ChatTemplate:
         )
         if is_continued and end not in text:
             raise InputError("the final message cannot be continued: the template leaves it out")
-        return text.partition(end)[0]
+        return _LONE_SURROGATE.sub("\N{REPLACEMENT CHARACTER}", text.partition(end)[0])
 
     def _checked_kwargs(self, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
         if not isinstance(kwargs, Mapping):

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from fastdeploy_mtp import InputError
 from fastdeploy_mtp.chat.ignored_fields import IgnoredFields
 from fastdeploy_mtp.client.prompts import PromptBuilder
 from fastdeploy_mtp.config import EngineConfig
@@ -84,3 +85,35 @@ def test_no_note_is_put_into_the_models_own_turns(prompt, api):
     parts = [{"type": "server_tool_use"}, {"type": "text", "text": "Yes."}]
     text, [ignored] = prompt(api, HI, {"role": "assistant", "content": parts}, HI)
     assert "<s>assistant\nYes.</s>" in text and ignored.endswith(".server_tool_use")
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_half_an_emoji_is_refused_only_in_the_question(prompt, api):
+    cut = "a\ud83d"
+    turns = [{"role": role, "content": cut} for role in ("system", "user", "assistant")]
+    assert prompt(api, *turns, result_turn(api, cut))[0].count("a\N{REPLACEMENT CHARACTER}") == 4
+    with pytest.raises(InputError, match="Unicode"):
+        prompt(api, *turns[:2])
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_a_question_whose_content_is_misspelt_is_refused(prompt, api):
+    with pytest.raises(InputError, match="content"):
+        prompt(api, {"role": "user", "contnet": "Hi"})
+
+
+@pytest.mark.parametrize(
+    "api,turn",
+    [
+        (ChatRequest, {"role": "assistant", "toolCalls": [{}]}),
+        (ChatRequest, {"role": "assistant", "function_call": {}, "tool_calls": ""}),
+        (ChatRequest, {"role": "assistant", "content": [{"type": "text", "text": None}]}),
+        (ChatRequest, {"role": "tool", "tool_call_id": 1}),
+        (ChatRequest, {"role": "tool", "toolCallId": "a"}),
+        (ResponsesRequest, {"type": "hosted_call", "content": {"a": 1}, "role": "critic"}),
+        (MessagesRequest, {"role": "assistant", "content": [{"type": "hosted", "source": [1]}]}),
+    ],
+    ids=range(7),
+)
+def test_oddities_in_an_earlier_turn_are_passed_over(prompt, api, turn):
+    assert prompt(api, HI, turn, HI)[0].endswith("<s>user\nHi</s>\n<s>assistant\n")

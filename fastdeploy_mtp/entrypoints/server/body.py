@@ -30,7 +30,6 @@ class Body(BaseModel):
     # Wishes that an answer can do without, each with the values at which it is met anyway
     HINTS: ClassVar[Mapping[str, Collection[Any]]] = {}
     UNSUPPORTED: ClassVar[Mapping[str, Unsupported]] = {}
-    IS_HISTORY: ClassVar[bool] = False  # Nothing in an earlier turn may end a conversation.
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
@@ -54,20 +53,38 @@ class Body(BaseModel):
 
     def check_fields(self, ignored: IgnoredFields, place: str = "") -> None:
         """Refuses or notes each field that is not declared, here and in the bodies inside."""
-        declared = type(self).model_fields
         for name, value in (self.model_extra or {}).items():
             if name in self.LABELS or value in self.HINTS.get(name, ()):
                 continue
             if unsupported := self.UNSUPPORTED.get(name):
                 if value not in unsupported.harmless:
                     raise UnsupportedFieldError(place + name, unsupported.advice)
-            elif name in self.HINTS or name in self.ALIASES or self.IS_HISTORY:
+            elif name in self.HINTS or name in self.ALIASES:
                 ignored.add(place + name)
             else:
-                names = (field.alias or each for each, field in declared.items())
-                ignored.add_unknown(place, name, [*names, *self.ALIASES])
-        for name in declared:
+                ignored.add_unknown(place, name, self._names_to_suggest())
+        for name in type(self).model_fields:
             value = getattr(self, name)
             for inner in value if isinstance(value, list) else [value]:
                 if isinstance(inner, Body):
                     inner.check_fields(ignored, f"{place}{name}.")
+
+    def _names_to_suggest(self) -> list[str]:
+        fields = type(self).model_fields.items()
+        return [*(field.alias or name for name, field in fields), *self.ALIASES]
+
+
+class HistoryBody(Body):
+    """Part of a conversation. The client sends it with every turn, so a refusal would end that."""
+
+    # Of any other type, only the type is kept: its fields may have shapes of their own.
+    READ_TYPES: ClassVar[Collection[str] | None] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_what_is_read(cls, body: Any) -> Any:
+        kind = body.get("type") if isinstance(body, dict) else None
+        return {"type": kind} if kind and cls.READ_TYPES and kind not in cls.READ_TYPES else body
+
+    def _names_to_suggest(self) -> list[str]:
+        return []

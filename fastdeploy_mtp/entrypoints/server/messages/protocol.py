@@ -7,10 +7,10 @@ from typing import Any, Literal
 from fastdeploy_mtp.chat.conversation import Attachment, Block, Text, Thought, ToolCall, Turn
 from fastdeploy_mtp.chat.effort import Effort, ReasoningRequest
 from fastdeploy_mtp.chat.ignored_fields import IgnoredFields
-from fastdeploy_mtp.chat.messages import check_attachments
+from fastdeploy_mtp.chat.messages import check_turns
 from fastdeploy_mtp.chat.tool_results import as_text, read_result
 from fastdeploy_mtp.chat.tools import ToolChoice, ToolUse, function_tool, read_tool_use
-from fastdeploy_mtp.entrypoints.server.body import Body, List, Unsupported
+from fastdeploy_mtp.entrypoints.server.body import Body, HistoryBody, List, Unsupported
 from fastdeploy_mtp.entrypoints.server.conversation_request import SingleAnswerRequest
 from fastdeploy_mtp.entrypoints.server.output_formats import OutputFormat, StructuredOutputs
 from fastdeploy_mtp.errors import InputError
@@ -19,8 +19,8 @@ from fastdeploy_mtp.errors import InputError
 _BILLING_LINE = "x-anthropic-billing-header:"
 
 
-class _Block(Body):
-    IS_HISTORY = True
+class _Block(HistoryBody):
+    READ_TYPES = ("text", "thinking", "tool_use", "tool_result", "document", "search_result")
     LABELS = ("cache_control", "citations", "signature", "caller", "parsed_output")
 
     type: str
@@ -50,11 +50,9 @@ class _Block(Body):
             yield Attachment(self.type)
 
 
-class _Message(Body):
-    IS_HISTORY = True
-
+class _Message(HistoryBody):
     role: Literal["user", "assistant", "system"]
-    content: str | List[_Block] = ""
+    content: str | List[_Block] = []
 
     def turns(self) -> Iterator[Turn]:
         """Each result of a tool is a turn of its own, before whatever else the user says."""
@@ -126,7 +124,7 @@ class MessagesRequest(SingleAnswerRequest):
             system = system.partition("\n")[2]
         turns = [Turn("system", [Text(system)])] if system else []
         turns += (turn for message in self.messages for turn in message.turns())
-        check_attachments(turns, "messages", ignored)
+        check_turns(turns, "messages", ignored)
         return turns
 
     def _continues(self, turns: list[Turn]) -> bool:

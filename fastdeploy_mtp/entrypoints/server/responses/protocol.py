@@ -13,11 +13,11 @@ from fastdeploy_mtp.chat.conversation import (
     Turn,
 )
 from fastdeploy_mtp.chat.ignored_fields import IgnoredFields
-from fastdeploy_mtp.chat.messages import check_attachments
+from fastdeploy_mtp.chat.messages import check_turns
 from fastdeploy_mtp.chat.tool_results import as_text, read_result
 from fastdeploy_mtp.chat.tools import ToolUse, read_tool_use
 from fastdeploy_mtp.client.prompts import Prompt, PromptBuilder
-from fastdeploy_mtp.entrypoints.server.body import Body, List, Unsupported
+from fastdeploy_mtp.entrypoints.server.body import Body, HistoryBody, List, Unsupported
 from fastdeploy_mtp.entrypoints.server.conversation_request import SingleAnswerRequest, Verbosity
 from fastdeploy_mtp.entrypoints.server.output_formats import OutputFormat, StructuredOutputs
 from fastdeploy_mtp.entrypoints.server.responses.tools import (
@@ -30,11 +30,12 @@ from fastdeploy_mtp.entrypoints.server.responses.tools import (
 from fastdeploy_mtp.errors import InputError, UnsupportedFieldError
 
 _STATELESS = "this server stores nothing, so send the whole conversation as input, with store false"
+_CALLS = ("function_call", "custom_tool_call")
+_OUTPUTS = ("function_call_output", "custom_tool_call_output")
 _LOGPROBS = "message.output_text.logprobs"
 
 
-class _Part(Body):
-    IS_HISTORY = True
+class _Part(HistoryBody):
     LABELS = ("annotations", "logprobs")
     ALIASES = {"refusal": "text"}
 
@@ -42,13 +43,13 @@ class _Part(Body):
     text: str | None = None
 
 
-class _Item(Body):
-    IS_HISTORY = True
+class _Item(HistoryBody):
+    READ_TYPES = ("message", "reasoning", *_CALLS, *_OUTPUTS)
     LABELS = ("id", "status", "phase", "encrypted_content", "parsed_arguments")
 
     type: str = "message"
     role: Role | None = None
-    content: str | List[_Part] = ""
+    content: str | List[_Part] = []
     summary: str | List[_Part] = ""
     call_id: str = ""
     name: str | None = None
@@ -65,13 +66,13 @@ class _Item(Body):
         if self.type == "reasoning":
             thought = Turn("assistant", _blocks(self.content or self.summary)).text
             return Turn("assistant", [Thought(thought)])
-        if self.type in ("function_call", "custom_tool_call"):
+        if self.type in _CALLS:
             if not self.name:
                 raise InputError(f"each {self.type} in input needs a name")
             arguments = self.arguments if self.type == "function_call" else {CUSTOM_KEY: self.input}
             name = flat_name(self.namespace, self.name)
             return Turn("assistant", [ToolCall(name, as_text(arguments or {}), self.call_id)])
-        if self.type in ("function_call_output", "custom_tool_call_output"):
+        if self.type in _OUTPUTS:
             return Turn("tool", read_result(self.output), tool_call_id=self.call_id)
         if self.type == "item_reference":
             raise UnsupportedFieldError("input.item_reference", _STATELESS)
@@ -118,7 +119,7 @@ class ResponsesRequest(SingleAnswerRequest):
                 turns.append(Turn(turn.role, blocks := list(turn.blocks), None, turn.tool_call_id))
         if not turns:
             raise InputError("input is required")
-        check_attachments(turns, "input", ignored)
+        check_turns(turns, "input", ignored)
         return turns
 
     def _tool_use(self, ignored: IgnoredFields) -> ToolUse | None:
