@@ -111,6 +111,15 @@ def test_other_servers_names_and_special_values_are_honoured(server):
     assert len(texts) == 3
 
 
+def test_what_apps_for_other_servers_send_is_not_taken_for_a_mistake(server):
+    blanks = {"grammar": "", "logit_bias": [], "reasoning_format": "auto", "return_tokens": False}
+    numbers = {"max_tokens": None, "num_predict": 8.0, "min_new_tokens": 1, "top_k": 40.0}
+    assert message(server, **blanks, **numbers) == message(server)
+    response = post(server, repetition_penalty_range=64, reasoning_format="raw")
+    assert response.headers["x-ignored-fields"] == "repetition_penalty_range, reasoning_format"
+    assert "top_k" in post(server, top_k=40.5).json()["error"]["message"]
+
+
 def test_token_level_fields_are_honoured(server):
     some = message(server, allowed_token_ids=[A, B], temperature=50, max_tokens=40, seed=1)
     assert set(some["content"]) == {"a", "b"}

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Collection, Sequence
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from fastdeploy_mtp.chat.ignored_fields import IgnoredFields
 from fastdeploy_mtp.client.prompts import Prompt, PromptBuilder, Truncation
@@ -24,6 +24,7 @@ _SAME_IN_SAMPLING_PARAMS = {
     *("speculative", "include_stop_str_in_output", "bad_words", "bad_words_token_ids"),
     *("allowed_token_ids", "skip_special_tokens", "priority"),
 }
+_ABSENT_IF_BLANK = ("grammar", "guided_grammar", "logit_bias")
 _ALWAYS_OFF = (
     *("collect_metrics", "include_draft_logprobs", "temp_scaled_logprobs", "use_beam_search"),
     *("top_p_normalized_logprobs", "return_prompt_text", "return_token_offsets", "watermarking"),
@@ -54,7 +55,9 @@ class Prediction(Body):
 
 class GenerationRequest(Body):
     ALIASES = {
-        **dict.fromkeys(["max_output_tokens", "max_new_tokens", "n_predict"], "max_tokens"),
+        **dict.fromkeys(["max_output_tokens", "max_new_tokens"], "max_tokens"),
+        **dict.fromkeys(["n_predict", "num_predict"], "max_tokens"),
+        "min_new_tokens": "min_tokens",
         "stop_sequences": "stop",
         "repeat_penalty": "repetition_penalty",
         "thinking_token_budget": "reasoning_max_tokens",
@@ -72,6 +75,11 @@ class GenerationRequest(Body):
         "service_tier": ["auto", "default", "standard_only"],
         "spaces_between_special_tokens": [True, False],
         "store": [False],
+        # Other servers' fields, which would otherwise be taken for misspellings of ours
+        "reasoning_format": ["auto", "deepseek", "parsed"],
+        "repetition_penalty_range": [0],
+        "repetition_penalty_slope": [0],
+        "return_tokens": [False],
     }
     UNSUPPORTED = {
         **dict.fromkeys(_ALWAYS_OFF, Unsupported(False, [], {})),
@@ -125,6 +133,18 @@ class GenerationRequest(Body):
     guided_choice: List[str] | None = None
     guided_grammar: str | None = None
     request_id: str | None = Field(None, max_length=256)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_leniently(cls, body: Any) -> Any:
+        """Apps with a form send 40.0 from a slider, and a blank for each box that is not filled."""
+        if not isinstance(body, dict):
+            return body
+        return {
+            name: int(value) if _is_whole_float(value) else value
+            for name, value in body.items()
+            if name not in _ABSENT_IF_BLANK or value not in ("", [])
+        }
 
     @property
     def may_have_grammar(self) -> bool:
@@ -214,3 +234,7 @@ class GenerationRequest(Body):
                 "give only one of response_format, structured_outputs and the guided_ fields"
             )
         return given[0] if given else None
+
+
+def _is_whole_float(value: object) -> bool:
+    return isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
