@@ -37,14 +37,17 @@ class IgnoredFields:
 
     def add_unknown(self, place: str, name: str, known: Iterable[str]) -> None:
         """Refuses a name that is nearly one of those `known` in its place."""
-        if (path := f"{place}{name}"[:_LONGEST_NAME]) in self.names:
-            return
-        written = _letters(name[:_LONGEST_NAME])
-        spellings = {_letters(each): each for each in known}
-        near = difflib.get_close_matches(written, spellings, 1, _NEAR)
-        if near := near or [each for each in spellings if sorted(each) == sorted(written)]:
-            raise UnsupportedFieldError(path, f"did you mean {spellings[near[0]]!r}?")
-        self.add(path)
+        if (path := f"{place}{name}"[:_LONGEST_NAME]) not in self.names:
+            refuse_near_miss(place, name, known)
+            self.add(path)
+
+
+def refuse_near_miss(place: str, name: str, known: Iterable[str]) -> None:
+    written = _letters(name := name[:_LONGEST_NAME])
+    spellings = {_letters(each): each for each in known}
+    near = difflib.get_close_matches(written, spellings, 1, _NEAR)
+    if near := near or [each for each in spellings if sorted(each) == sorted(written)]:
+        raise UnsupportedFieldError(place + name, f"did you mean {spellings[near[0]]!r}?")
 
 
 def _letters(name: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 from fastdeploy_mtp.chat.answer_format import AnswerFormat, Calling
 from fastdeploy_mtp.chat.control_tokens import ControlTokens
 from fastdeploy_mtp.chat.conversation import Conversation, Text, Thought, Turn
+from fastdeploy_mtp.chat.effort import ReasoningControls, ReasoningRequest
 from fastdeploy_mtp.chat.formats import choose_reasoning_format, choose_tool_format, smollm2
 from fastdeploy_mtp.chat.jinja import JinjaTemplate, find_sources
 from fastdeploy_mtp.chat.messages import Message, read_messages
@@ -103,9 +104,16 @@ class ChatTemplate:
         )
         steering = template.traits.reasoning
         budget = request.budget(steering) if self.thought_token_ids else None
-        can_steer = self.thought_token_ids or steering.switch or steering.efforts
-        is_ignored = not can_steer and request.wants_thought == (self.reasoning is None)
+        is_ignored = not self._can_honour(request, steering)
         return EncodedChat(text, template.controls.encode(escaped), answer, budget, is_ignored)
+
+    def _can_honour(self, request: ReasoningRequest, steering: ReasoningControls) -> bool:
+        if self.thought_token_ids or request.wants_thought is None:
+            return True
+        if request.budget(steering):  # Only single tokens let a thought be cut short.
+            return False
+        thinks_unasked = self.reasoning is not None
+        return bool(steering.switch or steering.efforts) or request.wants_thought == thinks_unasked
 
     def _render(self, template: _Template, conversation: Conversation) -> str:
         """Messages come out escaped."""

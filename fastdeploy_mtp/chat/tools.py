@@ -66,7 +66,8 @@ def read_tool_use(
     if choice.get("type") != "allowed_tools":
         return ToolUse(functions, _named(functions, [choice]), True, False)
     allowed = choice.get("allowed_tools", choice)
-    mode, names = map(allowed.get, ("mode", "tools")) if isinstance(allowed, Mapping) else (0, 0)
+    allowed = allowed if isinstance(allowed, Mapping) else {}
+    mode, names = allowed.get("mode"), allowed.get("tools")
     if mode not in ("auto", "required") or not isinstance(names, list):
         raise InputError("allowed_tools needs a list of tools, and a mode of auto or required")
     if not names:
@@ -91,8 +92,9 @@ def _read_function(place: str, tool: object) -> Function:
     parameters = function.get("parameters") or {"properties": {}, "additionalProperties": False}
     if not isinstance(parameters, Mapping):
         raise InputError(f"the parameters in {place} must be a JSON schema")
+    is_strict = bool(function.get("strict") or tool.get("strict"))
     shown = {key: value for key, value in tool.items() if key in ("type", "function")}
-    return Function(name, {"type": "object", **parameters}, bool(function.get("strict")), shown)
+    return Function(name, {"type": "object", **parameters}, is_strict, shown)
 
 
 def _is_name(name: str) -> bool:

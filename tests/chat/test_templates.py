@@ -282,6 +282,28 @@ def test_effort_reaches_the_template_or_the_budget(encode, source, request_, tex
     assert (chat.text.partition("|")[0], chat.thinking_budget) == (text, budget)
 
 
+@pytest.mark.parametrize(
+    "source,request_,is_ignored",
+    [
+        ("", {"enabled": True}, True),
+        ("", {"enabled": False}, False),
+        ("</think>", {"effort": "high"}, False),
+        ("</think>", {"enabled": False}, True),
+        ("</think>", {"max_tokens": 7}, True),
+        ("</think>{{ enable_thinking }}", {"enabled": False}, False),
+        ("</think>{{ enable_thinking }}", {"effort": "low"}, True),
+    ],
+)
+def test_without_tokens_for_its_tags_a_limit_on_thought_is_reported_as_ignored(
+    tmp_path, source, request_, is_ignored
+):
+    tokenizer = Tokenizer(tiny.write_tokenizer(tmp_path))
+    config = EngineConfig("m", chat_template=source + tiny.TEMPLATE, reasoning_parser="auto")
+    conversation = Conversation(read_messages(HI), reasoning=ReasoningRequest(**request_))
+    chat = ChatTemplate(tmp_path, tokenizer, config).encode(conversation)
+    assert (chat.ignores_reasoning, chat.thinking_budget) == (is_ignored, None)
+
+
 def test_the_request_wins_over_the_servers_defaults_and_those_over_the_apis(encode):
     def shown(**conversation):
         options = {"default_chat_template_kwargs": {"enable_thinking": "default"}}

@@ -79,6 +79,38 @@ def test_near_misses_and_effects_that_cannot_be_given_are_refused(server, path, 
     assert response.status_code == 400 and words in response.json()["error"]["message"]
 
 
+UNIQUE = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
+TOOL = {"type": "function", "function": {"name": "a", "parameters": UNIQUE}}
+NESTED_FORMAT = {"type": "json_schema", "json_schema": {"schema": UNIQUE}}
+
+
+@pytest.mark.parametrize(
+    "path,fields,words",
+    [
+        ("/v1/chat/completions", {"tools": [{"function": {"name": "a", "paramters": {}}}]}, "mean"),
+        ("/v1/chat/completions", {"tools": [TOOL | {"strict": True}]}, "uniqueItems"),
+        ("/v1/completions", {"response_format": NESTED_FORMAT | {"strict": True}}, "uniqueItems"),
+        ("/v1/messages", {"tools": [TOOL]}, "input_schema"),
+        ("/v1/responses", {"tools": [TOOL]}, "beside type"),
+        ("/v1/responses", {"include": ["message.output_text.logprobs"]}, "chat/completions"),
+    ],
+    ids=range(6),
+)
+def test_a_misspelt_or_misplaced_part_of_a_tool_or_format_is_not_lost(server, path, fields, words):
+    assert words in post(server, path, **fields).json()["error"]["message"]
+
+
+def test_inner_fields_without_effect_are_not_dropped_in_silence(server):
+    tools = [TOOL | {"cache_control": {}, "colour": "red"}]
+    assert post(server, tools=tools).headers["x-ignored-fields"] == "tools.colour"
+    response = post(server, "/v1/responses", include=["reasoning.encrypted_content", "a.b"])
+    assert response.headers["x-ignored-fields"] == "include.a.b"
+    response = httpx.post(
+        f"{server[1]}/tokenize", json={"prompt": "ab", "truncate_prompt_tokens": 1}
+    )
+    assert "truncate_prompt_tokens" in response.json()["error"]["message"]
+
+
 def test_an_ignored_field_is_logged_once_and_strict_requests_refuse_it(model, tiny_model):
     with serving("--speculative-config", '{"method": "none"}', model=tiny_model) as server:
         fields = {"verbosity": "low", "reasoning_effort": "high", "prediction": {"content": "a"}}

@@ -25,7 +25,8 @@ class OutputFormat(JsonSchemaFormat):
     def guided(self) -> GuidedDecodingParams | None:
         described = self.nested or self
         if self.type != "text" and described.json_schema is not None:
-            return GuidedDecodingParams(json=described.json_schema, strict=described.strict)
+            is_strict = described.strict or self.strict
+            return GuidedDecodingParams(json=described.json_schema, strict=is_strict)
         if self.type == "json_schema" or described.json_schema is not None:
             raise InputError(
                 "an output format has a schema if, and only if, its type is json_schema"

@@ -1,11 +1,12 @@
 """The request bodies of OpenAI's chat and text completions, and of the tokenizer's routes."""
 
+import itertools
 from typing import Any, Literal
 
 from pydantic import Field
 
 from fastdeploy_mtp.chat.conversation import Turn
-from fastdeploy_mtp.chat.ignored_fields import IgnoredFields
+from fastdeploy_mtp.chat.ignored_fields import IgnoredFields, refuse_near_miss
 from fastdeploy_mtp.chat.messages import read_messages
 from fastdeploy_mtp.chat.tools import ToolUse, read_tool_use
 from fastdeploy_mtp.client.prompts import Prompt, PromptBuilder
@@ -17,6 +18,10 @@ from fastdeploy_mtp.entrypoints.server.generation_request import (
 )
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.sampling_params import MAX_LOGPROBS
+
+_TOOL_KEYS = ("type", "function", "strict", "cache_control")
+_FUNCTION_KEYS = ("name", "description", "parameters", "strict")
+_MOST_FUNCTION_KEYS = 8  # to compare, as each takes a while
 
 
 class StreamOptions(Body):
@@ -35,7 +40,9 @@ class ChoicesOptions(Body):
     return_sources: bool = False
 
 
-class _MessagesRequest(ConversationRequest):
+class _ChatFields(ConversationRequest):
+    """The chat API's form of a conversation, which /tokenize takes too."""
+
     messages: List[dict[str, Any]] = []
     tools: List[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
@@ -45,7 +52,15 @@ class _MessagesRequest(ConversationRequest):
         return read_messages(self.messages, ignored)
 
     def _tool_use(self, ignored: IgnoredFields) -> ToolUse | None:
-        return read_tool_use(self.tools, self.tool_choice, self.parallel_tool_calls)
+        use = read_tool_use(self.tools, self.tool_choice, self.parallel_tool_calls)
+        for tool in self.tools or ():
+            for key in (each for each in tool if each not in _TOOL_KEYS):
+                ignored.add_unknown("tools.", key, _TOOL_KEYS)
+            # The template shows a function's other keys to the model, so they are not ignored.
+            if missing := [each for each in _FUNCTION_KEYS if each not in tool["function"]]:
+                for key in itertools.islice(tool["function"], _MOST_FUNCTION_KEYS):
+                    refuse_near_miss("tools.function.", key, missing)
+        return use
 
     def _refuse_template_fields(self, reason: str) -> None:
         asked = {
@@ -60,7 +75,7 @@ class _MessagesRequest(ConversationRequest):
             raise InputError(f"{name} {reason}")
 
 
-class ChatRequest(_MessagesRequest, ChoicesOptions):
+class ChatRequest(_ChatFields, ChoicesOptions):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     prompt_token_ids: List[int] | None = None
@@ -123,7 +138,7 @@ class CompletionRequest(GenerationRequest, ChoicesOptions):
         ]
 
 
-class TokenizeRequest(_MessagesRequest):
+class TokenizeRequest(_ChatFields):
     ALIASES = {"content": "prompt", "add_special": "add_special_tokens"}  # llama.cpp's
     UNSUPPORTED = dict.fromkeys(["return_token_strs", "with_pieces"], Unsupported(False))
 
@@ -138,6 +153,8 @@ class TokenizeRequest(_MessagesRequest):
                 raise InputError("add_special_tokens is only for a prompt")
             return self.prompts(builder, ignored)[0].token_ids
         self._refuse_template_fields("is only for messages")
+        if self.truncate_prompt_tokens is not None:
+            raise InputError("truncate_prompt_tokens is only for messages")
         builder.check_length(self.prompt)
         adds_special = self.add_special_tokens is not False
         return builder.tokenizer.encode(self.prompt, add_special_tokens=adds_special)

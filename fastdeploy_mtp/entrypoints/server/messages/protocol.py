@@ -13,7 +13,7 @@ from fastdeploy_mtp.chat.tools import ToolChoice, ToolUse, function_tool, read_t
 from fastdeploy_mtp.entrypoints.server.body import Body, HistoryBody, List, Unsupported
 from fastdeploy_mtp.entrypoints.server.conversation_request import SingleAnswerRequest
 from fastdeploy_mtp.entrypoints.server.output_formats import OutputFormat, StructuredOutputs
-from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.errors import InputError, UnsupportedFieldError
 
 # Claude Code puts this first. It differs between conversations, so no prefix would be shared.
 _BILLING_LINE = "x-anthropic-billing-header:"
@@ -81,6 +81,9 @@ class _Tool(Body):
         return self.type != "custom" and self.input_schema is None
 
     def check_fields(self, ignored: IgnoredFields, place: str = "") -> None:
+        if self.type == "function" and self.input_schema is None:
+            advice = "in this API, a tool has a name, a description and an input_schema"
+            raise UnsupportedFieldError(f"{place}function", advice)
         if self.is_built_in:
             return ignored.add(place + self.type)
         return super().check_fields(ignored, place)

@@ -33,6 +33,8 @@ _STATELESS = "this server stores nothing, so send the whole conversation as inpu
 _CALLS = ("function_call", "custom_tool_call")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
 _LOGPROBS = "message.output_text.logprobs"
+# Clients ask for it so that they can send a thought back, and the plain text serves for that.
+_ENCRYPTED_THOUGHT = "reasoning.encrypted_content"
 
 
 class _Part(HistoryBody):
@@ -104,9 +106,15 @@ class ResponsesRequest(SingleAnswerRequest):
     truncation: Literal["auto", "disabled"] = "disabled"
     include: List[str] = []
 
+    def check_fields(self, ignored: IgnoredFields, place: str = "") -> None:
+        super().check_fields(ignored, place)
+        for extra in self.include:
+            if extra == _LOGPROBS:
+                raise UnsupportedFieldError(f"include.{extra}", "use /v1/chat/completions")
+            if extra != _ENCRYPTED_THOUGHT:
+                ignored.add(f"include.{extra}")
+
     def _turns(self, ignored: IgnoredFields) -> list[Turn]:
-        if _LOGPROBS in self.include:
-            raise UnsupportedFieldError(f"include.{_LOGPROBS}", "use /v1/chat/completions")
         given = self.input
         items = [_Item(role="user", content=given)] if isinstance(given, str) else given
         turns: list[Turn] = [Turn("system", [Text(self.instructions)])] if self.instructions else []
