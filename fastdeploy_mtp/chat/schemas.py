@@ -10,16 +10,17 @@ from fastdeploy_mtp.errors import InputError
 
 MAX_SCHEMA_DEPTH = 60
 MAX_OPTIONAL_PROPERTIES = 1000
-WAY_OUT = 'With "strict": false, what cannot be enforced is skipped'
+WAY_OUT = (
+    'To skip what cannot be enforced, give the schema in a tool or response_format with "strict": '
+    "false, or in GuidedDecodingParams with strict=False"
+)
 Json = dict[str, Any]
 
 # With one way to space JSON, a model cannot fill its answer with blanks, and more is forced.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # llguidance fails on wider bounds, such as those of int64. Narrower ones keep the output valid.
-_WIDEST = {
-    **dict.fromkeys(["minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"], 10**18),
-    "maxLength": 2**31,
-}
+_LOWEST = dict.fromkeys(["minimum", "exclusiveMinimum"], -(10**18))
+_HIGHEST = {"maximum": 10**18, "exclusiveMaximum": 10**18, "maxLength": 2**31}
 _HOLDS_NAMED = ("properties", "patternProperties", "$defs", "definitions")
 _HOLDS_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _ANNOTATIONS = {
@@ -122,7 +123,7 @@ class Schema:
         found: set[str] = set()
 
         def note(schema: Json) -> Json:
-            found.update(filter(None, (_constraint(*each) for each in schema.items())))
+            found.update(filter(None, (self._constraint(*each) for each in schema.items())))
             return schema
 
         _edited(self.body, note)
@@ -131,7 +132,7 @@ class Schema:
     def without(self, constraints: Collection[str]) -> "Schema":
         def drop(schema: Json) -> Json:
             for keyword, value in list(schema.items()):
-                if _constraint(keyword, value) in constraints:
+                if self._constraint(keyword, value) in constraints:
                     self.cannot_enforce(f"keyword {keyword!r:.80}, set to {value!r:.80},")
                     del schema[keyword]
             return schema
@@ -159,10 +160,21 @@ class Schema:
             return None
         target: Any = self.document or self.body
         for step in unquote(reference).split("/")[1:]:
-            entries = dict(enumerate(target)) if isinstance(target, list) else _mapping(target)
+            if isinstance(target, list):
+                target = {str(at): each for at, each in enumerate(target)}
             key = step.replace("~1", "/").replace("~0", "~")
-            target = next((value for name, value in entries.items() if str(name) == key), None)
+            target = target.get(key) if isinstance(target, Mapping) else None
         return target
+
+    def _constraint(self, keyword: str, value: Any) -> str | None:
+        """A reference counts as one only if it leads nowhere."""
+        if keyword == "patternProperties":
+            value = dict.fromkeys(_mapping(value), True)
+        elif keyword in (*_HOLDS_NAMED, *_HOLDS_SCHEMAS, *_ANNOTATIONS, "x-guidance") or (
+            keyword == "$ref" and self._follow(value) is not None
+        ):
+            return None
+        return json.dumps({keyword: value})
 
     def _branches(self) -> Iterator["Schema"]:
         """The alternatives of its unions, with the keywords that they share."""
@@ -213,20 +225,11 @@ def _within_limits(schema: Json) -> Json:
             f"an object in a schema may have {MAX_OPTIONAL_PROPERTIES:,} optional properties, "
             f"and one has {len(optional):,}"
         )
-    for keyword, widest in _WIDEST.items():
-        if isinstance(bound := schema.get(keyword), int | float):
-            schema[keyword] = min(bound, widest) if "ax" in keyword else max(bound, -widest)
+    for limits, narrower in [(_LOWEST, max), (_HIGHEST, min)]:
+        for keyword, limit in limits.items():
+            if isinstance(bound := schema.get(keyword), int | float):
+                schema[keyword] = narrower(bound, limit)
     return schema
-
-
-def _constraint(keyword: str, value: Any) -> str | None:
-    if keyword == "patternProperties":
-        value = dict.fromkeys(_mapping(value), True)
-    elif keyword in (*_HOLDS_NAMED, *_HOLDS_SCHEMAS, *_ANNOTATIONS, "x-guidance") or (
-        keyword == "$ref" and str(value).startswith("#")
-    ):
-        return None
-    return json.dumps({keyword: value})
 
 
 def _point_into_document(schema: Json) -> Json:

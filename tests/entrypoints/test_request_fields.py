@@ -229,6 +229,7 @@ class Upload(pydantic.BaseModel):
         ("uniqueItems", {"type": "array", "uniqueItems": True}),
         ("propertyNames", {"type": "object", "propertyNames": {"maxLength": 1}}),
         ("pattern", {"type": "string", "pattern": "^(?!a)"}),
+        ("$ref", {"$ref": "#/$defs/missing"}),
         ("format", Upload.model_json_schema()),
     ],
 )
