@@ -15,6 +15,7 @@ import paddle
 
 from fastdeploy_mtp import host, native
 from fastdeploy_mtp.backend import (
+    Activation,
     Buffer,
     CacheShape,
     KvScales,
@@ -25,12 +26,16 @@ from fastdeploy_mtp.backend import (
     Rows,
     Samples,
     SampleSpec,
+    StateRows,
+    StateShape,
+    Weight,
     filled_buffer,
 )
 from fastdeploy_mtp.config import FP8, INT8, EngineConfig, refuse_unknown
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.ipc.messages import Clipping
 from fastdeploy_mtp.native import run_op
+from fastdeploy_mtp.backend.mxfp4 import Mxfp4
 
 from . import ranks
 from .sampler_inputs import SamplerInputs
@@ -38,6 +43,7 @@ from .sampler_inputs import SamplerInputs
 ISAS = ["plain", "avx2", "avx512"]  # in the order of enum Isa in custom_ops/cpu/isa.h
 _KV_TYPES = [None, INT8, FP8]  # in the order of enum KvType in custom_ops/common/kv_codec.h
 _COMPACT_BF16_BITS = 12  # the lossless format of custom_ops/cpu/kernels/compact.h
+_MXFP4_BITS, _STATE_STRIP = 5, 32  # as in custom_ops/cpu/kernels/kernels.h
 _ARENA_BYTES = 64 << 20
 _MAX_THREADS = 1024
 
@@ -91,6 +97,28 @@ class Cache:
     attributes: list[int]
 
 
+@dataclass(frozen=True)
+class States:
+    inputs: SharedBuffer
+    matrices: SharedBuffer
+    shape: StateShape
+
+
+def _state_sizes(shape: StateShape) -> tuple[int, int]:
+    """The floats of one state's convolution inputs, and of its matrices."""
+    columns = shape.value_dim + -shape.value_dim % _STATE_STRIP
+    return (shape.conv_taps - 1) * shape.channels, shape.value_heads * shape.key_dim * columns
+
+
+def _source_of(weight: Weight) -> np.ndarray:
+    """In a form of WeightSource in custom_ops/cpu/kernels/kernels.h."""
+    if isinstance(weight, Mxfp4):
+        return np.concatenate([weight.blocks, weight.exponents[..., None]], 2)
+    if weight.dtype.name == "bfloat16":
+        return weight.view(np.int16)
+    return weight.astype(np.float32, copy=False)
+
+
 def _cache_attributes(shape: CacheShape, quant_type: str | None) -> list[int]:
     rank = shape.latent.rank if shape.latent else 0
     return [_KV_TYPES.index(quant_type), shape.kv_heads, shape.head_dim, shape.block_size, rank]
@@ -141,7 +169,7 @@ class CpuBackend:
         return SharedBuffer(_untouched_memory(size).view(dtype).reshape(shape))
 
     def matrix(
-        self, weight: np.ndarray, *, bits: int, gated: bool = False, bias: np.ndarray | None = None
+        self, weight: Weight, *, bits: int, gated: Activation | None = None, bias: np.ndarray | None = None
     ) -> Packed:
         if bits == 16:
             arena, weight_bytes = self._arena, self.weight_bytes
@@ -154,31 +182,30 @@ class CpuBackend:
         return packed
 
     def matrix_stack(
-        self, weights: Iterable[np.ndarray], size: int, *, bits: int, gated: bool = False
+        self, weights: Iterable[Weight], size: int, *, bits: int, gated: Activation | None = None, biases: np.ndarray | None = None
     ) -> Packed:
         for index, weight in enumerate(weights):
             if index == 0:
                 packed = self._reserve(weight, size, bits, gated)
-            self._pack(packed, index, weight, None)
+            self._pack(packed, index, weight, None if biases is None else biases[index])
         return packed
 
-    def _reserve(self, weight: np.ndarray, stack_size: int, bits: int, gated: bool) -> Packed:
-        shape = [len(weight) // (1 + gated), weight.shape[1], bits, int(gated)]
+    def _reserve(self, weight: Weight, stack_size: int, bits: int, gated: Activation | None) -> Packed:
+        bits, is_gated = _MXFP4_BITS if isinstance(weight, Mxfp4) else bits, int(bool(gated))
+        shape = [len(weight) >> is_gated, weight.shape[1], bits, is_gated]
         size = stack_size * self._library.fdmtp_matrix_bytes(self._isa, *shape)
         # Matrices share arenas, since most are smaller than a huge page.
         if size > len(self._arena):
             self._arena = _untouched_memory(max(size, _ARENA_BYTES))
         self.weight_bytes += size
         memory, self._arena = self._arena[:size], self._arena[size + -size % 64 :]
-        return Packed(SharedBuffer(memory.reshape(stack_size, -1)), shape)
+        return Packed(SharedBuffer(memory.reshape(stack_size, -1)), [*shape, gated.value if gated else 0])
 
     def _pack(
-        self, packed: Packed, index: int, weight: np.ndarray, bias: np.ndarray | None
+        self, packed: Packed, index: int, weight: Weight, bias: np.ndarray | None
     ) -> bool:
         """Only the compact format can fail to hold the weights."""
-        is_bf16 = weight.dtype.name == "bfloat16"
-        values = weight.view(np.int16) if is_bf16 else weight.astype(np.float32, copy=False)
-        source = SharedBuffer(np.require(values, requirements=["C", "A"]))
+        source = SharedBuffer(np.require(_source_of(weight), requirements=["C", "A"]))
         biases = None if bias is None else paddle.to_tensor(bias.astype(np.float32), place="cpu")
         target, fits = SharedBuffer(packed.memory.array[index]), SharedBuffer(np.zeros(1, bool))
         tensors = target.tensor, fits.tensor, source.tensor, biases
@@ -202,6 +229,16 @@ class CpuBackend:
         buffers = [SharedBuffer(out), cache.memory, cache.scales, wanted]
         self._run("fdmtp_read_kv", buffers, cache.attributes)
         return out
+
+    def state_bytes(self, shape: StateShape) -> int:
+        return 4 * sum(_state_sizes(shape))
+
+    def state_cache(self, shape: StateShape, num_states: int) -> States:
+        inputs, matrices = (
+            SharedBuffer(_untouched_memory(4 * size * num_states).view(np.float32))
+            for size in _state_sizes(shape)
+        )
+        return States(inputs, matrices, shape)
 
     def clipping(self) -> Clipping:
         return Clipping(*self._tally.array.tolist())
@@ -294,6 +331,26 @@ class CpuBackend:
     def gather_rows(self, count: Buffer, x: Buffer, indices: Buffer, out: Buffer) -> None:
         self._run("fdmtp_gather_rows", [out, count, x, indices])
 
+    def scatter_rows(self, count: Buffer, x: Buffer, indices: Buffer, out: Buffer) -> None:
+        self._run("fdmtp_scatter_rows", [out, count, x, indices])
+
+    def gate(self, count: Buffer, gates: Buffer, activation: Activation, x: Buffer, out: Buffer, first_column: int = 0) -> None:
+        self._run("fdmtp_gate", [out, count, gates, x], activation.value, first_column)
+
+    def scale_rows(self, count: Buffer, x: Buffer, factors: Buffer, width: int) -> None:
+        self._run("fdmtp_scale_rows", [x, count, factors], width)
+
+    def soft_cap(self, count: Buffer, x: Buffer, cap: float) -> None:
+        self._run("fdmtp_soft_cap", [x, count], float(cap))
+
+    def causal_conv(self, rows: StateRows, x: Buffer, weights: Buffer, cache: States, out: Buffer) -> None:
+        self._run("fdmtp_causal_conv", [out, *rows, x, weights, cache.inputs])
+
+    def gated_delta_rule(self, rows: StateRows, qkv: Buffer, gates: Buffer, rates: Buffer, cache: States, out: Buffer) -> None:
+        shape = cache.shape
+        sizes = [shape.key_heads, shape.value_heads, shape.key_dim, shape.value_dim]
+        self._run("fdmtp_gated_delta_rule", [out, *rows, qkv, gates, rates, cache.matrices], sizes)
+
     def rotate(self, rows: Rows, x: Buffer, rope_table: Buffer, head_dim: int) -> None:
         self._run("fdmtp_rotate", [x, rows.count, rope_table, rows.positions], head_dim)
 
@@ -302,9 +359,9 @@ class CpuBackend:
         buffers = [qkv, rows.count, cache.memory, cache.scales, *layout, self._tally]
         self._run("fdmtp_rope_and_cache", buffers, cache.attributes)
 
-    def attention(self, rows: Rows, qkv: Buffer, cache: Cache, out: Buffer) -> None:
+    def attention(self, rows: Rows, qkv: Buffer, cache: Cache, out: Buffer, sinks: Buffer | None = None) -> None:
         layout = [rows.positions, rows.slots, rows.parents, rows.table_of_row, rows.block_tables]
-        buffers = [out, rows.count, cache.memory, cache.scales, qkv, rows.key_ranges, *layout]
+        buffers = [out, rows.count, cache.memory, cache.scales, qkv, rows.key_ranges, *layout, sinks]
         self._run("fdmtp_attention", buffers, cache.attributes, _score_scale(cache.shape))
 
     def move_kv(self, count: Buffer, cache: Cache, sources: Buffer, destinations: Buffer) -> None:

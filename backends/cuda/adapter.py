@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from fastdeploy_mtp.backend import (
+    Activation,
     CacheShape,
     KvScales,
     MaskInputs,
@@ -17,13 +18,17 @@ from fastdeploy_mtp.backend import (
     Rows,
     Samples,
     SampleSpec,
+    StateRows,
+    StateShape,
+    Weight,
 )
 from fastdeploy_mtp.config import FP8, MAX_SPECULATIVE_TOKENS
 from fastdeploy_mtp.ipc.messages import Clipping
 
 from ..sampler_inputs import SamplerInputs
 from .device import Device, Framework
-from .kernels import attention, experts, product, rowwise, sampler
+from .kernels import activation as elementwise
+from .kernels import attention, experts, product, recurrent, rowwise, sampler
 from .kernels.attention import Cache, Plan
 from .link import DeviceBuffer, Link
 from .passes import Launch, RecordedPass
@@ -68,17 +73,17 @@ class CudaBackend:
         return buffer
 
     def matrix(
-        self, weight: np.ndarray, *, bits: int, gated: bool = False, bias: np.ndarray | None = None
+        self, weight: Weight, *, bits: int, gated: Activation | None = None, bias: np.ndarray | None = None
     ) -> product.Weights:
-        tiles, factors = map(self._constant, product.pack(weight, bits, gated, bias))
+        tiles, factors = map(self._constant, product.pack(weight, bits, bool(gated), bias))
         self.weight_bytes += tiles.size + factors.size
-        return product.Weights(tiles, factors, len(weight) // (1 + gated), weight.shape[1], gated)
+        return product.Weights.of(tiles, factors, weight, gated)
 
     def matrix_stack(
-        self, weights: Iterable[np.ndarray], size: int, *, bits: int, gated: bool = False
+        self, weights: Iterable[Weight], size: int, *, bits: int, gated: Activation | None = None, biases: np.ndarray | None = None
     ) -> product.Weights:
         for index, weight in enumerate(weights):
-            packed = product.pack(weight, bits, gated, None)
+            packed = product.pack(weight, bits, bool(gated), None if biases is None else biases[index])
             if index == 0:
                 tiles, factors = (
                     DeviceBuffer(self._link, (size, *a.shape), a.dtype) for a in packed
@@ -86,7 +91,7 @@ class CudaBackend:
             tiles.write_row(index, packed[0])
             factors.write_row(index, packed[1])
         self.weight_bytes += tiles.size + factors.size
-        return product.Weights(tiles, factors, len(weight) // (1 + gated), weight.shape[1], gated)
+        return product.Weights.of(tiles, factors, weight, gated)
 
     def kv_block_bytes(self, shape: CacheShape, quant_type: str | None = None) -> int:
         return shape.block_size * math.prod(shape.slot) * (1 if quant_type else 2)
@@ -107,6 +112,16 @@ class CudaBackend:
         codes = stored.view(ml_dtypes.float8_e4m3fn) if cache.is_fp8 else stored - np.float32(128)
         steps, zero_points = cache.scales.read(2)
         return (codes.astype(np.float32) - zero_points) * steps
+
+    def state_bytes(self, shape: StateShape) -> int:
+        return 4 * shape.size
+
+    def state_cache(self, shape: StateShape, num_states: int) -> recurrent.States:
+        inputs, matrices = (
+            DeviceBuffer(self._link, (num_states, *sizes), "float32")
+            for sizes in [(shape.conv_taps - 1, shape.channels), (shape.value_heads, shape.key_dim, shape.value_dim)]
+        )
+        return recurrent.States(inputs, matrices, shape)
 
     def clipping(self) -> Clipping:
         return Clipping(*self._tally.read(1)[0].tolist())
@@ -130,13 +145,13 @@ class CudaBackend:
             self._link.enqueue(functools.partial(launch.start, rows), launch.uses, launch.changes)
 
     def _kernel(
-        self, launcher: Callable[..., None], *arguments: Any, changes: Sequence[Buffer]
+        self, launcher: Callable[..., None], *arguments: Any, changes: Sequence[Buffer], moves_into: tuple[Buffer, Buffer] | None = None
     ) -> None:
         """The first argument is the count, and the first of `changes` has a row for each row."""
         uses = list(_buffers_in(arguments))
         most_rows = changes[0].shape[0]
         self._submit(
-            Launch(lambda rows: launcher(rows, *arguments), uses[0], uses, changes, most_rows)
+            Launch(lambda rows: launcher(rows, *arguments), uses[0], uses, changes, most_rows, moves_into)
         )
 
     def _op(
@@ -211,6 +226,26 @@ class CudaBackend:
     def gather_rows(self, count: Buffer, x: Buffer, indices: Buffer, out: Buffer) -> None:
         self._kernel(rowwise.copy_rows, count, x, out, None, 0.0, indices, changes=[out])
 
+    def scatter_rows(self, count: Buffer, x: Buffer, indices: Buffer, out: Buffer) -> None:
+        self._kernel(rowwise.scatter_rows, count, x, indices, out, changes=[x, out])
+
+    def gate(self, count: Buffer, gates: Buffer, activation: Activation, x: Buffer, out: Buffer, first_column: int = 0) -> None:
+        self._kernel(elementwise.gate, count, gates, activation, x, out, first_column, changes=[out])
+
+    def scale_rows(self, count: Buffer, x: Buffer, factors: Buffer, width: int) -> None:
+        self._kernel(elementwise.scale_rows, count, x, factors, width, changes=[x])
+
+    def soft_cap(self, count: Buffer, x: Buffer, cap: float) -> None:
+        self._kernel(elementwise.soft_cap, count, x, cap, changes=[x])
+
+    def causal_conv(self, rows: StateRows, x: Buffer, weights: Buffer, cache: recurrent.States, out: Buffer) -> None:
+        arguments, updated = (rows, x, weights, cache, out), (cache.inputs, rows.states)
+        self._kernel(recurrent.causal_conv, *arguments, changes=[out], moves_into=updated)
+
+    def gated_delta_rule(self, rows: StateRows, qkv: Buffer, gates: Buffer, rates: Buffer, cache: recurrent.States, out: Buffer) -> None:
+        arguments, updated = (rows, qkv, gates, rates, cache, out), (cache.matrices, rows.states)
+        self._kernel(recurrent.gated_delta_rule, *arguments, changes=[out], moves_into=updated)
+
     def mtp_norm_concat(
         self,
         count: Buffer,
@@ -237,11 +272,11 @@ class CudaBackend:
             fields = [*buffers, qkv.shape[1], width, 2 if cache.is_fp8 else 1]
             self._op("write_c8", rows.count, lambda n: n * width, fields, [tally], qkv.shape[0])
 
-    def attention(self, rows: Rows, qkv: Buffer, cache: Cache, out: Buffer) -> None:
+    def attention(self, rows: Rows, qkv: Buffer, cache: Cache, out: Buffer, sinks: Buffer = None) -> None:
         plan = self._plan_attention(rows, cache.shape, heads=out.shape[1] // cache.shape.value_dim)
         layout = rows.key_ranges, rows.positions, rows.table_of_row, rows.block_tables
         programs = _PROGRAMS_PER_PROCESSOR * self._device.processors
-        arguments = rows.count, plan, qkv, layout, cache, out, programs
+        arguments = rows.count, plan, qkv, layout, cache, sinks, out, programs
         self._kernel(attention.attend, *arguments, changes=[out])
 
     def _plan_attention(self, rows: Any, shape: CacheShape, heads: int) -> Plan:

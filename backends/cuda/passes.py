@@ -116,6 +116,6 @@ class RecordedPass:
         for launch in self._launches:
             if launch.moves_into:
                 cache, slots = launch.moves_into
-                moved = slots.read(launch.row_count.bound).tolist()
+                moved = set(slots.read(launch.row_count.bound).tolist())
                 spans += [(cache.address + at * cache.row_bytes, cache.row_bytes) for at in moved]
         return spans

@@ -2,10 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import paddle
 from paddle.nn import functional
@@ -13,6 +11,7 @@ from paddle.nn import functional
 from fastdeploy_mtp import host
 from fastdeploy_mtp.backend import (
     REJECTED,
+    Activation,
     CacheShape,
     KvScales,
     MaskInputs,
@@ -22,41 +21,24 @@ from fastdeploy_mtp.backend import (
     Rows,
     Samples,
     SampleSpec,
+    StateRows,
+    StateShape,
+    Weight,
 )
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.ipc.messages import Clipping
-from fastdeploy_mtp.quantization.weights import quantize_int4, quantize_int8
 
 from .. import ranks
-from . import attention, bookkeeping
+from . import attention, bookkeeping, recurrent
 from .buffers import HostBuffer, TensorBuffer
 from .cache import Cache
 from .routing import route
 from .sampler import noisy_scores
+from .weights import Weights, pack
 
 # The protocol hands back only buffers that this back end made.
 Buffer = Any
-
-
-@dataclass(frozen=True)
-class Weights:
-    values: paddle.Tensor  # [outputs, inputs], int8 if there are scales
-    scales: paddle.Tensor | None
-    group_scales: paddle.Tensor | None  # The values are then pairs of 4-bit codes.
-    inputs: int
-    bias: paddle.Tensor | None
-    gated: bool
-
-    def widened(self, dtype: str) -> paddle.Tensor:
-        """Without `scales`."""
-        if self.group_scales is None:
-            return self.values.astype(dtype)
-        pairs = self.values.astype("float32")
-        high = (pairs * (1 / 16)).floor()
-        codes = paddle.stack([pairs - 16 * high, high], 2).reshape([*self.group_scales.shape, -1])
-        whole = ((codes - 8) * self.group_scales.unsqueeze(2)).flatten(1)
-        return whole[:, : self.inputs].astype(dtype)
 
 
 def _size(count: Buffer) -> int:
@@ -77,6 +59,22 @@ def _rotate(heads: paddle.Tensor, table: Buffer, positions: Buffer) -> paddle.Te
     return paddle.concat([first * cos - second * sin, second * cos + first * sin, *still], -1)
 
 
+def _activate(activation: Activation, gate: paddle.Tensor, up: paddle.Tensor) -> paddle.Tensor:
+    match activation:
+        case Activation.SILU:
+            return functional.silu(gate) * up
+        case Activation.GELU_TANH:
+            return functional.gelu(gate, approximate=True) * up
+        case Activation.SWIGLU_OAI:
+            gate = gate.clip(max=7)
+            return gate * functional.sigmoid(1.702 * gate) * (up.clip(-7, 7) + 1)
+    return functional.sigmoid(gate) * up
+
+
+def _runs(rows: StateRows) -> recurrent.Runs:
+    return recurrent.Runs(*(each.read(_size(rows.count)) for each in rows[1:]))
+
+
 def _gather(x: Buffer, indices: Buffer, size: int) -> paddle.Tensor:
     return x.leading(int(indices.read(size).max()) + 1).gather(indices.leading(size))
 
@@ -95,7 +93,7 @@ class PortableBackend:
         self.arithmetic = config.backend
         self.weight_bytes = self.buffer_bytes = 0
         self.float_bytes = np.dtype(self.product_dtype).itemsize
-        self._plan: tuple[object, attention.Plan] | None = None
+        self._plans: dict[Buffer, tuple[object, attention.Plan]] = {}  # by their key ranges
         self.reset_clipping()
 
     def open_device(self, config: EngineConfig) -> str:
@@ -121,26 +119,17 @@ class PortableBackend:
         return TensorBuffer(shape) if dtype == "float32" else HostBuffer(shape, dtype)
 
     def matrix(
-        self, weight: np.ndarray, *, bits: int, gated: bool = False, bias: np.ndarray | None = None
+        self, weight: Weight, *, bits: int, gated: Activation | None = None, bias: np.ndarray | None = None
     ) -> Weights:
-        weight = np.ascontiguousarray(weight)
-        biases = None if bias is None else paddle.to_tensor(bias.astype(np.float32))
-        scales = group_scales = None
-        if bits == 4:
-            values, group_scales = map(paddle.to_tensor, quantize_int4(weight))
-        elif bits == 8:
-            values, scales = map(paddle.to_tensor, quantize_int8(weight))
-        else:
-            words = weight.astype(ml_dtypes.bfloat16).view(np.uint16)  # Paddle reads this as bf16.
-            values = paddle.to_tensor(words).astype(self.product_dtype)
-        held = [each for each in (values, group_scales) if each is not None]
-        self.weight_bytes += sum(math.prod(each.shape) * each.element_size() for each in held)
-        return Weights(values, scales, group_scales, weight.shape[1], biases, gated)
+        matrix = pack(weight, bits, gated, bias, self.product_dtype)
+        self.weight_bytes += matrix.num_bytes
+        return matrix
 
     def matrix_stack(
-        self, weights: Iterable[np.ndarray], size: int, *, bits: int, gated: bool = False
+        self, weights: Iterable[Weight], size: int, *, bits: int, gated: Activation | None = None, biases: np.ndarray | None = None
     ) -> list[Weights]:
-        return [self.matrix(weight, bits=bits, gated=gated) for weight in weights]
+        pairs = zip(weights, [None] * size if biases is None else biases, strict=True)
+        return [self.matrix(weight, bits=bits, gated=gated, bias=bias) for weight, bias in pairs]
 
     def kv_block_bytes(self, shape: CacheShape, quant_type: str | None = None) -> int:
         value_bytes = 1 if quant_type else np.dtype(self.cache_dtype).itemsize
@@ -151,6 +140,12 @@ class PortableBackend:
 
     def read_kv(self, cache: Cache, slots: np.ndarray) -> np.ndarray:
         return cache.read(slots).numpy()
+
+    def state_bytes(self, shape: StateShape) -> int:
+        return 4 * shape.size
+
+    def state_cache(self, shape: StateShape, num_states: int) -> recurrent.States:
+        return recurrent.States(shape, num_states)
 
     def clipping(self) -> Clipping:
         return Clipping(self._written, int(self._clipped) if self._written else 0)
@@ -197,10 +192,7 @@ class PortableBackend:
             result *= matrix.scales
         if matrix.bias is not None:
             result += matrix.bias
-        if matrix.gated:
-            gate, up = result.split(2, -1)
-            result = functional.silu(gate) * up
-        return result
+        return _activate(matrix.gated, *result.split(2, -1)) if matrix.gated else result
 
     def grouped_linear(
         self, count: Buffer, x: Buffer, stack: list[Weights], chosen: Buffer, out: Buffer
@@ -253,6 +245,37 @@ class PortableBackend:
         if size := _size(count):
             out.tensor = _gather(x, indices, size)
 
+    def scatter_rows(self, count: Buffer, x: Buffer, indices: Buffer, out: Buffer) -> None:
+        places = indices.read(size := _size(count))
+        if len(rows := np.flatnonzero(places >= 0)):
+            whole = out.leading(max(len(out.tensor), int(places.max()) + 1))
+            values = x.leading(size).gather(paddle.to_tensor(rows))
+            out.tensor = paddle.scatter(whole, paddle.to_tensor(places[rows]), values)
+
+    def gate(self, count: Buffer, gates: Buffer, activation: Activation, x: Buffer, out: Buffer, first_column: int = 0) -> None:
+        if size := _size(count):
+            up = x.leading(size)[:, first_column : first_column + gates.shape[1]]
+            out.tensor = _activate(activation, gates.leading(size), up)
+
+    def scale_rows(self, count: Buffer, x: Buffer, factors: Buffer, width: int) -> None:
+        if size := _size(count):
+            rows = x.leading(size)
+            scaled = rows[:, :width] * factors.leading(size)
+            x.tensor = paddle.concat([scaled, rows[:, width:]], 1) if width < x.shape[1] else scaled
+
+    def soft_cap(self, count: Buffer, x: Buffer, cap: float) -> None:
+        if size := _size(count):
+            x.tensor = (x.leading(size) / cap).tanh() * cap
+
+    def causal_conv(self, rows: StateRows, x: Buffer, weights: Buffer, cache: recurrent.States, out: Buffer) -> None:
+        if size := _size(rows.count):
+            out.tensor = recurrent.causal_conv(_runs(rows), x.leading(size), weights.tensor, cache)
+
+    def gated_delta_rule(self, rows: StateRows, qkv: Buffer, gates: Buffer, rates: Buffer, cache: recurrent.States, out: Buffer) -> None:
+        if size := _size(rows.count):
+            inputs = qkv.leading(size), gates.leading(size), rates.tensor
+            out.tensor = recurrent.gated_delta_rule(_runs(rows), *inputs, cache)
+
     def rotate(self, rows: Rows, x: Buffer, rope_table: Buffer, head_dim: int) -> None:
         if size := _size(rows.count):
             heads = x.leading(size).reshape([size, -1, head_dim])
@@ -274,17 +297,19 @@ class PortableBackend:
             self._written += math.prod(keys_and_values.shape)
             self._clipped += clipped
 
-    def attention(self, rows: Rows, qkv: Buffer, cache: Cache, out: Buffer) -> None:
+    def attention(self, rows: Rows, qkv: Buffer, cache: Cache, out: Buffer, sinks: Buffer = None) -> None:
         if not (size := _size(rows.count)):
             return
         shape, heads = cache.shape, out.shape[1] // cache.shape.value_dim
         buffers: list[Buffer] = [getattr(rows, name) for name in attention.Layout._fields]
         key = size, shape.block_size, heads, [(each, each.version) for each in buffers]
-        if not self._plan or self._plan[0] != key:
+        planned = self._plans.get(rows.key_ranges)
+        if not planned or planned[0] != key:
             layout = attention.Layout(*(each.array for each in buffers))
-            self._plan = key, attention.Plan(layout, size, shape.block_size, heads)
+            planned = key, attention.Plan(layout, size, shape.block_size, heads)
+            self._plans[rows.key_ranges] = planned
         queries = qkv.leading(size).reshape([size, -1, shape.head_dim])[:, :heads]
-        out.tensor = attention.attend(queries, cache, self._plan[1])
+        out.tensor = attention.attend(queries, cache, planned[1], sinks and sinks.tensor)
 
     def move_kv(self, count: Buffer, cache: Cache, sources: Buffer, destinations: Buffer) -> None:
         if size := _size(count):

@@ -45,7 +45,10 @@ class Plan:
         most_rows = min(_MOST_ROWS, -(-_MOST_QUERIES // heads))
         firsts = np.flatnonzero((rows - run_starts) % most_rows == 0)
         lengths = np.diff(firsts, append=size)
-        blocks = -(-np.maximum.reduceat(reach, firsts) // block_size)
+        ends_in_blocks = -(-np.maximum.reduceat(reach, firsts) // block_size)
+        # The blocks that a window has left behind are skipped.
+        skipped = np.minimum(np.minimum.reduceat(self._starts, firsts) // block_size, ends_in_blocks - 1)
+        blocks = ends_in_blocks - skipped
         classes = np.ceil(np.log2(lengths) / 4) * 64 + np.ceil(np.log2(blocks) / 2)
 
         self.batches, order, end = [], np.zeros(size, np.int64), 0
@@ -56,7 +59,7 @@ class Plan:
             fitting = max(1, most_keys // (width * block_size))
             for part in np.split(pieces, range(fitting, len(pieces), fitting)):
                 padded = firsts[part, None] + np.minimum(np.arange(height), lengths[part, None] - 1)
-                self.batches.append(self._batch(padded, width))
+                self.batches.append(self._batch(padded, skipped[part], width))
                 order[padded.ravel()] = end + np.arange(padded.size)
                 end += padded.size
         self.order = paddle.to_tensor(order)
@@ -69,7 +72,8 @@ class Plan:
             [drafts] = np.nonzero(is_draft)
             slots, positions = layout.slots[nodes[drafts]], layout.positions[nodes[drafts]]
             tables = layout.block_tables[layout.table_of_row[drafts]]
-            block = (tables == slots[:, None] // self._block_size).argmax(1)
+            is_held = np.arange(tables.shape[1]) >= positions[:, None] // self._block_size
+            block = ((tables == slots[:, None] // self._block_size) & is_held).argmax(1)
             is_seen = (positions >= self._starts[drafts]) & (positions < ends[drafts])
             places.append(np.full(len(rows), -1))
             place = block * self._block_size + slots % self._block_size
@@ -78,22 +82,25 @@ class Plan:
         plain_ends = np.where(nodes == rows, ends, np.minimum(ends, layout.positions[nodes] + 1))
         return plain_ends, np.stack(places, 1)
 
-    def _batch(self, rows: np.ndarray, width: int) -> _Batch:
-        layout, keys = self._layout, np.arange(width * self._block_size + 1)
+    def _batch(self, rows: np.ndarray, skipped: np.ndarray, width: int) -> _Batch:
+        layout, first_keys = self._layout, skipped[:, None, None] * self._block_size
+        keys = first_keys + np.arange(width * self._block_size + 1)
         visible = (keys >= self._starts[rows, None]) & (keys < self._ends[rows, None])
-        np.put_along_axis(visible, self._ancestor_places[rows], True, -1)  # -1 is the spare column
+        places = np.maximum(self._ancestor_places[rows] - first_keys, -1)
+        np.put_along_axis(visible, places, True, -1)  # -1 is the spare column
         hidden = paddle.to_tensor(~visible[:, :, None, :-1]).astype("float32")
-        blocks = layout.block_tables[layout.table_of_row[rows[:, 0]], :width]
+        tables = layout.block_tables[layout.table_of_row[rows[:, 0]]]
+        blocks = np.take_along_axis(tables, np.minimum(skipped[:, None] + np.arange(width), tables.shape[1] - 1), 1)
         return _Batch(
             paddle.to_tensor(rows.ravel()), paddle.to_tensor(blocks.ravel()), hidden * -1e30
         )
 
 
-def attend(queries: paddle.Tensor, cache: Cache, plan: Plan) -> paddle.Tensor:
+def attend(queries: paddle.Tensor, cache: Cache, plan: Plan, sinks: paddle.Tensor | None = None) -> paddle.Tensor:
     """Takes [rows, heads, head_dim]. The scales are applied to queries and results, not to keys."""
     size, kv_heads, dim = queries.shape[0], cache.shape.kv_heads, cache.shape.head_dim
     queries = queries.reshape([size, kv_heads, -1, dim]) * cache.shape.score_scale
-    group, value_dim, parts = queries.shape[2], cache.shape.value_dim, []
+    group, value_dim, parts, totals = queries.shape[2], cache.shape.value_dim, [], []
     if cache.quant_type:
         queries *= cache.steps[0].unsqueeze(1)  # K's zero points cancel in the softmax.
     for batch in plan.batches:
@@ -102,12 +109,17 @@ def attend(queries: paddle.Tensor, cache: Cache, plan: Plan) -> paddle.Tensor:
         grouped = queries.gather(batch.rows).transpose([1, 0, 2, 3])
         grouped = grouped.reshape([kv_heads, pieces, rows * group, dim])
         scores = paddle.matmul(grouped, stored[0], transpose_y=True)
-        weights = functional.softmax(
-            scores.reshape([kv_heads, pieces, rows, group, keys]) + batch.mask
-        )
-        mixed = paddle.matmul(weights.reshape(scores.shape), stored[-1])
+        masked = scores.reshape([kv_heads, pieces, rows, group, keys]) + batch.mask
+        mixed = paddle.matmul(functional.softmax(masked).reshape(scores.shape), stored[-1])
+        if sinks is not None:
+            totals.append(masked.logsumexp(-1).reshape([kv_heads, -1, group, 1]))
         parts.append(mixed.reshape([kv_heads, -1, group, dim]))
     mixed = paddle.concat(parts, 1).transpose([1, 0, 2, 3]).gather(plan.order)
     if cache.quant_type:
         mixed = (mixed - cache.zero_points[-1].unsqueeze(1)) * cache.steps[-1].unsqueeze(1)
+    if sinks is not None:
+        total = paddle.concat(totals, 1).transpose([1, 0, 2, 3]).gather(plan.order)
+        if cache.quant_type:  # Against a sink, K's zero points do not cancel.
+            total -= (queries * cache.zero_points[0].unsqueeze(1)).sum(-1, keepdim=True)
+        mixed *= functional.sigmoid(total - sinks.reshape([kv_heads, group, 1]))
     return (mixed.reshape([size, -1, dim])[..., -value_dim:] * plan.sees_any).reshape([size, -1])

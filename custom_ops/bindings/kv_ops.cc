@@ -38,8 +38,9 @@ void RopeAndCache(Tensor& qkv, const Tensor& count, const Tensor& cache,
 void PagedAttention(Tensor& out, const Tensor& count, const Tensor& cache,
                     const OptionalTensor& scales, const Tensor& qkv, const Tensor& key_ranges,
                     const Tensor& positions, const Tensor& slots, const Tensor& parents,
-                    const Tensor& table_of_row, const Tensor& block_tables, int isa,
-                    const Ints& cache_shape, float score_scale) {
+                    const Tensor& table_of_row, const Tensor& block_tables,
+                    const OptionalTensor& sinks, int isa, const Ints& cache_shape,
+                    float score_scale) {
   const KvCache kv = cache_of(cache, scales, cache_shape);
   const Attention args = {qkv.data<float>(),
                           int(out.shape()[1] / (kv.latent_rank ? kv.latent_rank : kv.head_dim)),
@@ -49,7 +50,9 @@ void PagedAttention(Tensor& out, const Tensor& count, const Tensor& cache,
                           slots.data<int32_t>(),
                           parents.data<int32_t>(),
                           out.data<float>(),
-                          score_scale};
+                          score_scale,
+                          int(qkv.shape()[1]),
+                          sinks ? sinks->data<float>() : nullptr};
   const BlockTables tables = {block_tables.data<int32_t>(), int(block_tables.shape()[1]),
                               table_of_row.data<int32_t>()};
   launch(isa, [args, tables, count = count.data<int32_t>()](Cpu cpu) {
@@ -80,7 +83,8 @@ FDMTP_IN_PLACE_OP(fdmtp_rope_and_cache, "count", "cache", paddle::Optional("scal
     .SetKernelFn(PD_KERNEL(fdmtp::RopeAndCache));
 
 FDMTP_IN_PLACE_OP(fdmtp_attention, "count", "cache", paddle::Optional("scales"), "qkv",
-                  "key_ranges", "positions", "slots", "parents", "table_of_row", "block_tables")
+                  "key_ranges", "positions", "slots", "parents", "table_of_row", "block_tables",
+                  paddle::Optional("sinks"))
     .Attrs({"isa: int", "cache_shape: std::vector<int>", "score_scale: float"})
     .SetKernelFn(PD_KERNEL(fdmtp::PagedAttention));
 

@@ -7,7 +7,7 @@
 namespace fdmtp {
 namespace {
 
-MatrixShape matrix_shape(const Ints& v) { return {v[0], v[1], v[2], v[3] != 0}; }
+MatrixShape matrix_shape(const Ints& v) { return {v[0], v[1], v[2], v[3] != 0, Activation(v[4])}; }
 
 // bf16 arrives as int16.
 void PackMatrix(Tensor& packed, const Tensor& fits, const Tensor& values,
@@ -95,6 +95,36 @@ void GatherRows(Tensor& out, const Tensor& count, const Tensor& x, const Tensor&
   });
 }
 
+void ScatterRows(Tensor& out, const Tensor& count, const Tensor& x, const Tensor& rows, int isa) {
+  launch(isa, [out = out.data<float>(), count = count.data<int32_t>(), x = x.data<float>(),
+               rows = rows.data<int32_t>(), width = x.shape()[1]](Cpu) {
+    for (int i = 0; i < *count; ++i) {
+      if (rows[i] >= 0) std::memcpy(out + rows[i] * width, x + i * width, width * sizeof(float));
+    }
+  });
+}
+
+void Gate(Tensor& out, const Tensor& count, const Tensor& gates, const Tensor& x, int isa,
+          int activation, int first_column) {
+  launch(isa, [activation, out = out.data<float>(), count = count.data<int32_t>(),
+               gates = gates.data<float>(), x = x.data<float>() + first_column,
+               width = int(out.shape()[1]), stride = int(x.shape()[1])](Cpu cpu) {
+    gate(cpu, *count, width, Activation(activation), gates, x, stride, out);
+  });
+}
+
+void ScaleRows(Tensor& x, const Tensor& count, const Tensor& factors, int isa, int width) {
+  launch(isa, [width, stride = int(x.shape()[1]), x = x.data<float>(),
+               count = count.data<int32_t>(), factors = factors.data<float>()](Cpu cpu) {
+    scale_rows(cpu, *count, width, stride, factors, x);
+  });
+}
+
+void SoftCap(Tensor& x, const Tensor& count, int isa, float cap) {
+  launch(isa, [cap, width = int(x.shape()[1]), x = x.data<float>(),
+               count = count.data<int32_t>()](Cpu cpu) { soft_cap(cpu, *count, width, cap, x); });
+}
+
 void MtpNormConcat(Tensor& out, const Tensor& count, const Tensor& embeddings,
                    const Tensor& embedding_gain, const Tensor& hidden, const Tensor& hidden_rows,
                    const Tensor& hidden_gain, int isa, float embedding_epsilon,
@@ -146,6 +176,22 @@ FDMTP_IN_PLACE_OP(fdmtp_rms_norm, "count", "x", "gain")
 FDMTP_IN_PLACE_OP(fdmtp_gather_rows, "count", "x", "rows")
     .Attrs({"isa: int"})
     .SetKernelFn(PD_KERNEL(fdmtp::GatherRows));
+
+FDMTP_IN_PLACE_OP(fdmtp_scatter_rows, "count", "x", "rows")
+    .Attrs({"isa: int"})
+    .SetKernelFn(PD_KERNEL(fdmtp::ScatterRows));
+
+FDMTP_IN_PLACE_OP(fdmtp_gate, "count", "gates", "x")
+    .Attrs({"isa: int", "activation: int", "first_column: int"})
+    .SetKernelFn(PD_KERNEL(fdmtp::Gate));
+
+FDMTP_IN_PLACE_OP(fdmtp_scale_rows, "count", "factors")
+    .Attrs({"isa: int", "width: int"})
+    .SetKernelFn(PD_KERNEL(fdmtp::ScaleRows));
+
+FDMTP_IN_PLACE_OP(fdmtp_soft_cap, "count")
+    .Attrs({"isa: int", "cap: float"})
+    .SetKernelFn(PD_KERNEL(fdmtp::SoftCap));
 
 FDMTP_IN_PLACE_OP(fdmtp_mtp_norm_concat, "count", "embeddings", "embedding_gain", "hidden",
                   "hidden_rows", "hidden_gain")

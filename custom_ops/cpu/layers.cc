@@ -176,6 +176,25 @@ void rms_norm(Cpu cpu, int rows, int width, const float* x, Norm norm, float* ou
   });
 }
 
+void gate(Cpu cpu, int rows, int width, Activation activation, const float* gates, const float* x,
+          int stride, float* out) {
+  for_each_row(cpu, rows, [&](size_t row) {
+    cpu.kernels.gate_row(activation, gates + row * width, x + row * stride, width,
+                         out + row * width);
+  });
+}
+
+void scale_rows(Cpu cpu, int rows, int width, int stride, const float* factors, float* x) {
+  for_each_row(cpu, rows, [&](size_t row) {
+    const float factor = factors[row];
+    for (int i = 0; i < width; ++i) x[row * stride + i] *= factor;
+  });
+}
+
+void soft_cap(Cpu cpu, int rows, int width, float cap, float* x) {
+  cpu.pool.for_each(rows, [&](size_t row) { cpu.kernels.soft_cap(x + row * width, width, cap); });
+}
+
 void mtp_norm_concat(Cpu cpu, int rows, int width, const float* embeddings, Norm embedding_norm,
                      const float* hidden, const int32_t* hidden_rows, Norm hidden_norm,
                      float* out) {
@@ -214,8 +233,7 @@ void attention(Cpu cpu, int rows, const Attention& args, BlockTables tables) {
   for (int row = 0; row < rows; ++row) {
     const int32_t* table = tables.blocks + size_t(tables.table_of_row[row]) * tables.width;
     QueryGroup* last = count ? &groups[count - 1] : nullptr;
-    if (last && last->block_table == table && last->rows < kRowsPerQueryGroup &&
-        args.key_ranges[2 * row] == args.key_ranges[2 * last->first_row]) {
+    if (last && last->block_table == table && last->rows < kRowsPerQueryGroup) {
       ++last->rows;
     } else {
       groups[count++] = {row, 1, table, 0};

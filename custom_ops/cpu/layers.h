@@ -49,6 +49,12 @@ void add_weighted(Cpu, int rows, int width, int per_row, const float* parts, con
 void norm_heads(Cpu, int rows, int stride, int heads, int head_dim, float* x, Norm);
 void rotate(Cpu, int rows, float* x, int heads, int head_dim, RopeTable);
 void rms_norm(Cpu, int rows, int width, const float* x, Norm, float* out);
+// The rows of x are `stride` apart, and x may be `out`.
+void gate(Cpu, int rows, int width, Activation, const float* gates, const float* x, int stride,
+          float* out);
+// In place, on the first `width` columns of rows that are `stride` apart.
+void scale_rows(Cpu, int rows, int width, int stride, const float* factors, float* x);
+void soft_cap(Cpu, int rows, int width, float cap, float* x);
 void mtp_norm_concat(Cpu, int rows, int width, const float* embeddings, Norm embedding_norm,
                      const float* hidden, const int32_t* hidden_rows, Norm hidden_norm, float* out);
 // Returns how many values were clipped.

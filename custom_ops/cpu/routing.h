@@ -1,4 +1,4 @@
-// Chooses one row's experts. fastdeploy_mtp/backend.py's Routing gives the rule.
+// Chooses one row's experts. backend/layers.py's Routing gives the rule.
 #pragma once
 
 #include <algorithm>

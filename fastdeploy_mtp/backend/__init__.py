@@ -4,6 +4,7 @@ from fastdeploy_mtp.backend.collectives import Collectives, Rendezvous
 from fastdeploy_mtp.backend.layers import NO_PARENT, LayerOps, MaskInputs, Norm, Routing, Rows
 from fastdeploy_mtp.backend.memory import (
     KV_BOUNDS,
+    Activation,
     Buffer,
     CacheShape,
     KVCache,
@@ -12,10 +13,12 @@ from fastdeploy_mtp.backend.memory import (
     Matrix,
     MatrixStack,
     Memory,
+    Weight,
     filled_buffer,
 )
 from fastdeploy_mtp.backend.plugins import ENTRY_POINT_GROUP, create_backend, refuse_cpu_options
 from fastdeploy_mtp.backend.protocol import Backend, Recording
+from fastdeploy_mtp.backend.recurrent import StateCache, StateRows, StateShape
 from fastdeploy_mtp.backend.sampling import REJECTED, LogitEdits, Samples, SampleSpec, SamplingOps
 
 __all__ = [
@@ -23,6 +26,7 @@ __all__ = [
     "KV_BOUNDS",
     "NO_PARENT",
     "REJECTED",
+    "Activation",
     "Backend",
     "Buffer",
     "CacheShape",
@@ -44,6 +48,10 @@ __all__ = [
     "SampleSpec",
     "Samples",
     "SamplingOps",
+    "StateCache",
+    "StateRows",
+    "StateShape",
+    "Weight",
     "create_backend",
     "filled_buffer",
     "refuse_cpu_options",

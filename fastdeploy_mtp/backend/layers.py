@@ -8,7 +8,8 @@ It may overwrite an output's later rows. Activations are float32.
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from fastdeploy_mtp.backend.memory import Buffer, KVCache, Matrix, MatrixStack
+from fastdeploy_mtp.backend.memory import Activation, Buffer, KVCache, Matrix, MatrixStack
+from fastdeploy_mtp.backend.recurrent import StateRows
 
 NO_PARENT = -1
 
@@ -48,6 +49,10 @@ class Rows:
     key_ranges: Buffer  # flat (start, end) pairs of visible logical positions
     table_of_row: Buffer
     block_tables: Buffer
+    # For the layers that keep something else than every token's K and V. No op reads these.
+    windowed: "Rows | None" = None
+    recurrent: StateRows | None = None
+    draft_slots: Buffer | None = None  # where a recurrent layer keeps a draft's inputs, or -1
 
 
 class MaskInputs(NamedTuple):
@@ -79,7 +84,7 @@ class LayerOps(Protocol):
         norm: Norm | None = None,
         accumulate: bool = False,
     ) -> None:
-        """norm(x) times the matrix, plus its bias. A gated matrix gives silu(gate) * up."""
+        """norm(x) times the matrix, plus its bias. A gated matrix applies its activation."""
 
     def grouped_linear(
         self, count: Buffer, x: Buffer, stack: MatrixStack, chosen: Buffer, out: Buffer
@@ -110,16 +115,30 @@ class LayerOps(Protocol):
 
     def gather_rows(self, count: Buffer, x: Buffer, indices: Buffer, out: Buffer) -> None: ...
 
+    def scatter_rows(self, count: Buffer, x: Buffer, indices: Buffer, out: Buffer) -> None:
+        """out[indices[i]] = x[i], unless the index is negative. Other rows of `out` are kept."""
+
+    def gate(self, count: Buffer, gates: Buffer, activation: Activation, x: Buffer, out: Buffer, first_column: int = 0) -> None:
+        """Gates as many columns of x as `gates` has, from the first on. `out` may be x."""
+
+    def scale_rows(self, count: Buffer, x: Buffer, factors: Buffer, width: int) -> None:
+        """In place: x[i, :width] *= factors[i, 0]."""
+
+    def soft_cap(self, count: Buffer, x: Buffer, cap: float) -> None:
+        """In place: cap * tanh(x / cap)."""
+
     def rotate(self, rows: Rows, x: Buffer, rope_table: Buffer, head_dim: int) -> None:
         """In place, as much of each head as the table is wide. It holds cosines, then sines."""
 
     def rope_and_cache(self, rows: Rows, qkv: Buffer, rope_table: Buffer, cache: KVCache) -> None:
         """Rotates Q in place, and stores rotated K and V. For a latent cache, qkv is only K."""
 
-    def attention(self, rows: Rows, qkv: Buffer, cache: KVCache, out: Buffer) -> None:
+    def attention(self, rows: Rows, qkv: Buffer, cache: KVCache, out: Buffer, sinks: Buffer | None = None) -> None:
         """Keys come through the block table, except that a draft and its ancestors use their slots.
 
-        Those slots lie in the same table's blocks. For a latent cache, qkv is only Q.
+        Those slots lie in the same table's blocks. Only the Q at the start of qkv is read, and
+        only the blocks that a row's range of keys covers need exist. A sink is one more score in a
+        head's softmax, whose value is zero. A latent cache takes none.
         """
 
     def move_kv(self, count: Buffer, cache: KVCache, sources: Buffer, destinations: Buffer) -> None:

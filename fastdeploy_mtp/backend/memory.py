@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, Protocol
 
 import numpy as np
 
 from fastdeploy_mtp.config import FP8, INT8
 from fastdeploy_mtp.ipc.messages import Clipping
+from fastdeploy_mtp.backend.mxfp4 import Mxfp4
 
 KV_BOUNDS = {INT8: 127, FP8: 448}
 
@@ -15,6 +17,16 @@ KV_BOUNDS = {INT8: 127, FP8: 448}
 Matrix = Any
 MatrixStack = Any
 KVCache = Any
+Weight = np.ndarray | Mxfp4  # [outputs, inputs]
+
+
+class Activation(Enum):
+    """What a gate and the value that it gates give."""
+
+    SILU = 0  # gate * sigmoid(gate) * up
+    GELU_TANH = 1  # gelu(gate) * up, in the tanh approximation
+    SWIGLU_OAI = 2  # gate * sigmoid(1.702 * gate) * (up + 1), with gate <= 7 and |up| <= 7
+    SIGMOID = 3  # sigmoid(gate) * up
 
 
 class Buffer(Protocol):
@@ -85,12 +97,12 @@ class Memory(Protocol):
         """A buffer of zeros."""
 
     def matrix(
-        self, weight: np.ndarray, *, bits: int, gated: bool = False, bias: np.ndarray | None = None
+        self, weight: Weight, *, bits: int, gated: Activation | None = None, bias: np.ndarray | None = None
     ) -> Matrix:
-        """Packs [outputs, inputs] weights in 16, 8 or 4 bits. Gated ones hold gate rows first."""
+        """Packs weights in 16, 8 or 4 bits; MXFP4 keeps its codes. Gate rows come first."""
 
     def matrix_stack(
-        self, weights: Iterable[np.ndarray], size: int, *, bits: int, gated: bool = False
+        self, weights: Iterable[Weight], size: int, *, bits: int, gated: Activation | None = None, biases: np.ndarray | None = None
     ) -> MatrixStack:
         """Packs `size` matrices of one shape, holding one unpacked at a time."""
 

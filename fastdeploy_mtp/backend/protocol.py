@@ -5,6 +5,7 @@ from typing import Protocol
 
 from fastdeploy_mtp.backend.layers import LayerOps
 from fastdeploy_mtp.backend.memory import Memory
+from fastdeploy_mtp.backend.recurrent import RecurrentOps
 from fastdeploy_mtp.backend.sampling import SamplingOps
 
 
@@ -15,11 +16,11 @@ class Recording(Protocol):
     def record(self, run_pass: Callable[[], None]) -> Callable[[], None]:
         """Returns a quick way to repeat `run_pass`, as a CUDA graph is.
 
-        `run_pass` may call only LayerOps, and of those not update_attn_mask_offsets.
+        `run_pass` may call only the ops of layers, and of those not update_attn_mask_offsets.
         """
 
 
-class Backend(Memory, LayerOps, SamplingOps, Recording, Protocol):
+class Backend(Memory, LayerOps, RecurrentOps, SamplingOps, Recording, Protocol):
     description: str
     """For the start-up log."""
     arithmetic: str

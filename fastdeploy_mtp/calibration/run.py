@@ -133,6 +133,8 @@ def _fit(
     first_blocks = np.cumsum([0, *map(_blocks_for, texts.fitted)]).tolist()
     worker = _load(config, max(first_blocks[-1], *map(_blocks_for, texts.held_out)))
     runner = worker.runner
+    if runner.pools.window and runner.pools.window_blocks < runner.pools.blocks:
+        raise InputError("the texts' K and V do not fit in memory. Lower --max-model-len")
     reference = [prefill(runner, text) for text in _with_progress("reference", texts.held_out)]
     for text, block in zip(_with_progress("sampling", texts.fitted), first_blocks, strict=False):
         prefill(runner, text, block)

@@ -14,7 +14,7 @@ from fastdeploy_mtp.ipc.links import Alarm
 from fastdeploy_mtp.ipc.messages import DRIVER, StepPlan, StepResult
 from fastdeploy_mtp.ipc.process import Channel, abandon
 from fastdeploy_mtp.ipc.stage_messages import Allocate, MeasureCapacity
-from fastdeploy_mtp.loader.kv_pool import count_blocks
+from fastdeploy_mtp.loader.kv_pool import size_pools
 from fastdeploy_mtp.loader.model_loader import ModelLoader
 from fastdeploy_mtp.loader.plan import LoadPlan
 from fastdeploy_mtp.worker.model_runner import Step
@@ -39,19 +39,18 @@ class DriverWorker:
         loader.load()
         others = [loaded.weight_bytes for loaded in group.reports().values()]
         capacities = {DRIVER: loader.kv_capacity()} | group.ask(MeasureCapacity())
-        num_blocks = count_blocks(plan, capacities)
-        group.ask(Allocate(num_blocks))
-        loader.allocate_caches(num_blocks)
+        group.ask(Allocate(pools := size_pools(plan, capacities)))
+        loader.allocate_caches(pools)
 
         assert loader.model
         self.target = SplitTarget(backend, loader.model, plan, connections)
         if ranks and loader.head and loader.head.layer.shard.size > 1:
             share_head_passes(loader.head.layer, ranks, connections, self.target, plan.limits)
-        self.runner = create_runner(loader, self.target, num_blocks)
+        self.runner = create_runner(loader, self.target, pools)
         self.target.end_warm_up()
-        block_bytes = sum(each.block_bytes for each in capacities.values())
+        kv_bytes = sum(each.bytes_of(pools) for each in capacities.values())
         weight_bytes, notes = [backend.weight_bytes, *others], _describe_split(plan, group)
-        self.ready = report_ready(plan, self.runner, num_blocks, block_bytes, weight_bytes, notes)
+        self.ready = report_ready(plan, self.runner, kv_bytes, weight_bytes, notes)
 
     def submit(self, plan: StepPlan) -> StepResult | None:
         """Sends this plan's batch off. Once every stage has one, finishes the oldest.

@@ -2,16 +2,17 @@
 
 from fastdeploy_mtp.backend import Backend, Buffer, Rows
 from fastdeploy_mtp.distributed.connections import Connections
-from fastdeploy_mtp.distributed.stage import read_layout, write_layout
+from fastdeploy_mtp.distributed.layout import read_layout, write_layout
 from fastdeploy_mtp.distributed.tensor_parallel import RankGroup
 from fastdeploy_mtp.ipc.stage_messages import HeadPass
+from fastdeploy_mtp.models.assistant import AssistantLayers
 from fastdeploy_mtp.models.mtp_head import HeadLayer
 from fastdeploy_mtp.models.rows import Limits, make_rows
 from fastdeploy_mtp.worker.target import Target
 
 
 def share_head_passes(
-    layer: HeadLayer, ranks: RankGroup, connections: Connections, target: Target, limits: Limits
+    layer: HeadLayer | AssistantLayers, ranks: RankGroup, connections: Connections, target: Target, limits: Limits
 ) -> None:
     """Has the driver send its other ranks the input of the head's layer, each time it runs."""
 
@@ -19,9 +20,9 @@ def share_head_passes(
         count, drafting = int(rows.count.read(1)[0]), int(num_drafting.read(1)[0])
         # Ancestors from earlier passes are listed after the rows.
         listed = max(count, limits.sampled_tokens if drafting else 0)
-        residual = layer.residual.read(drafting if layer.reads_joined else count)
-        joined = layer.joined.read(count if layer.reads_joined else 0)
-        layout = read_layout(rows, listed, target.block_ids)
+        joined = layer.joined.read(count) if isinstance(layer, HeadLayer) and layer.reads_joined else None
+        residual = layer.residual.read(count if joined is None else drafting)
+        layout = read_layout(rows, listed, target.runs)
         connections.tell_peers(HeadPass(layout, count, drafting, residual, joined))
 
     layer.before_forward = lambda *buffers: ranks.on_host(lambda: send_input(*buffers))
@@ -30,9 +31,9 @@ def share_head_passes(
 class HeadPeer:
     """Another rank's part in the driver's head passes."""
 
-    def __init__(self, backend: Backend, layer: HeadLayer, limits: Limits) -> None:
+    def __init__(self, backend: Backend, layer: HeadLayer | AssistantLayers) -> None:
         self._layer = layer
-        self._rows = rows = make_rows(backend, limits)
+        self._rows = rows = make_rows(backend, layer.limits)
         self._num_drafting = backend.buffer((1,), "int32")
         self._run = backend.record(lambda: layer.forward(rows, self._num_drafting))
 
@@ -41,6 +42,7 @@ class HeadPeer:
         self._num_drafting.write([message.num_drafting])
         if len(message.residual):
             self._layer.residual.write(message.residual)
-        if len(message.joined):
+        if message.joined is not None and len(message.joined):
+            assert isinstance(self._layer, HeadLayer)
             self._layer.joined.write(message.joined)
         self._run()

@@ -6,7 +6,8 @@ import numpy as np
 
 from fastdeploy_mtp.backend import NO_PARENT
 from fastdeploy_mtp.config import SpeculativeConfig
-from fastdeploy_mtp.ipc.stage_messages import Layout, Pass, Pruning
+from fastdeploy_mtp.ipc.stage_messages import Pass, Pruning
+from fastdeploy_mtp.distributed.layout import select_rows
 from fastdeploy_mtp.models.probe import Probe
 from fastdeploy_mtp.speculative.drafter import DraftCost
 from fastdeploy_mtp.worker.batch import Batch, Sampled
@@ -50,17 +51,10 @@ def prune(message: Pass, pruning: Pruning, probe: Probe) -> None:
     is_kept = survivors(layout.parents, conditionals, pruning.threshold)
     if is_kept.all():
         return
-    parents = layout.parents[is_kept]
-    new_rows = np.cumsum(is_kept, dtype=np.int32) - 1
-    message.layout = Layout(
-        layout.block_ids,
-        layout.positions[is_kept],
-        layout.slots[is_kept],
-        np.where(parents == NO_PARENT, parents, new_rows[parents]),
-        layout.table_of_row[is_kept],
-        layout.key_ranges[is_kept],
-    )
+    message.layout = select_rows(layout, is_kept)
     message.states = message.states[is_kept]
+    if message.per_layer_inputs is not None:
+        message.per_layer_inputs = message.per_layer_inputs[is_kept]
     message.aux_hidden_states = {
         index: states[is_kept] for index, states in message.aux_hidden_states.items()
     }
@@ -76,8 +70,13 @@ def keep_rows(batch: Batch, rows: list[int]) -> None:
         batch.slots,
         batch.table_of_row,
         batch.next_tokens,
+        batch.window_slots,
+        batch.last_visible,
+        batch.source_states,
+        batch.states,
+        batch.draft_slots,
     ):
-        values[:] = [values[row] for row in rows]
+        values[:] = values and [values[row] for row in rows]
     batch.parents = [new_row[batch.parents[row]] for row in rows]
     pairs = zip(batch.sampled_rows, batch.sample_specs, strict=True)
     batch.sample_specs = [spec for row, spec in pairs if row in new_row]

@@ -15,7 +15,7 @@ from fastdeploy_mtp.distributed.identity import identify
 from fastdeploy_mtp.distributed.stage import Stage
 from fastdeploy_mtp.distributed.tensor_parallel import create_rank_backend
 from fastdeploy_mtp.ipc.links import Alarm, Links
-from fastdeploy_mtp.ipc.messages import Clipping
+from fastdeploy_mtp.ipc.messages import Clipping, Moves
 from fastdeploy_mtp.ipc.process import Channel, abandon, run_child
 from fastdeploy_mtp.ipc.stage_messages import (
     Allocated,
@@ -88,9 +88,9 @@ def serve(driver: Channel) -> None:
     driver.send(Loaded(backend.weight_bytes))
     driver.receive()
     driver.send(loader.kv_capacity())
-    loader.allocate_caches(driver.receive().num_blocks)
+    loader.allocate_caches(driver.receive().pools)
     stage = Stage(backend, loader.stack, plan.limits, connections, plan.probe_at(join.worker))
-    head = HeadPeer(backend, loader.head_layer, plan.limits) if loader.head_layer else None
+    head = HeadPeer(backend, loader.head_layer) if loader.head_layer else None
     host.return_freed_memory()
     gc.freeze()
     driver.send(Allocated())
@@ -105,6 +105,8 @@ def run_passes(
         if isinstance(message, Pass):
             message.sent_bytes += size
             (stage.pass_on if connections.links_stages else stage.compute)(message)
+        elif isinstance(message, Moves):
+            stage.move_kv(message)
         elif isinstance(message, HeadPass):
             assert head
             head.compute(message)

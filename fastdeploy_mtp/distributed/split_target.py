@@ -2,7 +2,6 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +9,12 @@ import numpy as np
 from fastdeploy_mtp.backend import Backend
 from fastdeploy_mtp.distributed.connections import Connections
 from fastdeploy_mtp.distributed.pruning import keep_rows, priors
-from fastdeploy_mtp.distributed.stage import Stage, read_layout
-from fastdeploy_mtp.ipc.messages import DRIVER, Traffic
+from fastdeploy_mtp.distributed.stage import Stage
+from fastdeploy_mtp.distributed.layout import read_layout
+from fastdeploy_mtp.ipc.messages import DRIVER, Moves, Traffic
 from fastdeploy_mtp.ipc.stage_messages import Pass, Ping, Pruning, WarmedUp
 from fastdeploy_mtp.loader.plan import LoadPlan
 from fastdeploy_mtp.models.decoder import Decoder
-from fastdeploy_mtp.models.layers.kv_cache import Move
 from fastdeploy_mtp.worker.batch import Batch
 from fastdeploy_mtp.worker.target import Target
 
@@ -42,7 +41,7 @@ class SplitTarget(Target):
         """Both are summed over the links between stages."""
         self._stage = Stage(backend, model.stack, plan.limits, connections, plan.probe_at(DRIVER))
         self._connections, self._prunes = connections, bool(plan.probes)
-        self._moves: list[Move] = []
+        self._moves = Moves()
         self._in_flight: deque[_InFlight] = deque()
 
         def after_layers() -> None:
@@ -63,9 +62,11 @@ class SplitTarget(Target):
         count, stack = len(batch.token_ids), self.model.stack
         self._write_inputs(batch)
         self._embed()
-        layout = read_layout(self.rows, count, self.block_ids)
+        layout = read_layout(self.rows, count, self.runs)
         message = Pass(layout, stack.residual.read(count), self._moves)
-        self._moves = []
+        self._moves = Moves()
+        if stack.per_layer_inputs is not None:
+            message.per_layer_inputs = stack.per_layer_inputs.read(count)
         if not self._connections.links_stages:
             self._stage.compute(message)
             return
@@ -86,9 +87,12 @@ class SplitTarget(Target):
         self._after_layers()
         return seconds_queued
 
-    def move_kv(self, moves: Sequence[Move]) -> None:
-        """They travel with the next pass, which comes before anything else touches the slots."""
-        self._moves += moves
+    def move_kv(self, moves: Moves) -> None:
+        if self._connections.links_stages:
+            # They travel with the next pass, which comes before anything else touches the slots.
+            self._moves.extend(moves)
+        else:
+            self._stage.move_kv(moves)
 
     def end_warm_up(self) -> None:
         """Has every worker start its counters from zero."""

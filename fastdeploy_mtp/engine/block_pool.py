@@ -1,4 +1,4 @@
-"""KV blocks: who holds them, and which hold a prefix worth keeping."""
+"""KV blocks or recurrent states: who holds them, and which hold a prefix worth keeping."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -17,6 +17,10 @@ class BlockPool:
     @property
     def num_free(self) -> int:
         return len(self._empty) + len(self._idle_cached)
+
+    @property
+    def num_used(self) -> int:
+        return self.num_blocks - self.num_free
 
     def allocate(self) -> int:
         if self._empty:

@@ -11,7 +11,7 @@ from fastdeploy_mtp.ipc.messages import Delta, Request, StepPlan
 
 class EngineCore:
     def __init__(self, config: EngineConfig, executor: Executor) -> None:
-        self.scheduler = Scheduler(config, executor.ready.num_blocks, executor.ready.max_drafts)
+        self.scheduler = Scheduler(config, executor.ready.pools, executor.ready.max_drafts)
         self._executor = executor
         self._num_stages = config.pipeline_parallel_size
         self._plans: deque[StepPlan] = deque()  # submitted, and not yet committed

@@ -1,71 +1,82 @@
-"""Gives requests their KV blocks, and finds the blocks that the prefix cache already holds."""
+"""Gives requests their room in every pool, and finds the prefix that all the pools still hold."""
 
-from fastdeploy_mtp.engine.block_pool import BlockPool
+from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.engine.block_manager import BlockManager, SlidingWindowManager
 from fastdeploy_mtp.engine.request import RequestState
+from fastdeploy_mtp.engine.state_manager import StateManager
+from fastdeploy_mtp.ipc.messages import Pools
 
 
 class KVCacheManager:
-    """A request has one block table, which serves every layer and the MTP head."""
+    """Layers that cache alike form a group, and share one block table or state number."""
 
-    def __init__(self, num_blocks: int, block_size: int, enable_prefix_caching: bool) -> None:
-        self.pool = BlockPool(num_blocks)
-        self._block_size, self._enable_prefix_caching = block_size, enable_prefix_caching
+    def __init__(self, config: EngineConfig, pools: Pools) -> None:
+        self._block_size = size = config.block_size
+        self._enable_prefix_caching = config.enable_prefix_caching
+        self.full = BlockManager(pools.blocks, size)
+        self._paged = [self.full]
+        if pools.window:
+            tokens = config.max_num_batched_tokens
+            self._paged += [SlidingWindowManager(pools.window_blocks, size, pools.window, tokens)]
+        self._states = StateManager(pools.states, size) if pools.states else None
+        self.groups: list[BlockManager | StateManager] = [*self._paged]
+        self.groups += [self._states] if self._states else []
 
     @property
     def num_used_blocks(self) -> int:
-        return self.pool.num_blocks - self.pool.num_free
+        return self.full.pool.num_used
 
     def admit(self, state: RequestState) -> bool:
-        """Gives it blocks for all its tokens and skips the cached ones, or else changes nothing."""
-        cached = [] if state.is_scoring_prompt else self._cached_prefix(state)
-        needed = self._blocks_for(len(state.token_ids)) - len(cached)
-        if needed + self.pool.count_idle(cached) > self.pool.num_free:
+        """Gives it room to prefill and skips the cached tokens, or else changes nothing."""
+        most = 0 if state.is_scoring_prompt else len(state.token_ids) // self._block_size
+        shared = self.full.longest_hit(state, most)
+        hit = self._common_hit(state, shared)
+        if not all(group.can_admit(state, hit) for group in self.groups):
             return False
-        self.pool.share(cached)
-        state.block_ids = cached
-        state.num_computed = len(cached) * self._block_size
-        self.allocate_slots(state, len(state.token_ids))
+        for group in self.groups:
+            group.admit(state, hit)
+        state.num_computed = hit * self._block_size
+        if self._states and self._enable_prefix_caching:
+            self._states.plan_snapshots(state, shared)
         return True
 
     def allocate_slots(self, state: RequestState, num_tokens: int) -> int:
         """Takes blocks until `num_tokens` fit or none is free. Returns how many of them fit."""
-        missing = self._blocks_for(num_tokens) - len(state.block_ids)
-        taken = min(missing, self.pool.num_free)
-        state.block_ids.extend(self.pool.allocate() for _ in range(taken))
-        return min(num_tokens, len(state.block_ids) * self._block_size)
+        for group in self._paged:
+            num_tokens = group.allocate_slots(state, num_tokens)
+        return num_tokens
 
     def has_draft_blocks(self, state: RequestState) -> bool:
-        return len(state.block_ids) > self._blocks_for(len(state.token_ids))
+        return any(group.has_draft_blocks(state) for group in self._paged)
 
     def free_draft_blocks(self, state: RequestState) -> None:
-        if self.has_draft_blocks(state):
-            needed = self._blocks_for(len(state.token_ids))
-            self.pool.release(state.block_ids[needed:])
-            del state.block_ids[needed:]
+        for group in self._paged:
+            group.free_draft_blocks(state)
 
-    def cache_blocks(self, state: RequestState, start: int) -> None:
-        """Adds to the prefix cache the blocks that the tokens from `start` on have filled."""
-        if self._enable_prefix_caching:
-            for index in range(start // self._block_size, state.num_computed // self._block_size):
-                if key := state.block_key(index):
-                    self.pool.publish(state.block_ids[index], key)
+    def advance(self, state: RequestState, start: int) -> None:
+        """The tokens from `start` on have been computed."""
+        for group in self._paged:
+            if self._enable_prefix_caching:
+                group.cache_blocks(state, start)
+            group.free_skipped_blocks(state)
+        if self._states:
+            self._states.advance(state)
 
     def free(self, state: RequestState) -> None:
-        self.pool.release(state.block_ids)
-        state.block_ids = []
+        for group in self.groups:
+            group.free(state)
         state.num_computed = 0
 
     def reset_prefix_cache(self) -> None:
-        self.pool.forget_prefixes()
+        for group in self.groups:
+            group.pool.forget_prefixes()
 
-    def _blocks_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self._block_size)
-
-    def _cached_prefix(self, state: RequestState) -> list[int]:
-        blocks: list[int] = []
-        while (key := state.block_key(len(blocks))) and (block := self.pool.find(key)) is not None:
-            blocks.append(block)
-        size = self._block_size
-        while state.cut_at_or_before(len(blocks) * size) != len(blocks) * size:
-            blocks.pop()
-        return blocks
+    def _common_hit(self, state: RequestState, hit: int) -> int:
+        """A length that one group can go on from may not suit the next, so this goes round."""
+        while True:
+            shorter = state.cut_at_or_before(hit * self._block_size) // self._block_size
+            for group in self.groups[1:]:
+                shorter = group.longest_hit(state, shorter)
+            if shorter == hit:
+                return hit
+            hit = shorter

@@ -5,9 +5,10 @@ import time
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate, count
 
-from fastdeploy_mtp.ipc.messages import FinishReason, Request, TokenLogprobs
+from fastdeploy_mtp.ipc.messages import NO_STATE, FinishReason, Request, TokenLogprobs
 
 _arrivals = count()
 
@@ -18,13 +19,21 @@ def allowed_cuts(last_visible: Sequence[int]) -> list[int]:
     return [0] + [position + 1 for position, seen in enumerate(reach) if seen == position]
 
 
+@dataclass
+class BlockTable:
+    ids: list[int] = field(default_factory=list)
+    first_held: int = 0  # The blocks before it have left the window, and were given back.
+
+
 class RequestState:
     def __init__(self, request: Request, outputs: Sequence[int], block_size: int) -> None:
         self.request = request
         self.token_ids = [*request.prompt_token_ids, *outputs]
         self.num_computed = 0
         self.num_cached_tokens = 0
-        self.block_ids: list[int] = []
+        self.blocks, self.window_blocks = BlockTable(), BlockTable()
+        self.source_state = self.recurrent_state = NO_STATE  # as in Run
+        self.snapshot_lengths: list[int] = []  # at which that state is still to be kept, rising
         self.arrived = time.monotonic()
         self.rank = request.sampling.priority, next(_arrivals)  # its place in a queue
         self.seconds_queued = 0.0
@@ -79,6 +88,10 @@ class RequestState:
             parent = keys[-1] if keys else self.request.salt_digest
             keys.append(hashlib.sha256(parent + array("i", contents).tobytes()).digest())
         return keys[index]
+
+    def prefix_key(self, length: int) -> bytes | None:
+        """That of the block which ends at `length`."""
+        return self.block_key(length // self._block_size - 1)
 
     def append(self, token_id: int) -> FinishReason | None:
         self.token_ids.append(token_id)

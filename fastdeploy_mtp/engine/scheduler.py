@@ -13,6 +13,7 @@ from fastdeploy_mtp.ipc.messages import (
     Delta,
     Failure,
     FinishReason,
+    Pools,
     Request,
     Run,
     RunResult,
@@ -30,8 +31,8 @@ class Scheduler:
     that one is committed.
     """
 
-    def __init__(self, config: EngineConfig, num_blocks: int, max_drafts: int) -> None:
-        self.kv_cache = KVCacheManager(num_blocks, config.block_size, config.enable_prefix_caching)
+    def __init__(self, config: EngineConfig, pools: Pools, max_drafts: int) -> None:
+        self.kv_cache = KVCacheManager(config, pools)
         self.clipping = Clipping()
         self._traffic = Traffic()
         self._config = config
@@ -104,7 +105,9 @@ class Scheduler:
         return [delta for run, outcome in pairs if (delta := self._commit_run(run, outcome))]
 
     def _run(self, state: RequestState, num_tokens: int) -> Run:
-        return Run(state.request.request_id, state.num_computed, num_tokens, 0, state.block_ids)
+        tables = state.blocks.ids, state.window_blocks.ids
+        states = state.source_state, state.recurrent_state
+        return Run(state.request.request_id, state.num_computed, num_tokens, 0, *tables, *states)
 
     def _idle(self) -> list[RequestState]:
         return [each for each in self._running if each.request.request_id not in self.under_way]
@@ -115,11 +118,11 @@ class Scheduler:
         return -(-decoding // self._config.pipeline_parallel_size)
 
     def _make_room_to_decode(self) -> tuple[list[RequestState], bool]:
-        """Also says whether the free blocks were enough."""
+        """Also for a prompt's next token, if its window moves on. Says whether room was free."""
         decoding: list[RequestState] = []
         had_room = True
         for state in self._idle():
-            request_id, length = state.request.request_id, len(state.token_ids)
+            request_id, length = state.request.request_id, state.cut_at_or_after(state.num_computed + 1)
             while (
                 request_id in self._running and self.kv_cache.allocate_slots(state, length) < length
             ):
@@ -149,18 +152,20 @@ class Scheduler:
                 admitted.append(Admission(state.request, outputs))
             if state is None:
                 break
-            end = state.cut_at_or_before(state.num_computed + min(budget, state.num_uncomputed))
+            goal = state.snapshot_lengths[0] if state.snapshot_lengths else len(state.token_ids)
+            room = self.kv_cache.allocate_slots(state, min(state.num_computed + budget, goal))
+            end = state.cut_at_or_before(room)
             if end > state.num_computed:
                 chunks.append(self._run(state, end - state.num_computed))
                 budget -= end - state.num_computed
             else:
                 self._tokens_promised = state.cut_at_or_after(end + 1) - end
-            if end < len(state.token_ids):
+            if end < goal:
                 break
         return chunks, admitted
 
     def _admit(self) -> RequestState | None:
-        """Admits with blocks for the whole prompt, so that a prefill never has to preempt."""
+        """Admits with blocks for the whole prompt, so that a prefill seldom has to preempt."""
         if not self._waiting or len(self._running) >= self._config.max_num_seqs:
             return None
         if not self.kv_cache.admit(state := self._waiting.first):
@@ -202,7 +207,7 @@ class Scheduler:
             kept += 1
         state.num_computed += run.num_tokens + max(0, kept - 1)
 
-        self.kv_cache.cache_blocks(state, run.start)
+        self.kv_cache.advance(state, run.start)
         if finish_reason:
             self._release(run.request_id)
         else:

@@ -20,7 +20,7 @@ from fastdeploy_mtp.quantization.weights import dequantize_fp8
 _FLOATS, _FP8 = ("BF16", "F16", "F32"), "F8_E4M3"
 _PACKED_SUFFIXES = (".qweight", ".weight_packed", ".quant_weight")
 # RoPE's frequencies follow from the config, and wint8 finds its own scales for activations.
-_NEEDLESS_SUFFIXES = ("rotary_emb.inv_freq", "_proj.input_scale", "_mqa.input_scale")
+_NEEDLESS_SUFFIXES = ("rotary_emb.inv_freq", "_proj.input_scale", "_proj.activation_scale", "_mqa.input_scale")
 _FINGERPRINT_ROWS = 4
 _LFS_POINTER = b"version https://git-lfs"
 _Kind = TypeVar("_Kind", bound="Checkpoint")
@@ -67,8 +67,9 @@ class Checkpoint:
 
     def weight(self, name: str, outputs: int, inputs: int) -> np.ndarray:
         values = self.tensor(name, outputs, inputs, dtypes=(*_FLOATS, _FP8))
-        if self.tensors[name].dtype != _FP8:
+        if (stored := self.tensors[name]).dtype != _FP8:
             return values
+        outputs = stored.whole_shape[0]  # A fused tensor's scales are for all of it.
         # Both names are for the factor that restores the weight.
         key = f"{name}_scale" if f"{name}_scale" in self.tensors else f"{name}_scale_inv"
         shape = self._find(key).shape
@@ -80,7 +81,8 @@ class Checkpoint:
         else:
             block, shape = (1, inputs), (outputs, 1)[: len(shape)]
         scales = self.tensor(key, *shape).astype(np.float32)
-        return dequantize_fp8(values, scales.reshape(-(-outputs // block[0]), -1), block)
+        scales = scales.reshape(-(-outputs // block[0]), -1)
+        return dequantize_fp8(values, scales, block, stored.rows)
 
     def _find(self, name: str) -> StoredTensor:
         if name not in self.tensors:

@@ -47,6 +47,13 @@ class StoredTensor:
         shape = self.whole_shape[::-1]
         return replace(self, whole_shape=shape, is_column_major=not self.is_column_major)
 
+    def unstacked(self) -> list["StoredTensor"]:
+        """The parts along its first axis, such as one matrix for each expert."""
+        count, *shape = self.whole_shape
+        part_bytes = math.prod(shape) * DTYPES[self.dtype].itemsize
+        offsets = range(self.offset, self.offset + count * part_bytes, part_bytes)
+        return [replace(self, offset=offset, whole_shape=tuple(shape)) for offset in offsets]
+
     def read(self, most_rows: int | None = None) -> np.ndarray:
         if self.dtype not in DTYPES or not self.size:
             raise InputError(f"{self} is {self.dtype} {list(self.shape)}, which cannot be read")

@@ -11,6 +11,7 @@ from fastdeploy_mtp.errors import EngineError, InputError, LinkError
 
 FinishReason = Literal["stop", "length", "tool_calls", "error"]
 Source = str  # where a token came from: "target", "grammar" or a proposer's name
+NO_STATE = -1  # in place of the number of a recurrent state
 
 
 class Message(msgspec.Struct, tag=True, array_like=True, gc=False):
@@ -93,14 +94,27 @@ class Start(Message):
     config: EngineConfig
 
 
+class Pools(Message):
+    """How much cache there is for each kind of layer. Every worker has the same."""
+
+    blocks: int  # for layers that see every token, and for the MTP head
+    window_blocks: int = 0  # for layers that see only the last `window` tokens
+    states: int = 0  # for recurrent layers
+    window: int | None = None
+
+
 class Ready(Message):
-    num_blocks: int
+    pools: Pools
     max_model_len: int
     max_drafts: int
     kv_cache_quant_type: str | None
     kv_bytes: int
     summary: str
     warnings: list[str]
+
+    @property
+    def num_blocks(self) -> int:
+        return self.pools.blocks
 
 
 class Failure(Message):
@@ -197,6 +211,10 @@ class Run(Message):
     num_tokens: int
     max_drafts: int
     block_ids: list[int]
+    # An entry that has left the window names some other request's block.
+    window_block_ids: list[int] = msgspec.field(default_factory=list)
+    source_state: int = NO_STATE  # what the tokens before `start` left
+    state: int = NO_STATE  # where these leave theirs
 
 
 class StepPlan(Message):
@@ -243,7 +261,31 @@ DRIVER, ENGINE = WorkerId(), WorkerId(-1)
 
 
 class KVCapacity(Message):
-    """A worker's free memory, and what one KV block takes of it."""
+    """A worker's free memory, and what one item of each pool takes of it."""
 
     available_bytes: int
     block_bytes: int
+    window_block_bytes: int = 0
+    state_bytes: int = 0
+
+    def bytes_of(self, pools: Pools) -> int:
+        blocks = pools.blocks * self.block_bytes + pools.window_blocks * self.window_block_bytes
+        return blocks + pools.states * self.state_bytes
+
+
+class Moves(Message):
+    """What makes the caches hold a pass's accepted drafts as if they had been real tokens."""
+
+    # From a slot, to a slot
+    slots: list[tuple[int, int]] = msgspec.field(default_factory=list)
+    window_slots: list[tuple[int, int]] = msgspec.field(default_factory=list)
+    # From a draft slot, into a recurrent state. Each state takes its drafts in order.
+    drafts: list[tuple[int, int]] = msgspec.field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.slots or self.window_slots or self.drafts)
+
+    def extend(self, later: "Moves") -> None:
+        self.slots += later.slots
+        self.window_slots += later.window_slots
+        self.drafts += later.drafts

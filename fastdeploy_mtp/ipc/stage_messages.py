@@ -4,7 +4,7 @@ import msgspec
 import numpy as np
 
 from fastdeploy_mtp.config import EngineConfig
-from fastdeploy_mtp.ipc.messages import Clipping, KVCapacity, Message, WorkerId
+from fastdeploy_mtp.ipc.messages import Clipping, KVCapacity, Message, Moves, Pools, WorkerId
 
 
 class Address(Message):
@@ -66,7 +66,7 @@ class MeasureCapacity(Message):
 
 
 class Allocate(Message):
-    num_blocks: int
+    pools: Pools
 
 
 class Allocated(Message):
@@ -86,6 +86,18 @@ Report = Joined | Prepared | Loaded | KVCapacity | Allocated | ClippingReport
 # Serving: from worker to worker.
 
 
+class WindowLayout(Message):
+    block_ids: list[list[int]]
+    slots: np.ndarray
+    key_ranges: np.ndarray
+
+
+class StateLayout(Message):
+    sources: np.ndarray
+    states: np.ndarray
+    draft_slots: np.ndarray
+
+
 class Layout(Message):
     """The fields of Rows that a layer reads."""
 
@@ -95,6 +107,8 @@ class Layout(Message):
     parents: np.ndarray
     table_of_row: np.ndarray
     key_ranges: np.ndarray  # [rows, 2]
+    windowed: WindowLayout | None = None
+    recurrent: StateLayout | None = None
 
 
 class Pruning(Message):
@@ -110,7 +124,8 @@ class Pass(Message):
 
     layout: Layout
     states: np.ndarray  # the residual, unrounded: float32 [rows, hidden]
-    moves: list[tuple[int, int]]  # of KV, from slot to slot. They finish earlier passes.
+    moves: Moves  # They finish earlier passes.
+    per_layer_inputs: np.ndarray | None = None
     pruning: Pruning | None = None
     aux_hidden_states: dict[int, np.ndarray] = msgspec.field(default_factory=dict)
     # So far
@@ -123,7 +138,7 @@ class HeadPass(Message):
     num_rows: int
     num_drafting: int
     residual: np.ndarray
-    joined: np.ndarray
+    joined: np.ndarray | None
 
 
 class Ping(Message):
@@ -136,4 +151,4 @@ class WarmedUp(Message):
     """Reaches every worker. What was written before it is not counted."""
 
 
-LinkMessage = Pass | HeadPass | Ping | WarmedUp
+LinkMessage = Pass | Moves | HeadPass | Ping | WarmedUp

@@ -1,28 +1,61 @@
-"""Chooses the size of the KV pool, once the weights are loaded."""
+"""Chooses the sizes of the KV and state pools, once the weights are loaded."""
 
+from bisect import bisect_right
 from collections.abc import Mapping
 
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.host import mebibytes
-from fastdeploy_mtp.ipc.messages import KVCapacity, WorkerId
+from fastdeploy_mtp.ipc.messages import KVCapacity, Pools, WorkerId
 from fastdeploy_mtp.loader.plan import LoadPlan
 
+_LEAST_STATES = 2  # a request's own, and the snapshot that it goes on from
+_SPARE_STATES = 8
 
-def count_blocks(plan: LoadPlan, capacities: Mapping[WorkerId, KVCapacity]) -> int:
-    """All workers have the same blocks, so the one with the least room decides."""
-    config, limits = plan.config, plan.limits
-    worker, room = min(
-        capacities.items(), key=lambda pair: pair[1].available_bytes / pair[1].block_bytes
-    )
-    available, block_bytes = room.available_bytes, room.block_bytes
+
+def size_pools(plan: LoadPlan, capacities: Mapping[WorkerId, KVCapacity]) -> Pools:
+    """Each pool gets the same number of bytes, unless it cannot use that many.
+
+    All workers have the same pools, so the one with the least room decides.
+    """
+    config, rooms = plan.config, capacities.values()
+
+    def is_too_large(share: int) -> bool:
+        pools = _pools_of(share, plan, capacities)
+        usable = config.gpu_memory_utilization
+        return any(room.bytes_of(pools) > int(room.available_bytes * usable) for room in rooms)
+
+    shares = range(sum(room.available_bytes for room in rooms))
+    pools = _pools_of(bisect_right(shares, False, key=is_too_large) - 1, plan, capacities)
+    for worker, room in capacities.items():
+        if (needed := room.bytes_of(pools)) > room.available_bytes:
+            where = f" for {worker}" * (len(capacities) > 1)
+            raise InputError(
+                f"{pools.blocks:,} KV blocks need {mebibytes(needed)}{where}, but "
+                f"{mebibytes(room.available_bytes)} is available. Lower num_gpu_blocks_override "
+                "or free some memory"
+            )
+    return pools
+
+
+def _pools_of(share: int, plan: LoadPlan, capacities: Mapping[WorkerId, KVCapacity]) -> Pools:
+    config, limits, rooms = plan.config, plan.limits, capacities.values()
+    block_bytes = sum(room.block_bytes for room in rooms)
+    window_block_bytes = sum(room.window_block_bytes for room in rooms)
+
+    def count(item_bytes: int, least: int, most: int) -> int:
+        return min(max(least, share // item_bytes), most) if item_bytes else most
+
     usable = config.max_num_seqs * -(-limits.context // config.block_size)
-    affordable = int(available * config.gpu_memory_utilization) // block_bytes
-    num_blocks = config.num_gpu_blocks_override or max(1, min(usable, affordable))
-    if num_blocks * block_bytes > available:
-        where = f" for {worker}" * (len(capacities) > 1)
-        raise InputError(
-            f"{num_blocks:,} KV blocks need {mebibytes(num_blocks * block_bytes)}{where}, but "
-            f"{mebibytes(available)} is available. Lower num_gpu_blocks_override or free some "
-            "memory"
-        )
-    return num_blocks
+    pools = Pools(config.num_gpu_blocks_override or count(block_bytes, 1, usable))
+    if limits.window:
+        for_one_request = -(-(limits.window + limits.tokens) // config.block_size) + 1
+        if not (block_bytes or config.num_gpu_blocks_override):
+            # Every layer has the window. Any context is possible once one window fits.
+            fitting = count(window_block_bytes, 1, usable)
+            pools.blocks = usable if fitting >= for_one_request else fitting
+        pools.window = limits.window
+        pools.window_blocks = count(window_block_bytes, for_one_request, pools.blocks)
+    if limits.has_states:
+        most = 2 * config.max_num_seqs + _SPARE_STATES
+        pools.states = count(sum(room.state_bytes for room in rooms), _LEAST_STATES, most)
+    return pools

@@ -5,7 +5,7 @@ from tqdm import tqdm
 from fastdeploy_mtp.backend import Backend
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.host import mebibytes
-from fastdeploy_mtp.ipc.messages import DRIVER, KVCapacity, WorkerId
+from fastdeploy_mtp.ipc.messages import DRIVER, KVCapacity, Pools, WorkerId
 from fastdeploy_mtp.loader.plan import LoadPlan
 from fastdeploy_mtp.models.decoder import Decoder
 from fastdeploy_mtp.models.layers.kv_cache import PagedCache
@@ -72,14 +72,23 @@ class ModelLoader:
 
     def kv_capacity(self) -> KVCapacity:
         backend, quant_type = self.backend, self.plan.scales.quant_type
-        block_bytes = sum(backend.kv_block_bytes(cache.shape, quant_type) for cache in self.caches)
-        return KVCapacity(backend.available_memory(), block_bytes)
+        capacity = KVCapacity(backend.available_memory(), 0)
+        for cache in self.caches:
+            if cache.is_windowed:
+                capacity.window_block_bytes += backend.kv_block_bytes(cache.shape, quant_type)
+            else:
+                capacity.block_bytes += backend.kv_block_bytes(cache.shape, quant_type)
+        for layer in self.stack.recurrent_layers:
+            capacity.state_bytes += backend.state_bytes(layer.shape)
+        return capacity
 
-    def allocate_caches(self, num_blocks: int) -> None:
+    def allocate_caches(self, pools: Pools) -> None:
         scales = self.plan.scales
         for cache in self.caches:
             own = scales.by_layer[cache.name] if scales.quant_type else None
-            cache.allocate(self.backend, num_blocks, own)
+            cache.allocate(self.backend, pools, own)
+        for layer in self.stack.recurrent_layers:
+            layer.allocate(pools.states)
 
     def _holds(self, name: str) -> bool:
         layer = layer_of(name, self.plan.files.config.num_hidden_layers)

@@ -10,6 +10,7 @@ import numpy as np
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.formats.checkpoint import Checkpoint
 from fastdeploy_mtp.formats.stored_tensor import StoredTensor
+from fastdeploy_mtp.formats.tensor_layout import text_model_of
 from fastdeploy_mtp.models.config import ModelConfig
 from fastdeploy_mtp.models.layers.attention import AttentionSpec
 from fastdeploy_mtp.models.layers.names import layer_of
@@ -22,8 +23,11 @@ def open_checkpoint(folder: Path, config: ModelConfig) -> Checkpoint:
     """A model's tensors as transformers would name and shape them, whoever saved them."""
     checkpoint = Checkpoint.open(folder)
     checkpoint.fp8_block = config.quantization.fp8_block
-    if _is_paddle_layout(checkpoint.tensors, config.hidden_size):
-        checkpoint.tensors = dict(_from_paddle_layout(checkpoint.tensors, config))
+    tensors = text_model_of(checkpoint.tensors)
+    if _is_paddle_layout(tensors, config.hidden_size):
+        tensors = dict(_from_paddle_layout(tensors, config))
+    checkpoint.tensors = config.tensor_layout.apply(tensors)
+    checkpoint.scale_tensors = text_model_of(checkpoint.scale_tensors)
     return checkpoint
 
 

@@ -11,11 +11,14 @@ from fastdeploy_mtp.ipc.messages import WorkerId
 from fastdeploy_mtp.loader.kv_scales import find_scales
 from fastdeploy_mtp.loader.model_files import ModelFiles
 from fastdeploy_mtp.models.config import ModelConfig
+from fastdeploy_mtp.models.layers.attention import AttentionSpec
 from fastdeploy_mtp.models.layers.names import layer_of
 from fastdeploy_mtp.models.probe import Probe
 from fastdeploy_mtp.models.rows import Limits
 from fastdeploy_mtp.models.vocabulary import spare_table_size
 from fastdeploy_mtp.quantization.settings import resolve_quantization
+
+_LONGEST_DEFAULT_CONTEXT = 1 << 20  # Tables have an entry for each position.
 
 
 class LoadPlan:
@@ -38,7 +41,7 @@ class LoadPlan:
 
 
 def choose_context(config: EngineConfig, model: ModelConfig) -> int:
-    context = config.max_model_len or model.max_position_embeddings
+    context = config.max_model_len or min(model.max_position_embeddings, _LONGEST_DEFAULT_CONTEXT)
     if context > model.max_position_embeddings:
         raise InputError(
             f"max_model_len {context} is above the model's max_position_embeddings, "
@@ -49,9 +52,14 @@ def choose_context(config: EngineConfig, model: ModelConfig) -> int:
 
 def _limits(config: EngineConfig, model: ModelConfig) -> Limits:
     tokens, context = config.max_num_batched_tokens, choose_context(config, model)
+    max_model_len = context
+    if config.num_gpu_blocks_override:
+        context = min(context, config.num_gpu_blocks_override * config.block_size)
     sequences = min(config.max_num_seqs, tokens)
     sampled = min(tokens, sequences * (1 + config.speculative_config.max_drafts))
-    return Limits(tokens, sampled, sequences, context, config.block_size)
+    window = model.window if model.window and model.window < max_model_len else None
+    sizes = tokens, sampled, sequences, context, config.block_size, max_model_len
+    return Limits(*sizes, window, model.has_states, config.pipeline_parallel_size)
 
 
 def split_layers(config: EngineConfig, files: ModelFiles) -> list[range]:
@@ -60,10 +68,25 @@ def split_layers(config: EngineConfig, files: ModelFiles) -> list[range]:
         raise InputError(f"pipeline_parallel_size {stages} is above the model's {count} layers")
     if stages == 1 and not config.stage_sizes:
         return [range(count)]
-    sizes = config.stage_sizes or _balance(_count_weights(files), stages)
-    if sum(sizes) != count:
-        raise InputError(f"pipeline_layers adds up to {sum(sizes)}; the model has {count} layers")
+    if config.stage_sizes and (total := sum(config.stage_sizes)) != count:
+        raise InputError(f"pipeline_layers adds up to {total}; the model has {count} layers")
+    last = _last_start(files.config)
+    if stages > last + 1 or sum((config.stage_sizes or ())[:-1]) > last:
+        raise InputError(
+            f"the model's last {count - last} layers share KV caches, so they must be in one stage"
+        )
+    weights = _count_weights(files)
+    if not (sizes := config.stage_sizes):
+        *earlier, _ = _balance(np.append(weights[:last], weights[last:].sum()), stages)
+        sizes = (*earlier, count - sum(earlier))
     return [range(*ends) for ends in pairwise([0, *accumulate(sizes)])]
+
+
+def _last_start(model: ModelConfig) -> int:
+    """The last layer with which a stage can begin: none may read another stage's cache."""
+    count, mixers = model.num_hidden_layers, (layer.mixer for layer in model.layers)
+    sources = [each.kv_source for each in mixers if isinstance(each, AttentionSpec)]
+    return min((layer_of(f"{each}.", count) or 0 for each in sources if each), default=count - 1)
 
 
 def _count_weights(files: ModelFiles) -> np.ndarray:

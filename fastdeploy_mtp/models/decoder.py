@@ -2,6 +2,7 @@
 
 from fastdeploy_mtp.backend import Buffer, Rows
 from fastdeploy_mtp.models.config import ModelConfig
+from fastdeploy_mtp.models.layers.per_layer_inputs import PerLayerEmbedding
 from fastdeploy_mtp.models.layers.weight_loader import WeightLoader
 from fastdeploy_mtp.models.rows import Limits
 from fastdeploy_mtp.models.stack import LayerStack
@@ -27,10 +28,19 @@ class Decoder:
         hidden_size = config.hidden_size
         self.hidden = backend.buffer((limits.tokens, hidden_size), "float32")
         self._sampled_hidden = backend.buffer((limits.sampled_tokens, hidden_size), "float32")
+        self._scale = stack.space.column(config.embedding_scale)
+        self._per_layer = None
+        if size := config.per_layer_input_size:
+            sizes = config.vocab_size, config.num_hidden_layers, size
+            self._per_layer = PerLayerEmbedding(load, stack.space, config.final_norm, *sizes)
 
     def embed(self, rows: Rows) -> None:
-        table = self._vocabulary.embedding
-        self._backend.embed(rows.count, table, rows.token_ids, self.stack.residual)
+        backend, residual = self._backend, self.stack.residual
+        backend.embed(rows.count, self._vocabulary.embedding, rows.token_ids, residual)
+        if self.config.embedding_scale != 1:
+            backend.scale_rows(rows.count, residual, self._scale, self.config.hidden_size)
+        if self._per_layer:
+            self._per_layer.forward(rows)
 
     def normalize(self, count: Buffer) -> None:
         """Fills `hidden`, once the stack's residual holds what the last layer gave."""
@@ -39,3 +49,5 @@ class Decoder:
     def compute_logits(self, count: Buffer, sampled_rows: Buffer) -> None:
         self._backend.gather_rows(count, self.hidden, sampled_rows, self._sampled_hidden)
         self._backend.linear(count, self._sampled_hidden, self._vocabulary.lm_head, self.logits)
+        if cap := self.config.logit_soft_cap:
+            self._backend.soft_cap(count, self.logits, cap)

@@ -9,7 +9,7 @@ import numpy as np
 from fastdeploy_mtp.backend import Buffer, Rows, filled_buffer
 from fastdeploy_mtp.formats.checkpoint import Checkpoint
 from fastdeploy_mtp.formats.trained_head import TrainedHead
-from fastdeploy_mtp.models.config import MtpSpec
+from fastdeploy_mtp.models.config import ModelConfig, MtpSpec
 from fastdeploy_mtp.models.layers.decoder_layer import BlockInput
 from fastdeploy_mtp.models.layers.weight_loader import Projection, WeightLoader
 from fastdeploy_mtp.models.layers.workspace import Workspace
@@ -21,7 +21,7 @@ from fastdeploy_mtp.models.vocabulary import Vocabulary
 class HeadSource:
     """A head that has been found and not yet loaded: the model's own, or one from train-mtp."""
 
-    spec: MtpSpec
+    spec: MtpSpec | ModelConfig  # The latter describes an assistant's layers.
     checkpoint: Checkpoint
     aux_layers: tuple[int, ...]  # the target's layers whose output it reads
     trained: TrainedHead | None = None
@@ -36,6 +36,7 @@ class HeadLayer:
 
     def __init__(self, load: WeightLoader, spec: MtpSpec, limits: Limits) -> None:
         self.shard = load.shard
+        self.limits = limits = dataclasses.replace(limits, window=None, has_states=False)
         self.before_forward: Callable[[Rows, Buffer], None] = lambda rows, num_drafting: None
         space, width = Workspace(load, limits), 2 * load.hidden_size
         self.joined = load.backend.buffer((limits.tokens, width), "float32")
@@ -49,20 +50,20 @@ class HeadLayer:
         """Caches K and V for all tokens; only the first `num_drafting` go further."""
         self.before_forward(rows, num_drafting)
         self._layer.mixer.update_cache(rows)
-        self._layer.mixer.forward(dataclasses.replace(rows, count=num_drafting))
-        self._layer.mlp.forward(num_drafting)
+        self._layer.finish(dataclasses.replace(rows, count=num_drafting))
 
 
 class MtpHead:
     def __init__(
         self, load: WeightLoader, source: HeadSource, vocabulary: Vocabulary, limits: Limits
     ) -> None:
+        assert isinstance(source.spec, MtpSpec)
         self._spec = spec = source.spec
         backend, bits, hidden_size = load.backend, load.precision.fine, load.hidden_size
         norm = spec.layer.input_norm
         self.vocab_size = vocabulary.size
         self._backend = backend
-        self._embedding = vocabulary.embedding
+        self._embedding, self._soft_cap = vocabulary.embedding, vocabulary.soft_cap
         self._embedding_norm = norm.build(load, spec.embedding_norm)
         self._hidden_norm = norm.build(load, spec.hidden_norm)
         self._aux_projections = {
@@ -125,3 +126,5 @@ class MtpHead:
         layer.forward(rows, num_drafting)
         backend.rms_norm(num_drafting, residual, self._norm, self.hidden)
         backend.linear(num_drafting, self.hidden, self._lm_head, self.logits)
+        if self._soft_cap:
+            backend.soft_cap(num_drafting, self.logits, self._soft_cap)

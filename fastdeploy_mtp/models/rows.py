@@ -1,13 +1,13 @@
 """Makes the buffers that describe a pass, and works out which keys each row sees."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
-from fastdeploy_mtp.backend import NO_PARENT, Backend, Buffer, MaskInputs, Rows
+from fastdeploy_mtp.backend import NO_PARENT, Backend, Buffer, MaskInputs, Rows, StateRows
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,15 @@ class Limits:
     sequences: int
     context: int  # the longest sequence
     block_size: int
+    max_model_len: int = 0  # as it was asked for; a small pool shortens `context`
+    window: int | None = None  # of the layers that have one, if a sequence can outgrow it
+    has_states: bool = False
+    passes_under_way: int = 1
+
+    @property
+    def draft_slots(self) -> int:
+        """A recurrent layer keeps each draft's inputs until its pass has been verified."""
+        return self.passes_under_way * self.sampled_tokens
 
     @property
     def drafting_tokens(self) -> int:
@@ -26,9 +35,15 @@ class Limits:
         return min(self.sampled_tokens, max(64, self.sequences))
 
 
-def make_rows(backend: Backend, limits: Limits, block_tables: Buffer | None = None) -> Rows:
+def make_rows(backend: Backend, limits: Limits, tables_of: Rows | None = None) -> Rows:
+    """A drafter's rows use the block tables of the target's."""
+
     def ints(*shape: int) -> Buffer:
         return backend.buffer(shape, "int32")
+
+    def tables(other: Rows | None) -> Buffer:
+        width = -(-limits.context // limits.block_size)
+        return other.block_tables if other else ints(limits.sequences, width)
 
     rows = Rows(
         count=ints(1),
@@ -38,10 +53,20 @@ def make_rows(backend: Backend, limits: Limits, block_tables: Buffer | None = No
         parents=ints(limits.tokens),
         key_ranges=ints(2 * limits.tokens),
         table_of_row=ints(limits.tokens),
-        block_tables=block_tables
-        or ints(limits.sequences, -(-limits.context // limits.block_size)),
+        block_tables=tables(tables_of),
     )
     rows.parents.write([NO_PARENT] * limits.tokens)
+    if limits.window:
+        windowed = replace(
+            rows,
+            slots=ints(limits.tokens),
+            key_ranges=ints(2 * limits.tokens),
+            block_tables=tables(tables_of and tables_of.windowed),
+        )
+        rows = replace(rows, windowed=windowed)
+    if limits.has_states:
+        recurrent = StateRows(rows.count, rows.parents, ints(limits.tokens), ints(limits.tokens))
+        rows = replace(rows, recurrent=recurrent, draft_slots=ints(limits.tokens))
     return rows
 
 

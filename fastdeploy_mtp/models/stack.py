@@ -6,7 +6,9 @@ import numpy as np
 
 from fastdeploy_mtp.backend import Norm, Rows, filled_buffer
 from fastdeploy_mtp.models.config import ModelConfig
+from fastdeploy_mtp.models.layers.kv_cache import PagedCache
 from fastdeploy_mtp.models.layers.names import layer_prefix
+from fastdeploy_mtp.models.layers.per_layer_inputs import per_layer_inputs
 from fastdeploy_mtp.models.layers.weight_loader import WeightLoader
 from fastdeploy_mtp.models.layers.workspace import Workspace
 from fastdeploy_mtp.models.rows import Limits
@@ -19,13 +21,17 @@ class LayerStack:
         config: ModelConfig,
         limits: Limits,
         indices: range,
-        aux_layers: Sequence[int],
+        aux_layers: Sequence[int] = (),
+        other_caches: Sequence[PagedCache] = (),
     ) -> None:
-        self.indices = indices
+        self.indices, self.is_last = indices, indices.stop == config.num_hidden_layers
         self._backend = backend = load.backend
-        space = Workspace(load, limits)
+        self.space = space = Workspace(load, limits, other_caches)
         self._layers = [config.layers[i].build(load, layer_prefix(i), space) for i in indices]
         self.residual, self.caches = space.residual, space.caches
+        self.recurrent_layers = space.recurrent_layers
+        width = config.per_layer_input_size * config.num_hidden_layers
+        self.per_layer_inputs = per_layer_inputs(space, width) if width else None
 
         shape = limits.tokens, config.hidden_size
         self.aux_hidden_states = {index: backend.buffer(shape, "float32") for index in aux_layers}

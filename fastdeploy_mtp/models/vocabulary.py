@@ -50,7 +50,7 @@ class Vocabulary:
         limits: Limits,
         bits: int,
     ) -> None:
-        self.size = config.vocab_size
+        self.size, self.soft_cap = config.vocab_size, config.logit_soft_cap
         inputs, outputs = _table_names(checkpoint, config)
         self.read_lm_head = lambda: _read(checkpoint, config, outputs)
         self.embedding = self.lm_head = backend.matrix(self.read_lm_head(), bits=bits)

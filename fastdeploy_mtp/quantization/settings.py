@@ -55,6 +55,8 @@ def parse_stored_quantization(settings: Mapping[str, Any]) -> Quantization:
     groups = [
         group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()
     ]
+    if _names(settings) == ["MXFP4"]:
+        return Quantization()  # Only experts are, and they are served as they are stored.
     if _names(settings) == ["FP8"]:
         block, kv = settings.get("weight_block_size"), Quantization()
     elif _names(settings) == ["COMPRESSED-TENSORS"] and _are_plain_fp8(groups, settings):

@@ -40,12 +40,15 @@ def dequantize_int8(values: np.ndarray, scales: np.ndarray) -> np.ndarray:
     return values.astype(np.float32) * scales[:, None]
 
 
-def dequantize_fp8(values: np.ndarray, scales: np.ndarray, block: tuple[int, int]) -> np.ndarray:
-    """`scales` has a factor for each block. The last blocks of a row or column may be short."""
+def dequantize_fp8(values: np.ndarray, scales: np.ndarray, block: tuple[int, int], rows: np.ndarray | None = None) -> np.ndarray:
+    """`scales` has a factor for each block. The last blocks of a row or column may be short.
+
+    `values` may be only some `rows` of the matrix that the scales are for.
+    """
     weight = np.empty(values.shape, np.float32)
-    scale_rows = np.arange(len(values)) // block[0]
+    scale_rows = (np.arange(len(values)) if rows is None else rows) // block[0]
     for start in range(0, len(values), _ROWS_AT_ONCE):
-        rows = slice(start, start + _ROWS_AT_ONCE)
-        factors = scales[scale_rows[rows]].repeat(block[1], 1)[:, : values.shape[1]]
-        np.multiply(_FP8_VALUES.take(values[rows].view(np.uint8)), factors, out=weight[rows])
+        part = slice(start, start + _ROWS_AT_ONCE)
+        factors = scales[scale_rows[part]].repeat(block[1], 1)[:, : values.shape[1]]
+        np.multiply(_FP8_VALUES.take(values[part].view(np.uint8)), factors, out=weight[part])
     return weight

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from fastdeploy_mtp.backend import Backend, Buffer, Rows
 from fastdeploy_mtp.config import SpeculativeConfig
+from fastdeploy_mtp.models.assistant import Assistant
 from fastdeploy_mtp.models.mtp_head import MtpHead
 from fastdeploy_mtp.models.rows import Limits
 from fastdeploy_mtp.sampling.sequence import SequenceState
@@ -33,7 +34,7 @@ class ProposerContext(NamedTuple):
     backend: Backend
     limits: Limits
     target: TargetOutputs
-    head: MtpHead | None  # if the model has one, and the method uses it
+    head: MtpHead | Assistant | None  # if the model has one, and the method uses it
 
 
 class DraftStep:

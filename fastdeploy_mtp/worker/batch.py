@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from fastdeploy_mtp.backend import NO_PARENT, REJECTED, Rows, SampleSpec
-from fastdeploy_mtp.ipc.messages import Run
-from fastdeploy_mtp.models.rows import Span, slot_of
+from fastdeploy_mtp.ipc.messages import Moves, Run
+from fastdeploy_mtp.models.rows import Limits, Span, slot_of
 from fastdeploy_mtp.sampling.sequence import SequenceState
 from fastdeploy_mtp.speculative.tree import Node
 
@@ -19,8 +21,10 @@ class Sampled(NamedTuple):
 
 
 class Batch:
-    def __init__(self, block_size: int) -> None:
-        self._block_size = block_size
+    def __init__(self, limits: Limits, number: int = 0) -> None:
+        """Batches that are under way together must have consecutive numbers."""
+        self._limits, self._block_size = limits, limits.block_size
+        self._first_draft_slot = number % limits.passes_under_way * limits.sampled_tokens
         # Per row
         self.token_ids: list[int] = []
         self.positions: list[int] = []
@@ -28,6 +32,13 @@ class Batch:
         self.parents: list[int] = []
         self.table_of_row: list[int] = []
         self.next_tokens: list[int] = []  # known for prompt rows; verification fills the others
+        # Per row, if some layers have a window
+        self.window_slots: list[int] = []
+        self.last_visible: list[int] = []
+        # Per row, if some layers are recurrent
+        self.source_states: list[int] = []
+        self.states: list[int] = []
+        self.draft_slots: list[int] = []
         # Per sampled row
         self.sampled_rows: list[int] = []
         self.sample_specs: list[SampleSpec] = []
@@ -70,6 +81,29 @@ class Batch:
         self.spans.append(Span(run.start, num_rows, last_visible))
         self.drafts.append(drafts)
 
+        if self._limits.window:
+            size = self._block_size
+            self.window_slots += [slot_of(run.window_block_ids, size, place) for place in places]
+            self.last_visible += last_visible or self.positions[-num_rows:]
+        if self._limits.has_states:
+            self.source_states += [run.source_state] * num_rows
+            self.states += [run.state] * num_rows
+            first = self._first_draft_slot + len(self.sampled_rows) - len(drafts)
+            self.draft_slots += [-1] * run.num_tokens + [*range(first, first + len(drafts))]
+
+    def accept(self, run: Run, rows: Sequence[int], moves: Moves) -> None:
+        """Gives the run's accepted drafts their places as real tokens, and adds what that takes."""
+        for position, row in enumerate(rows, run.start + run.num_tokens):
+            # A draft from a side branch of the tree left its KV in a later slot.
+            if (slot := slot_of(run.block_ids, self._block_size, position)) != self.slots[row]:
+                moves.slots.append((self.slots[row], slot))
+                self.slots[row] = slot
+                if self.window_slots:
+                    slot = slot_of(run.window_block_ids, self._block_size, position)
+                    moves.window_slots.append((self.window_slots[row], slot))
+            if self.states:
+                moves.drafts.append((self.draft_slots[row], run.state))
+
     def write_to(self, rows: Rows) -> None:
         rows.count.write([len(self.token_ids)])
         rows.token_ids.write(self.token_ids)
@@ -77,3 +111,11 @@ class Batch:
         rows.slots.write(self.slots)
         rows.parents.write(self.parents)
         rows.table_of_row.write(self.table_of_row)
+        if rows.windowed and (window := self._limits.window):
+            rows.windowed.slots.write(self.window_slots)
+            starts = np.maximum(np.array(self.positions) - window, -1)
+            rows.windowed.key_ranges.write(np.stack([starts, self.last_visible], 1).ravel() + 1)
+        if rows.recurrent and rows.draft_slots is not None:
+            rows.recurrent.sources.write(self.source_states)
+            rows.recurrent.states.write(self.states)
+            rows.draft_slots.write(self.draft_slots)

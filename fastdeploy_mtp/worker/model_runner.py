@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fastdeploy_mtp.backend import REJECTED, Backend
-from fastdeploy_mtp.ipc.messages import Run, RunResult, StepPlan, StepResult, TokenLogprobs
-from fastdeploy_mtp.models.rows import Limits, slot_of
+from fastdeploy_mtp.ipc.messages import Moves, Pools, Run, RunResult, StepPlan, StepResult, TokenLogprobs
+from fastdeploy_mtp.models.rows import Limits
 from fastdeploy_mtp.sampling.grammar import GrammarState, Matchers, wait_for_grammars
 from fastdeploy_mtp.sampling.sequence import SequenceState
 from fastdeploy_mtp.speculative.budget import StepLoad
@@ -45,9 +45,11 @@ class ModelRunner:
         drafter: Drafter | None,
         matchers: Matchers,
         limits: Limits,
+        pools: Pools,
     ) -> None:
         self.backend, self.target, self.sampler = backend, target, sampler
-        self.drafter, self.limits = drafter, limits
+        self.drafter, self.limits, self.pools = drafter, limits, pools
+        self._num_batches = 0
         self._matchers = matchers
         self._sequences: dict[int, SequenceState] = {}
         # For each request that got a token from the last pass, the row that it was sampled from.
@@ -66,11 +68,12 @@ class ModelRunner:
         self._update_sequences(plan)
         skipped = self._skip_late_grammars(plan.runs)
         runs = [run for run in plan.runs if run.request_id not in skipped]
-        self.target.set_block_tables([run.block_ids for run in runs])
+        self.target.set_block_tables(runs)
         load = _load_of(runs)
         trees, draft_cost = self._draft(runs, load)
 
-        started, batch = time.perf_counter(), Batch(self.limits.block_size)
+        self._num_batches += bool(runs)
+        started, batch = time.perf_counter(), Batch(self.limits, self._num_batches)
         for index, run in enumerate(runs):
             drafts = trees[index].chosen if index in trees else []
             batch.add(run, self._sequences[run.request_id], drafts)
@@ -137,7 +140,7 @@ class ModelRunner:
 
     def _accept(self, step: Step, next_tokens: list[int]) -> list[RunResult]:
         """Commits each request's accepted drafts and the token that follows them."""
-        batch, results, new_slots = step.batch, [], {}
+        batch, results, moves = step.batch, [], Moves()
         self._last_rows = {}
         to_score = self._prompt_tokens_to_score(step.runs)
         for run, sampled, drafts in zip(step.runs, batch.sampled, batch.drafts, strict=True):
@@ -151,18 +154,16 @@ class ModelRunner:
                 continue
             sequence.commit(token_ids)
             self._last_rows[run.request_id] = root + path[-1]
-            # A draft from a side branch of the tree left its KV in a later slot.
-            for position, at in enumerate(path[1:], run.start + run.num_tokens):
-                slot = slot_of(run.block_ids, self.limits.block_size, position)
-                if slot != batch.slots[root + at]:
-                    new_slots[root + at] = slot
+            batch.accept(run, [root + at for at in path[1:]], moves)
             if self.drafter:
                 result.accepted = [self.drafter.source_of(drafts[at - 1]) for at in path[1:]]
             if (num_top := sequence.sampling.num_logprobs) is not None:
                 samples = [sampled.first_sample + at for at in path]
                 result.logprobs = self.sampler.logprobs(samples, num_top)
-        if new_slots:
-            self.target.reassign_slots(batch, new_slots)
+        if moves:
+            self.target.move_kv(moves)
+        if moves.slots:  # A drafter reads these to fill its own cache.
+            self.target.rows.slots.write(batch.slots)
         for index, token_ids in to_score.items():
             results[index].prompt_logprobs = self._score_prompt(step, index, token_ids)
         return results

@@ -1,6 +1,6 @@
 """What a worker tells the engine and the user once it is ready."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from fastdeploy_mtp.host import mebibytes
 from fastdeploy_mtp.ipc.messages import Ready
@@ -11,15 +11,14 @@ from fastdeploy_mtp.worker.model_runner import ModelRunner
 def report_ready(
     plan: LoadPlan,
     runner: ModelRunner,
-    num_blocks: int,
-    block_bytes: int,
+    kv_bytes: int,
     weight_bytes: Sequence[int],
     notes: Sequence[str] = (),
 ) -> Ready:
-    """`block_bytes` is summed over the workers, and `weight_bytes` has an entry for each."""
+    """`kv_bytes` is summed over the workers, and `weight_bytes` has an entry for each."""
     config, scales, backend = plan.config, plan.scales, runner.backend
     warnings = [*scales.warnings, *plan.files.head_warnings()]
-    pool_tokens, kv_bytes = num_blocks * config.block_size, num_blocks * block_bytes
+    pool_tokens = runner.pools.blocks * config.block_size
     max_model_len = min(plan.limits.context, pool_tokens)
     if config.max_model_len and max_model_len < config.max_model_len:
         warnings.append(
@@ -28,15 +27,27 @@ def report_ready(
     cache = f"{scales.quant_type or 'unquantised'} KV cache"
     cache += f" with scales from {scales.source}" if scales.quant_type else ""
     parts = backend.description, str(plan.precision), cache, _speculation(plan, runner), *notes
+    parts += tuple(_long_rope(plan))
     summary = (
         f"{', '.join(parts)}. Memory: weights {' + '.join(map(mebibytes, weight_bytes))}, buffers "
         f"{mebibytes(backend.buffer_bytes)}, KV pool {mebibytes(kv_bytes)} for "
         f"{pool_tokens:,} tokens"
     )
+    if runner.pools.states:
+        summary += f" and {runner.pools.states} recurrent states"
     max_drafts = config.speculative_config.max_drafts if runner.drafter else 0
     return Ready(
-        num_blocks, max_model_len, max_drafts, scales.quant_type, kv_bytes, summary, warnings
+        runner.pools, max_model_len, max_drafts, scales.quant_type, kv_bytes, summary, warnings
     )
+
+
+def _long_rope(plan: LoadPlan) -> Iterator[str]:
+    for rope in {cache.rotary.rope for cache in plan.files.config.kv_caches}:
+        if rope and rope.takes_long_factors(plan.limits.max_model_len):
+            yield (
+                "longrope's long factors at every position (a max_model_len of at most "
+                f"{rope.original_max_position_embeddings} takes the short ones)"
+            )
 
 
 def _speculation(plan: LoadPlan, runner: ModelRunner) -> str:

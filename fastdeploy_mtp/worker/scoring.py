@@ -5,8 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastdeploy_mtp.ipc.messages import Admission, Request, Run, Sampling, StepPlan
+from fastdeploy_mtp.ipc.messages import NO_STATE, Admission, Pools, Request, Run, Sampling, StepPlan
 from fastdeploy_mtp.worker.model_runner import ModelRunner
+
+
+def lone_run(pools: Pools, start: int, num_tokens: int, max_drafts: int, blocks: list[int]) -> Run:
+    """For a request that no scheduler knows of. A smaller window pool is used as a ring."""
+    ring = [block % pools.window_blocks for block in blocks] if pools.window else []
+    return Run(0, start, num_tokens, max_drafts, blocks, ring, 0 if start else NO_STATE, 0)
 
 
 def prefill(
@@ -24,9 +30,8 @@ def prefill(
     blocks = [first_block + index for index in range(-(-len(token_ids) // limits.block_size))]
     for start in range(0, len(token_ids), limits.tokens):
         count = min(limits.tokens, len(token_ids) - start)
-        runner.execute(
-            StepPlan([], admitted if start == 0 else [], [Run(0, start, count, 0, blocks)])
-        )
+        run = lone_run(runner.pools, start, count, 0, blocks)
+        runner.execute(StepPlan([], admitted if start == 0 else [], [run]))
         states.append(runner.target.model.hidden.read(count).copy())
     runner.execute(StepPlan([0], [], []))
     return np.concatenate(states)

@@ -1,11 +1,12 @@
 """The forward pass of the target: the model that is being served, as opposed to a drafter."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from fastdeploy_mtp.backend import Backend
+from fastdeploy_mtp.ipc.messages import Moves, Run
 from fastdeploy_mtp.models.decoder import Decoder
-from fastdeploy_mtp.models.layers.kv_cache import KVMover, Move
+from fastdeploy_mtp.models.kv_mover import KVMover
 from fastdeploy_mtp.models.rows import Limits, Visibility, make_rows
 from fastdeploy_mtp.worker.batch import Batch
 
@@ -16,7 +17,7 @@ class Target(ABC):
     def __init__(self, backend: Backend, model: Decoder, limits: Limits) -> None:
         self.model = model
         self.rows = make_rows(backend, limits)
-        self.block_ids: list[list[int]] = []
+        self.runs: Sequence[Run] = []
         self.num_sampled = backend.buffer((1,), "int32")
         self.sampled_rows = backend.buffer((limits.sampled_tokens,), "int32")
         self._visibility = Visibility(backend, self.rows, limits)
@@ -27,25 +28,21 @@ class Target(ABC):
         """Fills the model's hidden states, and the logits of the batch's sampled rows."""
 
     @abstractmethod
-    def move_kv(self, moves: Sequence[Move]) -> None:
-        """Copies KV from slot to slot, in every layer."""
+    def move_kv(self, moves: Moves) -> None:
+        """In every layer."""
 
-    def set_block_tables(self, block_ids: list[list[int]]) -> None:
+    def set_block_tables(self, runs: Sequence[Run]) -> None:
         """For the next batch, and for the drafter's passes before it."""
-        self.block_ids = block_ids
-        for table, blocks in enumerate(block_ids):
-            self.rows.block_tables.write_row(table, blocks)
+        self.runs = runs
+        for table, run in enumerate(runs):
+            self.rows.block_tables.write_row(table, run.block_ids)
+            if self.rows.windowed:
+                self.rows.windowed.block_tables.write_row(table, run.window_block_ids)
 
     def compute_logits(self, rows: Sequence[int]) -> None:
         """Replaces the logits with those of other rows of the last pass."""
         self._select(rows)
         self._logits()
-
-    def reassign_slots(self, batch: Batch, new_slots: Mapping[int, int]) -> None:
-        """Gives some rows of the last pass other slots, and moves their KV there."""
-        self.move_kv([(batch.slots[row], slot) for row, slot in new_slots.items()])
-        # A drafter reads these to fill its own cache.
-        self.rows.slots.write([new_slots.get(row, slot) for row, slot in enumerate(batch.slots)])
 
     def _write_inputs(self, batch: Batch) -> None:
         batch.write_to(self.rows)
@@ -72,12 +69,12 @@ class LocalTarget(Target):
             self._issue_logits()
 
         self._forward = backend.record(forward)
-        self._move_kv = KVMover(backend, model.stack.caches, limits)
+        self._move_kv = KVMover(backend, model.stack, limits)
 
     def forward(self, batch: Batch) -> None:
         self._write_inputs(batch)
         self._select(batch.sampled_rows)
         self._forward()
 
-    def move_kv(self, moves: Sequence[Move]) -> None:
+    def move_kv(self, moves: Moves) -> None:
         self._move_kv(moves)

@@ -3,15 +3,14 @@
 import random
 import time
 
-from fastdeploy_mtp.ipc.messages import Admission, Request, Run, Sampling, StepPlan
-from fastdeploy_mtp.models.layers.moe import MoeSpec
+from fastdeploy_mtp.ipc.messages import Admission, Request, Sampling, StepPlan
 from fastdeploy_mtp.sampling.sequence import SequenceState
 from fastdeploy_mtp.speculative.cost import PassCost, StepCosts, token_counts
 from fastdeploy_mtp.speculative.drafter import Drafter
 from fastdeploy_mtp.speculative.tree import Node
 from fastdeploy_mtp.worker.batch import Batch
 from fastdeploy_mtp.worker.model_runner import ModelRunner
-from fastdeploy_mtp.worker.scoring import prefill
+from fastdeploy_mtp.worker.scoring import lone_run, prefill
 
 # Serving corrects the costs, so a rough start will do, and users wait for it.
 _SECONDS = 0.4
@@ -23,8 +22,8 @@ def warm_up(runner: ModelRunner, max_drafts: int) -> None:
     """Prefill, drafting and release. The drafter must not have costs yet, or it might not draft."""
     drafts = min(3, max_drafts, runner.limits.sampled_tokens - 1, runner.limits.context - 2)
     request = Request(0, [0], Sampling(max_tokens=2 + drafts, temperature=1.0))
-    runner.execute(StepPlan([], [Admission(request, [])], [Run(0, 0, 1, 0, [0])]))
-    runner.execute(StepPlan([], [], [Run(0, 1, 1, drafts, [0])]))
+    runner.execute(StepPlan([], [Admission(request, [])], [lone_run(runner.pools, 0, 1, 0, [0])]))
+    runner.execute(StepPlan([], [], [lone_run(runner.pools, 1, 1, drafts, [0])]))
     runner.execute(StepPlan([0], [], [], reset_caches=True))
 
 
@@ -57,7 +56,7 @@ def measure_costs(runner: ModelRunner, drafter: Drafter) -> StepCosts:
     for tokens in 2 * counts + [each for each in token_counts(most) if each not in counts]:
         if time.perf_counter() < deadline:
             measure(tokens)
-    has_experts = any(isinstance(each.mlp, MoeSpec) for each in runner.target.model.config.layers)
+    has_experts = runner.target.model.config.has_experts
     target = PassCost(seconds, per_token_key, limits.sampled_tokens, is_convex=not has_experts)
     return StepCosts(target, _measure_proposers(runner, drafter, target))
 
@@ -84,15 +83,15 @@ def _measure_proposers(
 def time_target(runner: ModelRunner, tokens: int, context: int) -> float:
     sequence = SequenceState(Admission(Request(0, [0] * (context + 1), Sampling(tokens)), []))
     blocks = [0] * -(-(context + tokens) // runner.limits.block_size)
-    runner.target.set_block_tables([blocks])
+    runner.target.set_block_tables([run := lone_run(runner.pools, context, 1, tokens - 1, blocks)])
     chain = [Node(None, ())]
     # Different tokens wake different experts, which is most of what a token costs in such a model.
     vocab_size = runner.target.model.config.vocab_size
     for token in random.Random(tokens).choices(range(vocab_size), k=tokens - 1):
         chain.append(Node(chain[-1], (*chain[-1].path, token)))
     started = time.perf_counter()
-    batch = Batch(runner.limits.block_size)
-    batch.add(Run(0, context, 1, tokens - 1, blocks), sequence, chain[1:])
+    batch = Batch(runner.limits)
+    batch.add(run, sequence, chain[1:])
     runner.target.forward(batch)
     runner.sampler.sample(batch)
     return time.perf_counter() - started

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from fastdeploy_mtp.backend import create_backend
 from fastdeploy_mtp.config import EngineConfig
-from fastdeploy_mtp.ipc.messages import DRIVER, StepPlan, StepResult
-from fastdeploy_mtp.loader.kv_pool import count_blocks
+from fastdeploy_mtp.ipc.messages import DRIVER, Pools, StepPlan, StepResult
+from fastdeploy_mtp.loader.kv_pool import size_pools
 from fastdeploy_mtp.loader.model_loader import ModelLoader
 from fastdeploy_mtp.loader.plan import LoadPlan
 from fastdeploy_mtp.sampling.grammar import Matchers
@@ -28,14 +28,13 @@ class Worker:
         loader = ModelLoader(plan, backend := create_backend(config))
         loader.load()
         capacity = loader.kv_capacity()
-        num_blocks = count_blocks(plan, {DRIVER: capacity})
-        loader.allocate_caches(num_blocks)
+        loader.allocate_caches(pools := size_pools(plan, {DRIVER: capacity}))
         assert loader.model
         self.caches = loader.caches
         target = LocalTarget(backend, loader.model, plan.limits)
-        self.runner = create_runner(loader, target, num_blocks)
+        self.runner = create_runner(loader, target, pools)
         self.ready = report_ready(
-            plan, self.runner, num_blocks, capacity.block_bytes, [backend.weight_bytes]
+            plan, self.runner, capacity.bytes_of(pools), [backend.weight_bytes]
         )
 
     def submit(self, plan: StepPlan) -> StepResult:
@@ -45,7 +44,7 @@ class Worker:
         """It has no other process to end."""
 
 
-def create_runner(loader: ModelLoader, target: Target, num_blocks: int) -> ModelRunner:
+def create_runner(loader: ModelLoader, target: Target, pools: Pools) -> ModelRunner:
     """Adds the sampler and the drafter to a loaded target, and warms them all up."""
     plan, backend, model = loader.plan, loader.backend, target.model
     limits, speculative = plan.limits, plan.config.speculative_config
@@ -56,10 +55,10 @@ def create_runner(loader: ModelLoader, target: Target, num_blocks: int) -> Model
     )
     drafter = Drafter(proposers, model.config.vocab_size) if proposers else None
     matchers = Matchers(plan.files.folder, model.config.vocab_size, limits.sequences)
-    runner = ModelRunner(backend, target, sampler, drafter, matchers, limits)
+    runner = ModelRunner(backend, target, sampler, drafter, matchers, limits, pools)
 
     if backend.checks_first_runs:
-        run_every_size(runner, num_blocks * limits.block_size)
+        run_every_size(runner, pools.blocks * limits.block_size)
     warm_up(runner, speculative.max_drafts)
     if drafter and speculative.adaptive:
         drafter.costs = measure_costs(runner, drafter)

@@ -8,6 +8,7 @@
 
 #include "../../custom_ops/cpu/isa.h"
 #include "../../custom_ops/cpu/kv_layout.h"
+#include "../../custom_ops/cpu/recurrent.h"
 #include "../../custom_ops/cpu/sampler.h"
 
 namespace fdmtp {
@@ -59,7 +60,7 @@ bool pack_stack(Cpu cpu, Random& random, MatrixShape shape, int experts, Bytes& 
 
 Floats products(Cpu cpu, Random& random) {
   MatrixShape shape = {random.from(1, 70), random.from(1, 200), 4 * random.from(1, 4),
-                       random.from(0, 1) == 1};
+                       random.from(0, 1) == 1, Activation(random.from(0, 2))};
   const int rows = random.from(1, 40), experts = 6, chosen = 2;
   Bytes stack;
   while (!pack_stack(cpu, random, shape, experts, stack)) shape.bits = 16;
@@ -82,6 +83,44 @@ Floats products(Cpu cpu, Random& random) {
   return out;
 }
 
+Floats mxfp4_products(Cpu cpu, Random& random) {
+  const MatrixShape shape = {random.from(1, 70), 32 * random.from(1, 5), kMxfp4Bits,
+                             random.from(0, 1) == 1};
+  const int rows = random.from(1, 20);
+  Bytes groups((shape.outputs << shape.gated) * shape.inputs / 32 * 17);
+  for (uint8_t& byte : groups) byte = random.from(110, 130);
+  Bytes packed(cpu.kernels.matrix_layout(shape).bytes);
+  pack_matrix(cpu, shape, {groups.data(), false, nullptr}, packed.data());
+  Floats x = random.floats(rows * shape.inputs), out(rows * shape.outputs);
+  linear(cpu, rows, x.data(), {}, {shape, packed.data(), nullptr, out.data()});
+  return out;
+}
+
+// A new sequence, and one that goes on from another state and ends in a tree of drafts.
+Floats recurrence(Cpu cpu, Random& random) {
+  const int key_heads = random.from(1, 2), heads = key_heads * random.from(1, 3);
+  const int key_dim = random.from(1, 20), value_dim = random.from(1, 70), taps = random.from(2, 4);
+  const int first = random.from(1, 5), real = first + random.from(1, 5);
+  const int rows = real + random.from(0, 9), channels = 2 * key_heads * key_dim + heads * value_dim;
+  Ints parents(rows), sources(rows), states(rows);
+  for (int row = 0; row < rows; ++row) {
+    parents[row] = row < real ? -1 : random.from(real - 1, row - 1);
+    sources[row] = row < first ? -1 : 1;
+    states[row] = row < first ? 0 : 2;
+  }
+  const StateRows layout = {rows, parents.data(), sources.data(), states.data()};
+  const Floats x = random.floats(rows * channels), weights = random.floats(taps * channels);
+  const Floats gates = random.floats(rows * 2 * heads), rates = random.floats(2 * heads, 0, 2);
+  Floats inputs = random.floats(3 * (taps - 1) * channels), qkv(x.size());
+  Floats memory = random.floats(3 * heads * state_strips(value_dim) * key_dim * kStateStrip);
+  Floats out(rows * heads * value_dim);
+  causal_conv(cpu, layout, {x.data(), weights.data(), taps, channels, inputs.data(), qkv.data()});
+  gated_delta_rule(cpu, layout,
+                   {qkv.data(), gates.data(), rates.data(), key_heads, heads, key_dim, value_dim,
+                    memory.data(), out.data()});
+  return joined({inputs, memory, out});
+}
+
 Floats norms(Cpu cpu, Random& random) {
   const int rows = random.from(1, 20), heads = random.from(1, 3), dim = 2 * random.from(1, 20);
   const int width = heads * dim, rotated = 2 * random.from(1, dim / 2);
@@ -92,6 +131,9 @@ Floats norms(Cpu cpu, Random& random) {
   norm_heads(cpu, rows, width, heads, dim, x.data(), norm);
   rotate(cpu, rows, x.data(), heads, dim, {table.data(), rotated, order.data()});
   rms_norm(cpu, rows, width, x.data(), norm, normed.data());
+  gate(cpu, rows, dim, Activation(random.from(0, 3)), normed.data(), x.data(), width, both.data());
+  scale_rows(cpu, rows, dim, width, both.data(), x.data());
+  soft_cap(cpu, rows, width, 2, x.data());
   mtp_norm_concat(cpu, rows, width, x.data(), norm, normed.data(), order.data(), norm, both.data());
   return both;
 }
@@ -110,11 +152,14 @@ Floats attention_over_a_tree(Cpu cpu, Random& random) {
   cache.scales = type == kFloat16 ? nullptr : scales.data();
 
   const Ints table = random.order(blocks), table_of_row(rows);
+  const int window = random.from(1, 300);
+  const Floats sinks = random.floats(heads);
   Ints positions(rows), slots(rows), parents(rows), ranges(2 * rows);
   for (int row = 0; row < rows; ++row) {
     parents[row] = row < prompt ? -1 : random.from(prompt - 1, row - 1);
     positions[row] = row < prompt ? row : positions[parents[row]] + 1;
     slots[row] = table[row / block_size] * block_size + row % block_size;
+    ranges[2 * row] = std::max(0, positions[row] + 1 - window);
     ranges[2 * row + 1] = positions[row] + 1;
   }
   const Floats turns = random.floats(rows * 2);
@@ -123,10 +168,11 @@ Floats attention_over_a_tree(Cpu cpu, Random& random) {
   rope_and_cache(cpu, rows, written.data(), rank ? 0 : heads, rope, cache, slots.data());
   const Floats queries = rank ? random.floats(rows * heads * dim) : written;
   Floats out(rows * heads * (rank ? rank : dim)), stored(rows * slot_width(cache));
-  attention(cpu, rows,
-            {queries.data(), heads, cache, ranges.data(), positions.data(), slots.data(),
-             parents.data(), out.data(), 0.1f},
-            {table.data(), blocks, table_of_row.data()});
+  attention(
+      cpu, rows,
+      {queries.data(), heads, cache, ranges.data(), positions.data(), slots.data(), parents.data(),
+       out.data(), 0.1f, int(queries.size() / rows), window % 2 ? sinks.data() : nullptr},
+      {table.data(), blocks, table_of_row.data()});
   move_kv(1, cache, &slots.back(), &slots.front());
   read_kv(cpu, rows, cache, slots.data(), stored.data());
   return joined({out, stored});
@@ -178,7 +224,8 @@ int main() {
   for (const int isa : {kPlain, kAvx2, kAvx512}) {
     const Kernels* kernels = find_kernels(isa);
     for (int seed = 0; kernels && seed < kSeeds; ++seed) {
-      for (const Case body : {products, norms, attention_over_a_tree, sampling}) {
+      for (const Case body :
+           {products, mxfp4_products, recurrence, norms, attention_over_a_tree, sampling}) {
         const Floats alone = run(body, *kernels, 1, seed), shared = run(body, *kernels, many, seed);
         ++cases;
         if (std::memcmp(alone.data(), shared.data(), alone.size() * sizeof(float))) {

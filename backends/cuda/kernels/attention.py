@@ -19,6 +19,7 @@ SPLIT_KEYS = 256
 TASK_FIELDS = 5
 _SPLIT_KEYS, _TASK_FIELDS = tl.constexpr(SPLIT_KEYS), tl.constexpr(TASK_FIELDS)
 _NOTHING = tl.constexpr(-1e30)  # Unlike -inf, it can be subtracted from itself.
+_LOG2_E = tl.constexpr(log2(e))
 _FOLDED_VALUES = 2048
 
 
@@ -211,8 +212,12 @@ def _finish(
     all_sums: tl.tensor,
     softmaxes: tl.tensor,
     scales: tl.tensor,
+    qkv: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     code_unit: tl.tensor,
+    score_scale: tl.tensor,
+    qkv_width: tl.constexpr,
     heads: tl.constexpr,
     group: tl.constexpr,
     dim: tl.constexpr,
@@ -250,6 +255,14 @@ def _finish(
         steps = scales + (extra if extra else slot_width // 2) + kv_head[:, None] * dim + channels
         zero_points = tl.load(steps + slot_width, inside)
         mixed = (mixed * code_unit - zero_points) * tl.load(steps, inside)
+    if sinks is not None:
+        sink = tl.load(sinks + head)
+        if scales is not None:  # The sink must shift as K's zero points shifted the scores.
+            key_steps = scales + (head // group)[:, None] * dim + channels
+            shifts = tl.load(key_steps, inside, 0.0) * tl.load(key_steps + slot_width, inside, 0.0)
+            queries = qkv + (lanes // heads * qkv_width + head * dim)[:, None] + channels
+            sink += tl.sum(tl.load(queries, inside, 0.0) * shifts, 1) * score_scale
+        mixed *= (total / (total + tl.exp2(tl.minimum(sink * _LOG2_E - peak, 126.0))))[:, None]
     out += lanes[:, None] * dim + channels
     tl.store(out, tl.where(sees_none, 0.0, mixed), inside)
 
@@ -261,6 +274,7 @@ def attend(
     qkv: Array,
     layout: tuple[Array, Array, Array, Array],
     cache: Cache,
+    sinks: Array | None,
     out: Array,
     programs: int,
 ) -> None:
@@ -290,8 +304,8 @@ def attend(
         num_stages=3,
         **EXACT,
     )
-    buffers = count, plan.partials_of_row, plan.sums, plan.softmaxes, cache.scales, out
+    buffers = count, plan.partials_of_row, plan.sums, plan.softmaxes, cache.scales, qkv, sinks, out
     tile_heads = triton.cdiv(_FOLDED_VALUES, tile_dim)
     _finish[(triton.cdiv(rows * heads, tile_heads),)](
-        *buffers, code_unit, *sizes, tile_heads, tile_dim, **EXACT
+        *buffers, code_unit, shape.score_scale, qkv.shape[1], *sizes, tile_heads, tile_dim, **EXACT
     )

@@ -117,7 +117,8 @@ def _multiply_grouped(
     out_width: tl.constexpr,
     per_row: tl.constexpr,
     pairs_per_input: tl.constexpr,
-    gated: tl.constexpr,
+    activation: tl.constexpr,
+    is_mxfp4: tl.constexpr,
     tile_rows: tl.constexpr,
 ) -> None:
     matrix, panel, lanes = tl.program_id(0), tl.program_id(1), tl.arange(0, _TILE)
@@ -138,10 +139,10 @@ def _multiply_grouped(
         rows = x + (pairs // pairs_per_input)[None, :] * width + lanes[:, None]
         total = tl.zeros((_TILE, tile_rows), tl.float32)
         for tile in range(input_tiles):
-            left = load_tiles(tiles, first_tile + tile, lanes)
+            left = load_tiles(tiles, first_tile + tile, lanes, is_mxfp4)
             right = tl.load(rows + tile * _TILE, (lanes + tile * _TILE < width)[:, None], 0.0)
             total = tl.dot(left, right.to(tl.bfloat16), total)
-        result, outputs = activate(total, factors, gated)
+        result, outputs = activate(total, factors, activation)
         inside = (places < size)[:, None] & (outputs < out_width)[None, :]
         tl.store(out + pairs[:, None] * out_width + outputs[None, :], result, inside)
 
@@ -161,7 +162,7 @@ def multiply(
     _list_members[(matrices,)](count, chosen, members, sizes, capacity, per_row, _SCANNED_PAIRS)
     pairs, pairs_per_input = rows * per_row, per_row if x.shape[1] == stack.inputs else 1
     buffers = count, x, stack.tiles, stack.factors, chosen, members, sizes, out
-    shape = stack.inputs, stack.outputs, per_row, pairs_per_input, stack.gated
+    shape = stack.inputs, stack.outputs, per_row, pairs_per_input, stack.activation, stack.is_mxfp4
     tile_rows = 16 if pairs <= 16 * matrices else TILE
     _multiply_grouped[(min(pairs, matrices), stack.tiles.shape[1])](
         *buffers, capacity, int(pairs < matrices), *shape, tile_rows, num_stages=4, **EXACT

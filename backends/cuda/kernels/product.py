@@ -11,9 +11,12 @@ import numpy as np
 import triton
 import triton.language as tl
 
+from fastdeploy_mtp.backend import Activation, Weight
+from fastdeploy_mtp.backend.mxfp4 import Mxfp4
 from fastdeploy_mtp.quantization.weights import quantize_int4, quantize_int8
 
 from . import EXACT, Array
+from .activation import gated
 
 TILE = 64  # Weights are stored as contiguous squares of this many outputs and inputs.
 _TILE = tl.constexpr(TILE)
@@ -31,39 +34,49 @@ class Weights(NamedTuple):
     factors: Array  # float32: each output's scale, then each output's bias
     outputs: int
     inputs: int
-    gated: bool
+    activation: int | None  # the value of a gated matrix's Activation
+    is_mxfp4: bool
+
+    @classmethod
+    def of(cls, tiles: Array, factors: Array, weight: Weight, gated: Activation | None) -> "Weights":
+        outputs, inputs = weight.shape
+        activation = gated.value if gated else None
+        return cls(tiles, factors, outputs >> bool(gated), inputs, activation, isinstance(weight, Mxfp4))
 
 
 def pack(
-    weight: np.ndarray, bits: int, gated: bool, bias: np.ndarray | None
+    weight: Weight, bits: int, is_gated: bool, bias: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The tiles and factors. A gate is put next to its up row, so that one program holds both."""
-    order = np.arange(len(weight)).reshape(2, -1).T.ravel() if gated else slice(None)
-    extra_outputs, extra_inputs = -len(weight) % _WIDEST, -weight.shape[1] % TILE
-    padded = np.pad(weight[order], ((0, extra_outputs), (0, extra_inputs)))
+    order = np.arange(len(weight)).reshape(2, -1).T.ravel() if is_gated else slice(None)
+    outputs, inputs = weight.shape
+    height, width = outputs + -outputs % _WIDEST, inputs + -inputs % TILE
+
+    def padded(values: np.ndarray) -> np.ndarray:
+        return np.pad(values[order], ((0, height - outputs), (0, (width - inputs) * values.shape[1] // inputs)))
 
     def tiled(values: np.ndarray) -> np.ndarray:
-        shape = len(padded) // TILE, TILE, padded.shape[1] // TILE, -1
+        shape = height // TILE, TILE, width // TILE, -1
         return np.ascontiguousarray(values.reshape(shape).swapaxes(1, 2))
 
-    factors = np.zeros((2, len(padded)), np.float32)
-    if bits == 4:
-        pairs, scales = quantize_int4(padded)
+    factors = np.zeros((2, height), np.float32)
+    if isinstance(weight, Mxfp4) or bits == 4:
+        pairs, scales = (padded(weight.pairs), padded(weight.scales)) if isinstance(weight, Mxfp4) else quantize_int4(padded(weight))
         factors[0] = np.maximum(np.abs(scales).max(1), 1e-30)
         parts = tiled(pairs), tiled((scales / factors[0, :, None]).astype(np.float16))
         tiles = np.concatenate([p.view(np.uint8).reshape(*p.shape[:2], -1) for p in parts], 2)
     elif bits == 8:
-        values, factors[0] = quantize_int8(padded)
+        values, factors[0] = quantize_int8(padded(weight))
         tiles = tiled(values)
     else:
-        tiles, factors[0] = tiled(padded.astype(ml_dtypes.bfloat16)), 1
+        tiles, factors[0] = tiled(padded(weight).astype(ml_dtypes.bfloat16)), 1
     if bias is not None:
         factors[1, : len(weight)] = bias[order]
     return tiles, factors
 
 
 @triton.jit
-def load_tiles(tiles: tl.tensor, indices: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+def load_tiles(tiles: tl.tensor, indices: tl.tensor, lanes: tl.tensor, is_mxfp4: tl.constexpr) -> tl.tensor:
     """Row i of the bf16 result is row lanes[i] of tile indices[i]."""
     if tiles.dtype.element_ty == tl.uint8:
         size: tl.constexpr = lanes.shape[0]
@@ -74,7 +87,12 @@ def load_tiles(tiles: tl.tensor, indices: tl.tensor, lanes: tl.tensor) -> tl.ten
         scales = (firsts + _TILE * _TILE // 2).to(tl.pointer_type(tl.float16)) + lanes * 2
         scales = tl.load(scales[:, None] + tl.arange(0, 2)[None, :]).to(tl.float32)
         codes = tl.reshape(tl.join(pairs & 15, pairs >> 4), (size, 2, _TILE // 2))
-        values = tl.reshape((codes.to(tl.float32) - 8) * scales[:, :, None], (size, _TILE))
+        if is_mxfp4:  # Moved to the ends of an fp16's fields, a code is 2^14 times too small.
+            halves = (codes.to(tl.uint16) & 8) << 12 | (codes.to(tl.uint16) & 7) << 9
+            levels = halves.to(tl.float16, bitcast=True).to(tl.float32) * 16384
+        else:
+            levels = codes.to(tl.float32) - 8
+        values = tl.reshape(levels * scales[:, :, None], (size, _TILE))
     else:
         firsts = tiles + indices * (_TILE * _TILE) + lanes * _TILE
         values = tl.load(firsts[:, None] + tl.arange(0, _TILE)[None, :])
@@ -95,25 +113,26 @@ def _part(
     part: tl.tensor,
     part_tiles: tl.tensor,
     input_tiles: tl.tensor,
+    is_mxfp4: tl.constexpr,
 ) -> tl.tensor:
     total = tl.zeros((outputs.shape[0], x.shape[1]), tl.float32)
     first_tiles = (outputs // _TILE).to(tl.int64) * input_tiles
     for tile in range(part * part_tiles, tl.minimum((part + 1) * part_tiles, input_tiles)):
-        left = load_tiles(tiles, first_tiles + tile, outputs % _TILE)
+        left = load_tiles(tiles, first_tiles + tile, outputs % _TILE, is_mxfp4)
         total = tl.dot(left, tl.load(x + tile * _TILE), total)
     return total
 
 
 @triton.jit
-def activate(total: tl.tensor, factors: tl.tensor, gated: tl.constexpr) -> tl.tensor:
+def activate(total: tl.tensor, factors: tl.tensor, activation: tl.constexpr) -> tl.tensor:
     """Turns a panel's [outputs, rows] sums into [rows, outputs] results and their columns."""
     size: tl.constexpr = total.shape[0]
     outputs = tl.program_id(1) * size + tl.arange(0, size)
     result = tl.trans(total) * tl.load(factors + outputs)[None, :]
     result += tl.load(factors + tl.num_programs(1) * size + outputs)[None, :]
-    if gated:
+    if activation is not None:
         gate, up = tl.split(tl.reshape(result, (total.shape[1], size // 2, 2)))
-        result = gate / (1 + tl.exp(-gate)) * up
+        result = gated(gate, up, activation)
         outputs = tl.program_id(1) * (size // 2) + tl.arange(0, size // 2)
     return result, outputs
 
@@ -131,7 +150,8 @@ def _multiply(
     input_tiles: tl.tensor,
     parts: tl.tensor,
     accumulate: tl.tensor,
-    gated: tl.constexpr,
+    activation: tl.constexpr,
+    is_mxfp4: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_outputs: tl.constexpr,
 ) -> None:
@@ -147,10 +167,10 @@ def _multiply(
     if tile_outputs > _TILE:
         total = tl.zeros((tile_outputs, tile_rows), tl.float32)
         for part in range(parts):
-            total += _part(tiles, outputs, x, part, part_tiles, input_tiles)
+            total += _part(tiles, outputs, x, part, part_tiles, input_tiles, is_mxfp4)
     else:
         # Few rows leave processors idle, so each part has a program, and the last to end adds up.
-        total = _part(tiles, outputs, x, tl.program_id(2), part_tiles, input_tiles)
+        total = _part(tiles, outputs, x, tl.program_id(2), part_tiles, input_tiles, is_mxfp4)
         if parts > 1:
             size: tl.constexpr = _TILE * tile_rows
             shared = workspace + panel * parts * size
@@ -164,7 +184,7 @@ def _multiply(
             for part in range(parts):
                 total += tl.load(shared + part * size, cache_modifier=".cg")
 
-    result, columns = activate(total, factors, gated)
+    result, columns = activate(total, factors, activation)
     out += rows[:, None].to(tl.int64) * out_width + columns[None, :]
     inside = (rows < num_rows)[:, None] & (columns < out_width)[None, :]
     if accumulate != 0:
@@ -194,7 +214,7 @@ def multiply(
         shape = {"tile_rows": _WIDEST, "tile_outputs": _WIDEST, "num_warps": 8, "num_stages": 3}
     buffers = count, x, weights.tiles, weights.factors, out, workspace, arrivals
     sizes = weights.outputs, input_tiles, parts, int(accumulate)
-    _multiply[grid](*buffers, *sizes, weights.gated, **shape, **EXACT)
+    _multiply[grid](*buffers, *sizes, weights.activation, weights.is_mxfp4, **shape, **EXACT)
 
 
 @triton.jit

@@ -58,6 +58,23 @@ def copy_rows(
 
 
 @triton.jit
+def _scatter_rows(
+    count: tl.tensor, x: tl.tensor, indices: tl.tensor, out: tl.tensor, width: tl.tensor, block: tl.constexpr
+) -> None:
+    row, columns = tl.program_id(0), tl.program_id(1) * block + tl.arange(0, block)
+    if row >= tl.load(count):
+        return
+    place = tl.load(indices + row)
+    inside = (columns < width) & (place >= 0)
+    tl.store(out + place * width + columns, tl.load(x + row * width + columns, inside), inside)
+
+
+def scatter_rows(rows: int, count: Array, x: Array, indices: Array, out: Array) -> None:
+    grid = rows, triton.cdiv(x.shape[1], _HEAD_VALUES)
+    _scatter_rows[grid](count, x, indices, out, x.shape[1], _HEAD_VALUES)
+
+
+@triton.jit
 def _saturated_half(x: tl.tensor) -> tl.tensor:
     """NaN becomes the lower bound, so that a cache holds only finite values."""
     return tl.minimum(tl.where(x > -_HALF_BOUND, x, -_HALF_BOUND), _HALF_BOUND).to(tl.float16)

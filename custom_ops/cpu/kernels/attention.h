@@ -31,8 +31,8 @@ class GroupAttention {
         states_(reinterpret_cast<State*>(mixed_ + kMaxTileRows * stride_)) {}
 
   void run(QueryGroup next) {
-    const int start = args_.key_ranges[2 * group_.first_row], end = load_queries();
-    first_key_ = start / kKeyTile * kKeyTile;
+    const int end = load_queries();
+    first_key_ = first_tile_of(group_);
     if (first_key_ < end) {
       find_next_tile(group_, first_key_, end);
       if (count_ <= 2 * kFloatTileRows) prefetch_first_tile(end);
@@ -42,12 +42,11 @@ class GroupAttention {
       if (first_key_ + kKeyTile < end) {
         find_next_tile(group_, first_key_ + kKeyTile, end);
       } else {
-        find_next_tile(next, 0, args_.key_ranges[2 * next.first_row + 1]);
+        find_next_tile(next, first_tile_of(next), args_.key_ranges[2 * next.first_row + 1]);
       }
       for (int first = 0; first < count_; first += kFloatTileRows) {
-        with_constant<kFloatTileRows>(count_ - first, [&](auto n) {
-          attend_tile<decltype(n)::value>(first, max(start - first_key_, 0));
-        });
+        with_constant<kFloatTileRows>(count_ - first,
+                                      [&](auto n) { attend_tile<decltype(n)::value>(first); });
       }
     }
     for (int query = 0; query < count_; ++query) write_output(query);
@@ -63,6 +62,18 @@ class GroupAttention {
 
   int row(int query) const { return group_.first_row + query / heads_per_row_; }
   int head(int query) const { return kv_head_ * heads_per_row_ + query % heads_per_row_; }
+
+  const float* query_of(int query) const {
+    return args_.qkv + size_t(row(query)) * args_.row_width + head(query) * cache_.head_dim;
+  }
+
+  int first_tile_of(QueryGroup group) const {
+    int start = INT32_MAX;
+    for (int i = 0; i < group.rows; ++i)
+      start = min(start, args_.key_ranges[2 * (group.first_row + i)]);
+    // An empty range may start where the block table ends.
+    return max(0, min(start, args_.key_ranges[2 * group.first_row + 1] - 1)) / kKeyTile * kKeyTile;
+  }
 
   int table_slot(int position) const {
     const int size = cache_.block_size;
@@ -101,11 +112,11 @@ class GroupAttention {
 
   // Returns the end of the longest key range.
   int load_queries() {
-    const int dim = cache_.head_dim, row_width = (args_.heads + 2 * cache_.kv_heads) * dim;
+    const int dim = cache_.head_dim;
     const float scale = Products::kUnit * args_.score_scale;
     int longest = 0;
     for (int query = 0; query < count_; ++query) {
-      const float* source = args_.qkv + size_t(row(query)) * row_width + head(query) * dim;
+      const float* source = query_of(query);
       float* scaled = queries_ + query * stride_;
       for (int i = 0; i < dim; ++i) scaled[i] = source[i] * scale;
       if (cache_.scales) {
@@ -128,7 +139,12 @@ class GroupAttention {
   }
 
   template <int kQueries>
-  void attend_tile(int first, int start) {
+  void attend_tile(int first) {
+    int starts[kQueries], start = kKeyTile;
+    for (int q = 0; q < kQueries; ++q) {
+      starts[q] = max(0, min(args_.key_ranges[2 * row(first + q)] - first_key_, kKeyTile));
+      start = min(start, starts[q]);
+    }
     Visible visible[kQueries];
     int longest = start;
     for (int q = 0; q < kQueries; ++q) {
@@ -147,14 +163,14 @@ class GroupAttention {
       for (int key = visible[q].table_end; key < visible[q].end; ++key)
         weights_[q][key] = products_.score_one(queries + q * stride_, slot_of(q, key));
       // Hidden keys are overwritten, not multiplied by zero: a stale slot may hold NaN.
-      for (int key = from; key < start; ++key) weights_[q][key] = -kInfinity;
+      for (int key = from; key < starts[q]; ++key) weights_[q][key] = -kInfinity;
       for (int key = visible[q].end; key < to; ++key) weights_[q][key] = -kInfinity;
       peaks[q] = highest(weights_[q], from, to);
     }
     for (int q = 0; q < kQueries; ++q) totals[q] = Products::weigh(weights_[q], from, to, peaks[q]);
     products_.template mix<kQueries>(tile_, next_tile_, visible, slot_of, weights_, mixed_);
     for (int q = 0; q < kQueries; ++q) {
-      if (visible[q].end > start) fold(first + q, peaks[q], totals[q], mixed_ + q * stride_);
+      if (visible[q].end > starts[q]) fold(first + q, peaks[q], totals[q], mixed_ + q * stride_);
     }
   }
 
@@ -185,10 +201,29 @@ class GroupAttention {
     const bool sees_keys = states_[query].total > 0;
     const float scale = sees_keys ? Products::kUnit / states_[query].total : 0.0f;
     for (int i = 0; i < dim; ++i) out[i] = outputs_[query * stride_ + i] * scale;
-    if (!cache_.scales || !sees_keys) return;
-    const float* steps = steps_of(cache_, true, kv_head_);
-    const float* zero_points = zero_points_of(cache_, true, kv_head_);
-    for (int i = 0; i < dim; ++i) out[i] = (out[i] - Products::kOffset - zero_points[i]) * steps[i];
+    if (!sees_keys) return;
+    if (cache_.scales) {
+      const float* steps = steps_of(cache_, true, kv_head_);
+      const float* zero_points = zero_points_of(cache_, true, kv_head_);
+      for (int i = 0; i < dim; ++i)
+        out[i] = (out[i] - Products::kOffset - zero_points[i]) * steps[i];
+    }
+    if (!args_.sinks) return;
+    const float share = share_beside_sink(query);
+    for (int i = 0; i < dim; ++i) out[i] *= share;
+  }
+
+  // The part of the softmax that falls on real keys.
+  float share_beside_sink(int query) const {
+    float sink = args_.sinks[head(query)];
+    if (cache_.scales) {  // The sink must shift as K's zero points shifted the scores.
+      const float *source = query_of(query), *steps = steps_of(cache_, false, kv_head_);
+      const float* zero_points = zero_points_of(cache_, false, kv_head_);
+      for (int i = 0; i < cache_.head_dim; ++i)
+        sink += source[i] * args_.score_scale * steps[i] * (Products::kOffset + zero_points[i]);
+    }
+    const float total = states_[query].total / Products::kPeakWeight;
+    return total / (total + exp(splat(sink - states_[query].peak))[0]);
   }
 
   const Attention& args_;

@@ -11,6 +11,7 @@ class Int8Products {
  public:
   // A loaded element times kUnit, less kOffset, is its code.
   static constexpr float kUnit = 1, kOffset = kInt8Offset;
+  static constexpr float kPeakWeight = 32541;  // weight(0)
 
   Int8Products(const KvCache& cache, int kv_head) : cache_(cache), kv_head_(kv_head) {}
 

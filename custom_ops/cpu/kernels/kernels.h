@@ -21,17 +21,25 @@ constexpr int kKeyTile = 128;
 constexpr int kLatentTile = 48;
 // No kernel holds more rows than this in registers.
 constexpr int kMaxTileRows = 12;
+// A recurrent state is stored and updated in strips of this many columns, which fit the L1 cache.
+constexpr int kStateStrip = 32;
+// What MatrixShape::bits holds for MXFP4.
+constexpr int kMxfp4Bits = 5;
+
+// In the order of Activation in backend/memory.py.
+enum Activation { kSilu, kGeluTanh, kSwigluOai, kSigmoid };
 
 struct MatrixShape {
   int outputs;  // after gating: a gated matrix is built from twice as many rows
   int inputs;
-  int bits;  // of a weight: 16, 12 (compact.h), 8 or 4
+  int bits;  // of a weight: 16, 12 (compact.h), 8, 4 or kMxfp4Bits
   bool gated;
+  Activation activation = kSilu;
 };
 
 struct WeightSource {
   const void* values;  // row-major; a gated matrix has all gate rows, then all up rows
-  bool bfloat16;       // otherwise float
+  bool bfloat16;       // otherwise float, or for MXFP4 its groups
   const float* bias;   // may be null
 };
 
@@ -77,14 +85,25 @@ struct Attention {
   const int32_t* parents;
   float* out;
   float score_scale;
+  int row_width;       // of qkv
+  const float* sinks;  // a score for each head, or null
 };
 
-// One KV head's queries in neighbouring rows that share a block table and the start of their range.
+// One KV head's queries in neighbouring rows that share a block table.
 struct QueryGroup {
   int first_row;
   int rows;
   const int32_t* block_table;
   int kv_head;
+};
+
+// One token's step on one strip of a head's state.
+struct DeltaStep {
+  const float *query, *key, *value;
+  int key_dim;
+  int columns;  // that the head has from this strip on
+  float decay, beta;
+  float* out;
 };
 
 struct Kernels {
@@ -100,6 +119,13 @@ struct Kernels {
 
   void (*rms_norm)(const float* x, const float* gain, float epsilon, int size, float* out);
   void (*rope)(float* x, int heads, int head_dim, int rotated, const float* cos_sin);
+  void (*gate_row)(Activation, const float* gates, const float* x, int size, float* out);
+  void (*soft_cap)(float* x, int size, float cap);
+  // SiLU of the weighted sum of the taps. A null tap is zeros.
+  void (*convolve)(const float* const* taps, const float* weights, int num_taps, int channels,
+                   float* out);
+  // `after` may be `before`.
+  void (*delta_step)(const DeltaStep&, const float* before, float* after);
   // `kv` holds every head's K, then every head's V. Returns how many values were clipped.
   int (*write_kv)(const KvCache&, int slot, const float* kv);
   void (*read_kv)(const KvCache&, int slot, float* kv);

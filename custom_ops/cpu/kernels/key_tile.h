@@ -17,7 +17,8 @@ struct KeyTile {
 };
 
 // A query sees the keys [start, end). From table_end on they are tree nodes, which the block table
-// does not lead to.
+// does not lead to. Queries that are mixed together have their earliest start, and weigh by 0 the
+// keys before their own.
 struct Visible {
   int start;
   int table_end;

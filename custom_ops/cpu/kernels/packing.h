@@ -55,12 +55,18 @@ inline void begin_matrix(MatrixShape shape, WeightSource source, float* scratch,
   if (shape.bits == 12) reinterpret_cast<ExceptionList*>(end)->size = 0;
 }
 
+// The source's row that a lane holds, or -1 for padding.
+FDMTP_INLINE int64_t row_of_lane(MatrixShape shape, int panel, int lane) {
+  const int output = panel * panel_outputs(shape) + lane % panel_outputs(shape);
+  if (output >= shape.outputs) return -1;
+  return output + (shape.gated && lane >= kLanes ? shape.outputs : 0);
+}
+
 // Fills the padded `row` with a lane's weights, and returns its bias.
 inline float read_lane(MatrixShape shape, WeightSource source, int panel, int lane, float* row) {
   std::memset(row, 0, padded_inputs(shape) * sizeof(float));
-  const int output = panel * panel_outputs(shape) + lane % panel_outputs(shape);
-  if (output >= shape.outputs) return 0.0f;
-  const size_t source_row = output + (shape.gated && lane >= kLanes ? shape.outputs : 0);
+  const int64_t source_row = row_of_lane(shape, panel, lane);
+  if (source_row < 0) return 0.0f;
   read_row(shape, source, source_row, row);
   return source.bias ? source.bias[source_row] : 0.0f;
 }
@@ -94,9 +100,36 @@ inline bool pack_compact_panel(MatrixShape shape, WeightSource source, int panel
   return true;
 }
 
+inline void pack_mxfp4_panel(MatrixShape shape, WeightSource source, int panel, uint8_t* weights) {
+  const size_t panel_bytes = matrix_layout(shape).panel_bytes;
+  uint8_t* packed = weights + panel * panel_bytes;
+  std::memset(packed, 0, panel_bytes);
+  auto* header = reinterpret_cast<PanelHeader*>(packed);
+  const int groups = shape.inputs / kMxfp4GroupSize;
+  for (int lane = 0; lane < kPanelLanes; ++lane) {
+    const int64_t row = row_of_lane(shape, panel, lane);
+    if (row < 0) continue;
+    header->scales[lane] = 0.5f;  // The levels are doubled.
+    header->biases[lane] = source.bias ? source.bias[row] : 0.0f;
+    const Mxfp4Group* group = static_cast<const Mxfp4Group*>(source.values) + row * groups;
+    for (int g = 0; g < groups; ++g, ++group) {
+      uint8_t* first = packed + sizeof(PanelHeader) + g / 2 * kInt4GroupBytes;
+      first[g % 2 * kPanelLanes + lane] = group->exponent;
+      uint8_t* column =
+          first + kInt4ScaleBytes + g % 2 * kMxfp4GroupSize * kLanes + 4 * (lane % kLanes);
+      for (int i = 0; i < kMxfp4GroupSize / 2; i += 2, column += kStepBytes / 2) {
+        const uint32_t pairs = group->codes[i] | group->codes[i + 1] << 16;
+        const uint32_t four = (pairs | pairs << 4) & 0x0f0f0f0f;
+        store(column, load<uint32_t>(column) | four << (lane < kLanes ? 0 : 4));
+      }
+    }
+  }
+}
+
 inline bool pack_panel(MatrixShape shape, WeightSource source, int panel, float* row,
                        uint8_t* weights) {
   if (shape.bits == 12) return pack_compact_panel(shape, source, panel, row, weights);
+  if (shape.bits == kMxfp4Bits) return pack_mxfp4_panel(shape, source, panel, weights), true;
   uint8_t* packed = weights + panel * matrix_layout(shape).panel_bytes;
   auto* header = reinterpret_cast<PanelHeader*>(packed);
   const int inputs = padded_inputs(shape);

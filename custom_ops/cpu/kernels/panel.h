@@ -11,13 +11,15 @@
 #include "compact.h"
 #include "int4.h"
 #include "kernels.h"
+#include "mxfp4.h"
 #include "simd.h"
 
 namespace fdmtp::FDMTP_ISA {
 
 constexpr int kPanelLanes = 2 * kLanes;
 constexpr int kStepBytes = 4 * kPanelLanes;
-// A 4-bit group is an fp16 scale per lane, and then steps of half the size.
+// A 4-bit group is an fp16 scale per lane, and then steps of half the size. With MXFP4 the scales'
+// place holds an exponent per lane for the first half of the group, and then one for the second.
 constexpr int kInt4ScaleBytes = 2 * kPanelLanes;
 constexpr int kInt4GroupBytes = kInt4ScaleBytes + kGroupSize * kPanelLanes / 2;
 
@@ -27,8 +29,9 @@ struct PanelHeader {
 };
 
 // A run of activations with a scale of its own, so that an outlier only coarsens its neighbours.
+template <int kSize>
 struct QuantizedGroup {
-  int8_t values[kGroupSize];
+  int8_t values[kSize];
   float scale;
   int32_t offset;  // cancels the 128 added to each weight
 };
@@ -61,6 +64,8 @@ FDMTP_INLINE void rotate_group(float* group) {
 FDMTP_INLINE int padded_inputs(MatrixShape shape) { return round_up(shape.inputs, kInputPadding); }
 FDMTP_INLINE int panel_outputs(MatrixShape shape) { return shape.gated ? kLanes : kPanelLanes; }
 
+FDMTP_INLINE int code_bits(MatrixShape shape) { return shape.bits == kMxfp4Bits ? 4 : shape.bits; }
+
 FDMTP_INLINE size_t header_bytes(MatrixShape shape) {
   return sizeof(PanelHeader) + (shape.bits == 12 ? sizeof(ExceptionRange) : 0);
 }
@@ -81,9 +86,12 @@ inline MatrixLayout matrix_layout(MatrixShape shape) {
   const int inputs = padded_inputs(shape);
   const size_t groups = inputs / kGroupSize;
   const bool is_float = shape.bits > 8;
-  const int row_bytes = is_float ? inputs * (kHasBf16Dot ? 2 : 4) : groups * sizeof(QuantizedGroup);
+  const int quantized_bytes =
+      shape.bits == kMxfp4Bits ? inputs / kMxfp4GroupSize * sizeof(QuantizedGroup<kMxfp4GroupSize>)
+                               : groups * sizeof(QuantizedGroup<kGroupSize>);
+  const int row_bytes = is_float ? inputs * (kHasBf16Dot ? 2 : 4) : quantized_bytes;
   const int group_bytes =
-      shape.bits == 4 ? kInt4GroupBytes : kGroupSize * kPanelLanes * shape.bits / 8;
+      code_bits(shape) == 4 ? kInt4GroupBytes : kGroupSize * kPanelLanes * shape.bits / 8;
   const int panels = round_up(shape.outputs, panel_outputs(shape)) / panel_outputs(shape);
   const size_t panel_bytes = header_bytes(shape) + groups * group_bytes;
   size_t bytes = panels * panel_bytes;

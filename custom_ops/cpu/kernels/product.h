@@ -2,6 +2,7 @@
 // Up to a tile of rows share one pass over a panel, so a few rows cost about what one costs.
 #pragma once
 
+#include "activation.h"
 #include "panel.h"
 
 namespace fdmtp::FDMTP_ISA {
@@ -17,10 +18,10 @@ FDMTP_INLINE int prefetch_distance([[maybe_unused]] int bits, [[maybe_unused]] i
 #endif
 }
 
-inline void quantize_group(float* x, QuantizedGroup* group) {
-  rotate_group(x);
+template <int kSize>
+void quantize_group(const float* x, QuantizedGroup<kSize>* group) {
   F32 peaks = {};
-  for (int i = 0; i < kGroupSize; i += kLanes) {
+  for (int i = 0; i < kSize; i += kLanes) {
     const F32 values = load<F32>(x + i);
     peaks = max(peaks, abs(values));
     if constexpr (kPairSumsSaturate) {
@@ -30,14 +31,14 @@ inline void quantize_group(float* x, QuantizedGroup* group) {
     }
   }
   const float peak = max(max_lane(peaks), 1e-30f), inverse = 127 / peak;
-  int32_t rounded[kGroupSize];
+  int32_t rounded[kSize];
   I32 sums = {};
-  for (int i = 0; i < kGroupSize; i += kLanes) {
+  for (int i = 0; i < kSize; i += kLanes) {
     const I32 values = round_to_int(load<F32>(x + i) * inverse);
     store(rounded + i, values);
     sums += values;
   }
-  for (int i = 0; i < kGroupSize; ++i) group->values[i] = rounded[i];
+  for (int i = 0; i < kSize; ++i) group->values[i] = rounded[i];
   group->scale = peak / 127;
   group->offset = uint32_t(sum_lanes((U32)sums)) * uint32_t(-128);
 }
@@ -49,9 +50,17 @@ inline void prepare_row(MatrixShape shape, const uint8_t* weights, float* row, u
     const auto* factors = reinterpret_cast<const float*>(weights + end_of_panels(shape));
     for (int i = 0; i < inputs; ++i) row[i] *= factors[i];
   }
+  if (shape.bits == kMxfp4Bits) {  // Its weights cannot be rotated without losing their codes.
+    auto* group = reinterpret_cast<QuantizedGroup<kMxfp4GroupSize>*>(prepared);
+    for (int i = 0; i < inputs; i += kMxfp4GroupSize) quantize_group(row + i, group++);
+    return;
+  }
   if (shape.bits <= 8) {
-    auto* group = reinterpret_cast<QuantizedGroup*>(prepared);
-    for (int i = 0; i < inputs; i += kGroupSize) quantize_group(row + i, group++);
+    auto* group = reinterpret_cast<QuantizedGroup<kGroupSize>*>(prepared);
+    for (int i = 0; i < inputs; i += kGroupSize) {
+      rotate_group(row + i);
+      quantize_group(row + i, group++);
+    }
     return;
   }
 #ifdef FDMTP_HAS_BF16_DOT
@@ -158,28 +167,34 @@ void multiply_compact(const Tile& tile, const Exception* exceptions, F32 (*total
 }
 #endif
 
-template <int kRows, int kBits>
+template <int kRows, int kFormat>
 void multiply_integers(const Tile& tile, F32 (*totals)[2]) {
+  constexpr bool kIsMxfp4 = kFormat == kMxfp4Bits;
+  constexpr int kBits = kIsMxfp4 ? 4 : kFormat, kSize = kIsMxfp4 ? kMxfp4GroupSize : kGroupSize;
+  using Group = QuantizedGroup<kSize>;
   FDMTP_UNROLL
   for (int r = 0; r < kRows; ++r) totals[r][0] = totals[r][1] = F32{};
   const uint8_t *step = tile.weights, *ahead = tile.ahead;
-  const I32 levels = byte_table<stored_level>();
-  for (int g = 0; g < tile.inputs / kGroupSize; ++g) {
-    const uint8_t* weight_scales = step;
-    if constexpr (kBits == 4) {
+  const I32 levels = kIsMxfp4 ? byte_table<stored_mxfp4_level>() : byte_table<stored_level>();
+  const uint8_t* weight_scales = step;
+  for (int g = 0; g < tile.inputs / kSize; ++g) {
+    if (kIsMxfp4 && g % 2) {
+      weight_scales += kPanelLanes;
+    } else if constexpr (kBits == 4) {
+      weight_scales = step;
       prefetch_weights<kRows, kInt4ScaleBytes>(ahead);
       step += kInt4ScaleBytes, ahead += tile.ahead_per_step;
     }
-    const QuantizedGroup* groups[kRows];
+    const Group* groups[kRows];
     I32 sums[kRows][2];
     FDMTP_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      groups[r] = reinterpret_cast<const QuantizedGroup*>(tile.rows + r * tile.row_bytes) + g;
+      groups[r] = reinterpret_cast<const Group*>(tile.rows + r * tile.row_bytes) + g;
       sums[r][0] = sums[r][1] = splat(groups[r]->offset);
     }
     // Unrolled further, loads and prefetches bunch up, and memory stops overlapping arithmetic.
 #pragma GCC unroll 2
-    for (int i = 0; i < kGroupSize; i += 4, ahead += tile.ahead_per_step) {
+    for (int i = 0; i < kSize; i += 4, ahead += tile.ahead_per_step) {
       I32 left = load<I32>(step), right;
       if constexpr (kBits == 4) {
         prefetch_weights<kRows, kStepBytes / 2>(ahead);
@@ -202,7 +217,8 @@ void multiply_integers(const Tile& tile, F32 (*totals)[2]) {
       FDMTP_UNROLL
       for (int side = 0; side < 2; ++side) {
         F32 scale = splat(groups[r]->scale);
-        if constexpr (kBits == 4) scale *= load_half(weight_scales + side * 2 * kLanes);
+        if constexpr (kFormat == 4) scale *= load_half(weight_scales + side * 2 * kLanes);
+        if constexpr (kIsMxfp4) scale *= load_powers_of_two(weight_scales + side * kLanes);
         totals[r][side] = fma(to_float(sums[r][side]), scale, totals[r][side]);
       }
     }
@@ -220,13 +236,14 @@ inline void multiply_panel(const Product& product, int panel, int first_row, int
   // One tile waits on memory and wants its own next lines. Several each fetch a share of the next
   // panel, so that memory is busy throughout.
   const int tiles = round_up(rows, layout.tile_rows) / layout.tile_rows;
-  const int step_bytes = shape.bits == 16 ? kStepBytes : kStepBytes * shape.bits / 8;
-  Tile tile = {packed + header_bytes(shape),
-               nullptr,
-               layout.prepared_row_bytes,
-               padded_inputs(shape),
-               packed + (tiles > 1 ? layout.panel_bytes : prefetch_distance(shape.bits, rows)),
-               round_up(step_bytes, tiles) / tiles};
+  const int step_bytes = shape.bits == 16 ? kStepBytes : kStepBytes * code_bits(shape) / 8;
+  Tile tile = {
+      packed + header_bytes(shape),
+      nullptr,
+      layout.prepared_row_bytes,
+      padded_inputs(shape),
+      packed + (tiles > 1 ? layout.panel_bytes : prefetch_distance(code_bits(shape), rows)),
+      round_up(step_bytes, tiles) / tiles};
   const auto* header = reinterpret_cast<const PanelHeader*>(packed);
   const int first_output = panel * panel_outputs(shape), outputs = shape.outputs - first_output;
 
@@ -238,6 +255,9 @@ inline void multiply_panel(const Product& product, int panel, int first_row, int
     if (shape.bits == 4) {
       with_constant<kInt8TileRows>(height,
                                    [&](auto n) { multiply_integers<n.value, 4>(tile, totals); });
+    } else if (shape.bits == kMxfp4Bits) {
+      with_constant<kInt8TileRows>(
+          height, [&](auto n) { multiply_integers<n.value, kMxfp4Bits>(tile, totals); });
     } else if (shape.bits == 8) {
       with_constant<kInt8TileRows>(height,
                                    [&](auto n) { multiply_integers<n.value, 8>(tile, totals); });
@@ -260,7 +280,7 @@ inline void multiply_panel(const Product& product, int panel, int first_row, int
       const size_t out_row = product.out_rows ? product.out_rows[row + r] : row + r;
       float* out = product.out + out_row * shape.outputs + first_output;
       if (shape.gated) {
-        emit(left / (1.0f + exp(-left)) * right, out, outputs, product.accumulate);
+        emit(activate(shape.activation, left, right), out, outputs, product.accumulate);
       } else {
         emit(left, out, outputs, product.accumulate);
         if (outputs > kLanes) emit(right, out + kLanes, outputs - kLanes, product.accumulate);

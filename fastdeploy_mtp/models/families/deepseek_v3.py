@@ -1,11 +1,11 @@
-"""DeepSeek-V3 and R1."""
+"""DeepSeek-V3 and R1, and Kimi-K2."""
 
 from typing import Literal
 
 from fastdeploy_mtp.backend import Routing
 from fastdeploy_mtp.config import Count, Size
 from fastdeploy_mtp.models.config import MtpSpec
-from fastdeploy_mtp.models.families.family import Family
+from fastdeploy_mtp.models.families.family import Family, Positive
 from fastdeploy_mtp.models.layers.decoder_layer import FeedForwardSpec, LayerSpec
 from fastdeploy_mtp.models.layers.latent_attention import LatentAttentionSpec
 from fastdeploy_mtp.models.layers.mlp import MlpSpec
@@ -39,7 +39,7 @@ class DeepseekExperts(Family, kw_only=True):
             self.num_experts_per_tok,
             self.moe_intermediate_size,
             Routing(True, self.norm_topk_prob, scale, self.n_group, self.topk_group),
-            self.n_shared_experts,
+            self.n_shared_experts * self.moe_intermediate_size,
             bias_name="gate.e_score_correction_bias",
         )
 
@@ -83,3 +83,7 @@ class DeepseekV3(DeepseekExperts, kw_only=True):
             bias=self.attention_bias,
         )
         return LayerSpec(norm, attention, norm, self.mlp(index))
+
+
+class KimiK2(DeepseekV3, kw_only=True):
+    MODEL_TYPE = "kimi_k2"

@@ -5,7 +5,7 @@ from typing import ClassVar
 from fastdeploy_mtp.backend import Routing
 from fastdeploy_mtp.config import Count, Size
 from fastdeploy_mtp.models.config import MtpSpec
-from fastdeploy_mtp.models.families.family import Family
+from fastdeploy_mtp.models.families.family import Family, Positive
 from fastdeploy_mtp.models.layers.decoder_layer import FeedForwardSpec, LayerSpec
 from fastdeploy_mtp.models.layers.mlp import MlpSpec
 from fastdeploy_mtp.models.layers.moe import MoeSpec
@@ -16,7 +16,7 @@ class Ernie(Family, kw_only=True):
     ARCHITECTURES: ClassVar[tuple[str, ...]] = ("Ernie4_5ForCausalLM", "Ernie4_5_ForCausalLM")
 
     head_dim: Size | None = 128
-    rms_norm_eps: float = 1e-5
+    rms_norm_eps: Positive = 1e-5
     rope_theta: float = 500_000.0
     tie_word_embeddings: bool = True
     use_bias: bool = False
@@ -69,7 +69,7 @@ class ErnieMoe(Ernie, kw_only=True):
             self.moe_k,
             self.moe_intermediate_size,
             Routing(),
-            self.moe_num_shared_experts,
+            self.moe_num_shared_experts * self.moe_intermediate_size,
             bias_name="moe_statics.e_score_correction_bias",
             bias_is_row=True,
         )

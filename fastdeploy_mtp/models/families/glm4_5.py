@@ -2,6 +2,7 @@
 
 from fastdeploy_mtp.config import Count, Size
 from fastdeploy_mtp.models.families.deepseek_v3 import DeepseekExperts
+from fastdeploy_mtp.models.families.family import Positive
 from fastdeploy_mtp.models.layers.decoder_layer import LayerSpec
 
 
@@ -10,7 +11,7 @@ class GlmMoe(DeepseekExperts, kw_only=True):
     ARCHITECTURES = ("Glm4MoeForCausalLM",)
     HAS_PARTIAL_ROPE = True
 
-    rms_norm_eps: float = 1e-5
+    rms_norm_eps: Positive = 1e-5
     partial_rotary_factor: float = 0.5
     n_group: Size = 1
     topk_group: Size = 1

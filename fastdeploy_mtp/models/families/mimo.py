@@ -11,7 +11,7 @@ class Mimo(Qwen2, kw_only=True):
     def mtp(self) -> MtpSpec:
         layer = "model.mtp_layers.0"
         return MtpSpec(
-            self.layer(0),
+            self.layer_with(window=None),
             layer,
             embedding_norm=f"{layer}.token_layernorm",
             hidden_norm=f"{layer}.hidden_layernorm",

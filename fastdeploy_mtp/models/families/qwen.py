@@ -1,23 +1,37 @@
 """Qwen2 and 2.5, Qwen3 and Qwen3-MoE."""
 
 from fastdeploy_mtp.backend import Routing
-from fastdeploy_mtp.config import Size
-from fastdeploy_mtp.models.families.family import Family
+from fastdeploy_mtp.config import Count, Size
+from fastdeploy_mtp.formats.tensor_layout import TensorLayout
+from fastdeploy_mtp.models.families.family import Family, Positive
 from fastdeploy_mtp.models.layers.decoder_layer import FeedForwardSpec, LayerSpec
 from fastdeploy_mtp.models.layers.mlp import MlpSpec
 from fastdeploy_mtp.models.layers.moe import MoeSpec
 
 
-class Qwen2(Family, kw_only=True):
+class Qwen(Family, kw_only=True):
+    use_sliding_window: bool = False
+    sliding_window: Count | None = 4096
+    max_window_layers: Count = 28  # Despite the name, these first layers have no window.
+
+    def window_of(self, index: int) -> int | None:
+        window = self.window(index, index >= self.max_window_layers)
+        return window if self.use_sliding_window else None
+
+
+class Qwen2(Qwen, kw_only=True):
     MODEL_TYPE = "qwen2"
     ARCHITECTURES = ("Qwen2ForCausalLM",)
 
     def layer(self, index: int) -> LayerSpec:
-        norm, attention = self.rms_norm(), self.attention(self.rotary(), qkv_bias=True)
+        return self.layer_with(self.window_of(index))
+
+    def layer_with(self, window: int | None) -> LayerSpec:
+        norm, attention = self.rms_norm(), self.attention(self.rotary(), qkv_bias=True, window=window)
         return LayerSpec(norm, attention, norm, MlpSpec(self.intermediate_size))
 
 
-class Qwen3(Family, kw_only=True):
+class Qwen3(Qwen, kw_only=True):
     MODEL_TYPE = "qwen3"
     ARCHITECTURES = ("Qwen3ForCausalLM",)
 
@@ -26,7 +40,7 @@ class Qwen3(Family, kw_only=True):
 
     def layer(self, index: int) -> LayerSpec:
         norm, bias = self.rms_norm(), self.attention_bias
-        attention = self.attention(self.rotary(), qkv_bias=bias, output_bias=bias, qk_norm=norm)
+        attention = self.attention(self.rotary(), qkv_bias=bias, output_bias=bias, qk_norm=norm, window=self.window_of(index))
         return LayerSpec(norm, attention, norm, self.mlp(index))
 
     def mlp(self, index: int) -> FeedForwardSpec:
@@ -45,6 +59,12 @@ class Qwen3Moe(Qwen3, kw_only=True):
     norm_topk_prob: bool = False
     decoder_sparse_step: Size = 1
     mlp_only_layers: frozenset[int] = frozenset()
+
+    def window_of(self, index: int) -> int | None:
+        return self.sliding_window if self.use_sliding_window else None
+
+    def tensor_layout(self) -> TensorLayout:
+        return TensorLayout(fused=self.gate_up(self.moe_intermediate_size))
 
     def mlp(self, index: int) -> FeedForwardSpec:
         if index in self.mlp_only_layers or (index + 1) % self.decoder_sparse_step:

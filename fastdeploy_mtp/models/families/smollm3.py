@@ -3,7 +3,7 @@
 from typing import Literal
 
 from fastdeploy_mtp.config import Size
-from fastdeploy_mtp.models.families.family import Family
+from fastdeploy_mtp.models.families.family import Family, Positive
 from fastdeploy_mtp.models.layers.decoder_layer import LayerSpec
 from fastdeploy_mtp.models.layers.mlp import MlpSpec
 from fastdeploy_mtp.models.rope import NO_ROPE
@@ -21,12 +21,13 @@ class SmolLM3(Family, kw_only=True):
     mlp_bias: bool = False
     no_rope_layers: list[Literal[0, 1]] | None = None  # Despite the name, 1 means RoPE.
     no_rope_layer_interval: Size = 4
-    layer_types: tuple[Literal["full_attention"], ...] = ()  # Sliding windows are refused.
+    use_sliding_window: bool = False
 
     def layer(self, index: int) -> LayerSpec:
         norm, bias = self.rms_norm(), self.attention_bias
         rotary = self.rotary() if self._has_rope(index) else NO_ROPE
-        attention = self.attention(rotary, qkv_bias=bias, output_bias=bias)
+        window = self.window(index, self.use_sliding_window and not self._has_rope(index))
+        attention = self.attention(rotary, qkv_bias=bias, output_bias=bias, window=window)
         return LayerSpec(norm, attention, norm, MlpSpec(self.intermediate_size, self.mlp_bias))
 
     def _has_rope(self, index: int) -> bool:

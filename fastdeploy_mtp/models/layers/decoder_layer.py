@@ -1,13 +1,14 @@
 """A decoder layer: norm, mixer, norm, MLP. Targets and MTP heads are both built from it.
 
-The mixer is the block that lets tokens see each other, such as attention. Each block adds its
-result to the residual stream, which lives in the Workspace.
+The mixer is the block that lets tokens see each other, such as attention. The residual stream
+lives in the Workspace, and each block adds its result to it through a BlockOutput.
 """
 
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from fastdeploy_mtp.backend import Buffer, Norm, Rows
+from fastdeploy_mtp.models.layers.block_output import BlockOutput
 from fastdeploy_mtp.models.layers.kv_cache import KVCacheSpec
 from fastdeploy_mtp.models.layers.norm import RMSNormSpec
 from fastdeploy_mtp.models.layers.weight_loader import WeightLoader
@@ -36,7 +37,7 @@ class MixerSpec(Protocol):
 
     def check_tensor_parallel(self, size: int) -> None: ...
 
-    def build(self, load: WeightLoader, prefix: str, space: Workspace, x: BlockInput) -> Mixer: ...
+    def build(self, load: WeightLoader, prefix: str, space: Workspace, x: BlockInput, out: BlockOutput) -> Mixer: ...
 
 
 class FeedForward(Protocol):
@@ -47,18 +48,23 @@ class FeedForwardSpec(Protocol):
     def check_tensor_parallel(self, size: int) -> None: ...
 
     def build(
-        self, load: WeightLoader, prefix: str, space: Workspace, norm: Norm
+        self, load: WeightLoader, prefix: str, space: Workspace, norm: Norm, out: BlockOutput
     ) -> FeedForward: ...
 
 
 class DecoderLayer(NamedTuple):
     mixer: Mixer
-    mlp: FeedForward
+    feed_forwards: tuple[FeedForward, ...]  # the MLP, and whatever a family adds after it
 
     def forward(self, rows: Rows) -> None:
         self.mixer.update_cache(rows)
+        self.finish(rows)
+
+    def finish(self, rows: Rows) -> None:
+        """All but update_cache()."""
         self.mixer.forward(rows)
-        self.mlp.forward(rows.count)
+        for block in self.feed_forwards:
+            block.forward(rows.count)
 
 
 @dataclass(frozen=True)
@@ -79,6 +85,7 @@ class LayerSpec:
         if x is None:
             input_norm = self.input_norm.build(load, f"{prefix}.input_layernorm")
             x = BlockInput(space.residual, load.hidden_size, input_norm)
-        mixer = self.mixer.build(load, prefix, space, x)
+        out = BlockOutput(load, space)
+        mixer = self.mixer.build(load, prefix, space, x, out)
         norm = self.post_attention_norm.build(load, f"{prefix}.post_attention_layernorm")
-        return DecoderLayer(mixer, self.mlp.build(load, prefix, space, norm))
+        return DecoderLayer(mixer, (self.mlp.build(load, prefix, space, norm, out),))

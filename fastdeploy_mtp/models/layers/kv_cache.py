@@ -1,11 +1,12 @@
-"""One attention layer's paged KV cache."""
+"""What one layer keeps of earlier tokens: a paged KV cache, or a recurrent state."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
-from fastdeploy_mtp.backend import Backend, CacheShape, KVCache, KvScales, Latent
+from fastdeploy_mtp.backend import Backend, Buffer, CacheShape, KVCache, KvScales, Latent, Rows, StateRows, StateShape
+from fastdeploy_mtp.ipc.messages import Pools
 from fastdeploy_mtp.models.rope import Rotary
 from fastdeploy_mtp.models.rows import Limits
 from fastdeploy_mtp.models.sharding import channels
@@ -20,6 +21,7 @@ class KVCacheSpec:
     rotary: Rotary
     latent: Latent | None = None
     score_scale: float | None = None
+    window: int | None = None  # A token sees this many keys, its own included.
 
     def shape(self, block_size: int, kv_heads: int | None = None) -> CacheShape:
         kv_heads = kv_heads or self.num_kv_heads
@@ -36,39 +38,33 @@ class PagedCache:
 
     blocks: KVCache
 
-    def __init__(self, name: str, spec: KVCacheSpec, kv_heads: range, block_size: int) -> None:
+    def __init__(self, name: str, spec: KVCacheSpec, kv_heads: range, limits: Limits) -> None:
         """`name` is the layer's prefix, which names its KV scales. `kv_heads` are this rank's."""
         self.name, self.spec = name, spec
-        self.shape = spec.shape(block_size, len(kv_heads))
+        self.shape = spec.shape(limits.block_size, len(kv_heads))
+        self.is_windowed = bool(spec.window and limits.window)
         self._kv_heads = channels(kv_heads, 1)
 
-    def allocate(self, backend: Backend, num_blocks: int, scales: KvScales | None) -> None:
+    def view_of(self, rows: Rows) -> Rows:
+        """The rows with the slots and key ranges of this cache's group."""
+        if not self.is_windowed:
+            return rows
+        assert rows.windowed
+        return rows.windowed
+
+    def allocate(self, backend: Backend, pools: Pools, scales: KvScales | None) -> None:
         """The scales are for all ranks' heads."""
         if scales:
             own = self._kv_heads
             scales = KvScales(scales.quant_type, scales.steps[:, own], scales.zero_points[:, own])
+        num_blocks = pools.window_blocks if self.is_windowed else pools.blocks
         self.blocks = backend.kv_cache(self.shape, num_blocks, scales)
 
 
-Move = tuple[int, int]  # from a slot, to a slot
+class RecurrentLayer(Protocol):
+    shape: StateShape
 
+    def allocate(self, num_states: int) -> None: ...
 
-class KVMover:
-    def __init__(self, backend: Backend, caches: Sequence[PagedCache], limits: Limits) -> None:
-        self._most = limits.sampled_tokens
-        self._count = count = backend.buffer((1,), "int32")
-        self._slots = [backend.buffer((self._most,), "int32") for _ in range(2)]
-
-        def move() -> None:
-            for cache in caches:
-                backend.move_kv(count, cache.blocks, *self._slots)
-
-        self._move = backend.record(move)
-
-    def __call__(self, moves: Sequence[Move]) -> None:
-        for start in range(0, len(moves), self._most):
-            part = moves[start : start + self._most]
-            self._count.write([len(part)])
-            for buffer, slots in zip(self._slots, zip(*part, strict=True), strict=True):
-                buffer.write(slots)
-            self._move()
+    def replay(self, rows: StateRows, draft_slots: Buffer) -> None:
+        """Takes the states through drafts of an earlier pass, which have been accepted."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fastdeploy_mtp.backend import Latent, Norm, Rows, filled_buffer
+from fastdeploy_mtp.models.layers.block_output import BlockOutput
 from fastdeploy_mtp.models.layers.decoder_layer import BlockInput, Mixer
 from fastdeploy_mtp.models.layers.kv_cache import KVCacheSpec
 from fastdeploy_mtp.models.layers.weight_loader import Projection, WeightLoader
@@ -40,8 +41,8 @@ class LatentAttentionSpec:
     def check_tensor_parallel(self, size: int) -> None:
         check_enough(size, self.num_heads, "attention heads")
 
-    def build(self, load: WeightLoader, prefix: str, space: Workspace, x: BlockInput) -> Mixer:
-        return LatentAttention(self, load, prefix, space, x)
+    def build(self, load: WeightLoader, prefix: str, space: Workspace, x: BlockInput, out: BlockOutput) -> Mixer:
+        return LatentAttention(self, load, prefix, space, x, out)
 
 
 class LatentAttention:
@@ -54,11 +55,12 @@ class LatentAttention:
         prefix: str,
         space: Workspace,
         x: BlockInput,
+        out: BlockOutput,
     ) -> None:
         backend, name, cached = load.backend, f"{prefix}.self_attn", spec.kv_cache
         own, kv_heads = load.shard.heads(spec.num_heads, cached.num_kv_heads)
         heads = len(own)
-        self._backend, self._space, self._x = backend, space, x
+        self._backend, self._x, self._out = backend, x, out
         self._rotated_dim = spec.rotary.dim
         self._query_dim = spec.rotary.dim + spec.unrotated_dim
 
@@ -122,5 +124,4 @@ class LatentAttention:
         backend.grouped_linear(count, self._query, self._absorb, self._heads, self._absorbed)
         backend.attention(rows, self._absorbed, self._cache.blocks, self._attended)
         backend.grouped_linear(count, self._attended, self._to_values, self._heads, self._values)
-        backend.linear(count, self._values, self._output, self._space.update, accumulate=True)
-        self._space.apply_update(count)
+        self._out.add_product(count, self._values, self._output)

@@ -1,12 +1,15 @@
 """Reads a layer's weights from a checkpoint, cuts out this rank's part, and packs it."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from fastdeploy_mtp.backend import Backend, Matrix
+from fastdeploy_mtp.backend import Activation, Backend, Matrix, Weight
+from fastdeploy_mtp.backend.mxfp4 import MXFP4_GROUP, Mxfp4
+from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.formats.checkpoint import Checkpoint
 from fastdeploy_mtp.models.sharding import Ranks, Shard
 from fastdeploy_mtp.quantization.settings import Precision
@@ -34,7 +37,13 @@ class WeightLoader:
         return self.ranks.shard if self.ranks else Shard()
 
     def gain(self, name: str, size: int) -> np.ndarray:
-        return self.checkpoint.tensor(f"{name}.weight", size).astype(np.float32)
+        return self.floats(f"{name}.weight", size)
+
+    def floats(self, name: str, *shape: int) -> np.ndarray:
+        return self.checkpoint.tensor(name, *shape).astype(np.float32)
+
+    def is_mxfp4(self, name: str) -> bool:
+        return f"{name}.blocks" in self.checkpoint.tensors
 
     def weight(
         self, parts: Sequence[Projection], inputs: int, kept_inputs: slice = _ALL
@@ -43,25 +52,44 @@ class WeightLoader:
         whole = (read(f"{part.name}.weight", part.outputs, inputs) for part in parts)
         return _stack(parts, [each[:, kept_inputs] for each in whole])
 
+    def weight_as_stored(
+        self, parts: Sequence[Projection], inputs: int, kept_inputs: slice = _ALL
+    ) -> Weight:
+        """MXFP4 stays packed, and can be cut only between its groups."""
+        if not self.is_mxfp4(parts[0].name):
+            return self.weight(parts, inputs, kept_inputs)
+        start, stop, _ = kept_inputs.indices(inputs)
+        kept, groups = slice(start // MXFP4_GROUP, stop // MXFP4_GROUP), inputs / MXFP4_GROUP
+        if not groups.is_integer():
+            raise InputError(f"{parts[0].name} is MXFP4, which cannot have {inputs} inputs")
+
+        def read(suffix: str, *group_shape: int) -> np.ndarray:
+            tensor = functools.partial(self.checkpoint.tensor, dtypes=("U8",))
+            whole = (tensor(f"{p.name}.{suffix}", p.outputs, int(groups), *group_shape) for p in parts)
+            return _stack(parts, [each[:, kept] for each in whole])
+
+        return Mxfp4(read("blocks", MXFP4_GROUP // 2), read("scales"))
+
+    def bias(self, parts: Sequence[Projection], kept_inputs: slice = _ALL) -> np.ndarray | None:
+        biases = [self.checkpoint.tensor(f"{part.name}.bias", part.outputs) for part in parts]
+        # Ranks that share out the inputs add up their results, which must hold one bias.
+        return None if kept_inputs.start else _stack(parts, biases)
+
     def matrix(
         self,
         parts: Sequence[Projection],
         inputs: int,
         bias: bool = False,
-        gated: bool = False,
+        gated: Activation | None = None,
         kept_inputs: slice = _ALL,
         is_sensitive: bool = False,
     ) -> Matrix:
         """Stacks the projections into one matrix."""
-        biases = [
-            self.checkpoint.tensor(f"{part.name}.bias", part.outputs) for part in parts if bias
-        ]
         return self.backend.matrix(
             self.weight(parts, inputs, kept_inputs),
             bits=self.precision.fine if is_sensitive else self.precision.dense,
             gated=gated,
-            # Ranks that share out the inputs add up their results, which must hold one bias.
-            bias=_stack(parts, biases) if bias and not kept_inputs.start else None,
+            bias=self.bias(parts, kept_inputs) if bias else None,
         )
 
 

@@ -8,49 +8,28 @@ whole before a prefix hit can read it.
 """
 
 import itertools
-import time
 from collections.abc import Sequence
-from math import exp
 
-import numpy as np
-
-from fastdeploy_mtp.backend import (
-    NO_PARENT,
-    LogitEdits,
-    Samples,
-    SampleSpec,
-    filled_buffer,
-)
+from fastdeploy_mtp.backend import NO_PARENT
+from fastdeploy_mtp.models.assistant import Assistant
 from fastdeploy_mtp.models.mtp_head import MtpHead
-from fastdeploy_mtp.models.rows import Span, Visibility, make_rows, slot_of
-from fastdeploy_mtp.speculative.budget import AdaptiveBudget
-from fastdeploy_mtp.speculative.cost import Work
-from fastdeploy_mtp.speculative.proposer import DraftStep, Proposer, ProposerContext
+from fastdeploy_mtp.models.rows import Span, Visibility, slot_of
+from fastdeploy_mtp.speculative.assistant_proposer import AssistantProposer
+from fastdeploy_mtp.speculative.head_proposer import HeadProposer
+from fastdeploy_mtp.speculative.proposer import Proposer, ProposerContext
 from fastdeploy_mtp.speculative.tree import Node, Tip, Tree
 
-_LEAST_PROBABILITY = 1e-6
-_ALWAYS_RATED = 3  # More pay only where verifying is nearly free, as behind a slow link.
 
-
-class MtpProposer(Proposer):
+class MtpProposer(HeadProposer):
     num_layers = 1
 
     def __init__(self, context: ProposerContext, head: MtpHead) -> None:
-        backend, limits, target = context.backend, context.limits, context.target
-        self._backend = backend
-        self._head = head
-        self._block_size, self._max_tips = limits.block_size, limits.drafting_tokens
-        self._max_depth = context.config.num_model_steps
-        self._rows = rows = make_rows(backend, limits, target.rows.block_tables)
+        super().__init__(context, head)
+        backend, limits, target, rows = context.backend, context.limits, context.target, self._rows
+        self._block_size = limits.block_size
         self._visibility = Visibility(backend, rows, limits)
         self._num_drafting = backend.buffer((1,), "int32")
         self._drafting_rows = backend.buffer((limits.sequences,), "int32")
-        self._hidden_rows = backend.buffer((limits.tokens,), "int32")
-        shape = (limits.drafting_tokens, AdaptiveBudget.max_children)
-        self._ranked = Samples(backend.buffer(shape, "int32"), backend.buffer(shape, "float32"))
-        self._token_of_column = filled_buffer(backend, head.token_ids)
-        self._column_of_token = np.full(head.vocab_size, -1, np.int32)
-        self._column_of_token[head.token_ids] = np.arange(len(head.token_ids))
         # In this step: the slots that each tree has used, and the slot of each node's row.
         self._slots_used: dict[Tree, int] = {}
         self._slots: dict[Node, int] = {}
@@ -72,53 +51,14 @@ class MtpProposer(Proposer):
             lambda: head.forward(rows, self._num_drafting, head.hidden, self._hidden_rows)
         )
 
-    def propose(self, step: DraftStep) -> None:
-        started, trees = time.perf_counter(), step.trees
-        by_row = sorted(trees, key=lambda tree: tree.last_row)
-        tips = step.choose_to_extend([(tree, tree.root) for tree in by_row]) if trees else []
+    def _begin(self, tips: Sequence[Tip]) -> None:
         self._drafting_rows.write([tree.last_row for tree, _ in tips])
         self._rows.parents.write([NO_PARENT] * len(tips))
         self._describe_drafting_rows(tips)
         self._first_pass()
         self._slots_used, self._slots = {}, {}
-        while tips:
-            row_of_tip = self._add_children(tips, step)
-            keys = sum(tree.position for tree, _ in tips)
-            work = Work(len(tips), keys, keys)
-            tips = self._give_slots(step.choose_to_extend(list(row_of_tip)))
-            now = time.perf_counter()
-            # After a prompt chunk, the first pass is mostly catching up.
-            if self._rows.count.read(1)[0] <= 8 * len(trees):
-                step.report_pass(work, now - started)
-            started = now
-            if tips:
-                self._extend(tips, [row_of_tip[tip] for tip in tips])
 
-    def _add_children(self, tips: Sequence[Tip], step: DraftStep) -> dict[Tip, int]:
-        """Returns the new nodes that may be extended, each with the row of its parent's state."""
-        specs = [self._for_head(tree.sequence.sample_spec(node.path)) for tree, node in tips]
-        self._backend.rank_drafts(self._head.logits, specs, self._ranked, self._token_of_column)
-        token_ids = self._ranked.token_ids.read(len(tips)).tolist()
-        logprobs = self._ranked.logprobs.read(len(tips)).tolist()
-        row_of_tip = {}
-        for row, (tree, parent) in enumerate(tips):
-            alternatives = []
-            for rank in range(step.max_children):
-                probability = exp(logprobs[row][rank])
-                is_wanted = (
-                    rank < _ALWAYS_RATED or parent.chance * probability > step.min_chance / 2
-                )
-                if rank and (probability < _LEAST_PROBABILITY or not is_wanted):
-                    break
-                probability = probability if probability > 0 else _LEAST_PROBABILITY
-                alternatives.append((token_ids[row][rank], probability))
-            nodes = step.add_ranked(tree, parent, alternatives)
-            if len(parent.path) + 1 < min(tree.max_nodes, self._max_depth):
-                for node in nodes:
-                    row_of_tip[tree, node] = row
-        return row_of_tip
-
-    def _give_slots(self, tips: Sequence[Tip]) -> list[Tip]:
+    def _find_room(self, tips: Sequence[Tip]) -> list[Tip]:
         """A node's row borrows one of the slots granted for drafts. Catching up overwrites them."""
         placed: list[Tip] = []
         for tree, node in tips:
@@ -159,16 +99,6 @@ class MtpProposer(Proposer):
         self._describe_drafting_rows(tips)
         self._later_pass()
 
-    def _for_head(self, spec: SampleSpec) -> SampleSpec:
-        """The target's sampling settings, noise included, over the head's smaller vocabulary."""
-        edits = spec.edits
-        if edits is None:
-            return spec
-        columns = self._column_of_token[edits.columns]
-        kept = columns >= 0
-        edits = LogitEdits(columns[kept], edits.repetition_penalties[kept], edits.biases[kept])
-        return spec._replace(edits=edits)
-
 
 def _position(tree: Tree, node: Node) -> int:
     """A head row pairs a token with the state before it, and has that state's position."""
@@ -176,4 +106,6 @@ def _position(tree: Tree, node: Node) -> int:
 
 
 def create(context: ProposerContext) -> Proposer | None:
+    if isinstance(context.head, Assistant):
+        return AssistantProposer(context, context.head)
     return MtpProposer(context, context.head) if context.head else None
