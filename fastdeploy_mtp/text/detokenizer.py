@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from fastdeploy_mtp.text.tokenizer import Tokenizer
 
 _MOST_BYTES_IN_A_CHARACTER = 4
+_ESCAPED_BYTES = dict.fromkeys(range(0xDC80, 0xDD00), "\N{REPLACEMENT CHARACTER}")
 
 
 class Detokenizer:
@@ -24,7 +25,10 @@ class Detokenizer:
             for text, token_id in tokenizer.special_ids.items()
             if skip_special_tokens and not any(text in each for each in sought)
         }
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        # Byte fallback marks each byte of a broken character, and byte-level BPE the whole of it.
+        errors = "surrogateescape" if tokenizer.has_byte_fallback else "replace"
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors)
+        self._is_first = self._silent.issuperset(prompt_token_ids[:-_MOST_BYTES_IN_A_CHARACTER])
         # The prompt may end in the middle of a character.
         for token_id in prompt_token_ids[-_MOST_BYTES_IN_A_CHARACTER:]:
             self.push(token_id)
@@ -33,7 +37,9 @@ class Detokenizer:
         """The text that this token completes. An unfinished character is never returned."""
         if token_id in self._silent:
             return ""
-        return self._decoder.decode(self._tokenizer.token_bytes(token_id))
+        raw = self._tokenizer.token_bytes(token_id, is_first=self._is_first)
+        self._is_first = False
+        return self._decoder.decode(raw).translate(_ESCAPED_BYTES)
 
 
 def split_off_start_of(sought: Sequence[str], text: str) -> tuple[str, str]:

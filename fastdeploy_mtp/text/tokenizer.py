@@ -19,7 +19,9 @@ class Tokenizer:
         self.special_ids = {token.content: index for index, token in added.items() if token.special}
         self.added_ids = {token.content: index for index, token in added.items()}
         self._is_added = set(added)
-        self._is_byte_level = "ByteLevel" in str(self._tokenizer.decoder)
+        self._decoder = self._tokenizer.decoder
+        self._is_byte_level = "ByteLevel" in str(self._decoder)
+        self.has_byte_fallback = "ByteFallback" in str(self._decoder)
 
     def _load(self) -> tokenizers.Tokenizer:
         try:
@@ -44,6 +46,9 @@ class Tokenizer:
         """The token that was added to the vocabulary for this text, special or not."""
         return self.added_ids.get(text)
 
+    def token_id(self, text: str) -> int | None:
+        return self._tokenizer.token_to_id(text)
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         return _encode(self._tokenizer, text, add_special_tokens)
 
@@ -57,16 +62,25 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         return self._tokenizer.decode(token_ids, skip_special_tokens=skip_special_tokens)
 
-    def token_bytes(self, token_id: int) -> bytes:
-        """What the token stands for, even if that is only part of a character."""
-        piece = self._tokenizer.id_to_token(token_id) or ""
-        if token_id in self._is_added:
-            return piece.encode()
+    def token_bytes(self, token_id: int, *, is_first: bool = False) -> bytes:
+        """What the token stands for, even if that is only part of a character.
+
+        SentencePiece drops the space before the first token of a text.
+        """
+        if not (piece := self._tokenizer.id_to_token(token_id)):
+            return b""
         if self._is_byte_level and all(character in _BYTE_OF_CHARACTER for character in piece):
-            return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
-        if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
+            raw = bytes(_BYTE_OF_CHARACTER[character] for character in piece)
+            # An added token is whole text, so an "é" in it is not the byte that is written so.
+            is_broken = token_id in self._is_added and raw.decode(errors="ignore").encode() != raw
+            return piece.encode() if is_broken else raw
+        if self.has_byte_fallback and re.fullmatch(r"<0x[89A-Fa-f][0-9A-Fa-f]>", piece):
             return bytes.fromhex(piece[3:5])
-        return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+        # Decoders treat the ends of a text differently, so the piece is given neighbours.
+        join = self._decoder.decode if self._decoder else " ".join
+        before = [] if is_first else ["a"]
+        after = join(["a", "a"])[1:]
+        return join([*before, piece, "a"])[len(before) :].removesuffix(after).encode()
 
 
 def _byte_alphabet() -> dict[str, int]:

@@ -53,6 +53,44 @@ def test_sentencepiece_spaces_and_byte_fallback(tmp_path):
     assert texts == [" a", "", "", "", "🦜", "b", " a"]
 
 
+SPACES = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+DECODERS = {
+    "Llama 2": decoders.Sequence([*SPACES, decoders.Strip(" ", left=1)]),
+    "Gemma": decoders.Sequence(SPACES),
+    "Metaspace": decoders.Metaspace(),
+    "byte-level": decoders.ByteLevel(),
+    "WordPiece": decoders.WordPiece(cleanup=False),
+    "none": None,
+}
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_text_is_the_tokenizers_own_after_any_prompt(tmp_path, name):
+    words = ["▁a", "b", "▁", "▁水▁", "Ġc", "##d", "<0x0A>", "<0x20>", "<0x7e>"]
+    parrot = [f"<0x{byte:02X}>" for byte in "🦜".encode()]
+    raw = RawTokenizer(models.BPE({piece: i for i, piece in enumerate(words + parrot)}, []))
+    raw.decoder = DECODERS[name]
+    raw.add_tokens(added := ["▁▁▁", "\n\n", "<a b>", "ĠĠ"])  # Gemma adds its indents.
+    raw.add_special_tokens(["<s>"])
+    raw.save(str(tmp_path / "tokenizer.json"))
+    runs = [[each] for each in [*words, *added, "<s>"]] + [parrot, ["b", *parrot[:3], "b"]]
+    tokenizer, rng = Tokenizer(tmp_path), random.Random(0)
+    for _ in range(300):
+        prompt, answer = (
+            [raw.token_to_id(each) for run in rng.choices(runs, k=k) for each in run]
+            for k in (rng.randint(1, 3), 6)
+        )
+        text = raw.decode(prompt) + "".join(detokenize(tokenizer, prompt, answer))
+        assert text == raw.decode(prompt + answer)
+
+
+def test_a_newer_format_of_tokenizer_is_named(tmp_path):
+    saved = {"model": {"vocab": {"version": 0}}, "version": "2.0"}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(saved))
+    with pytest.raises(InputError, match=r"format version 2\.0, which tokenizers 1\.0"):
+        Tokenizer(tmp_path)
+
+
 def cut_at_stops(stops, pieces):
     matcher, text = StopStrings(stops), ""
     for piece in pieces:
