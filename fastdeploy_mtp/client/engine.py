@@ -98,8 +98,7 @@ class EngineClient:
         if (size := self.prompts.tokenizer.size) > model.vocab_size:
             message = "The tokenizer has %d tokens, but the model only %d. Is it this model's?"
             logger.warning(message, size, model.vocab_size)
-        eos = self.prompts.template.eos_token_id
-        generation = read_generation_config(folder, model.vocab_size, eos)
+        generation = read_generation_config(folder, model.vocab_size, self.prompts.tokenizer)
         self._sampling = SamplingBuilder(self.prompts, generation)
         speculative = config.speculative_config
         if speculative.model:

@@ -87,8 +87,7 @@ class SelfChat:
         self._request_ids = itertools.count()
         self._tokenizer = Tokenizer(folder)
         self._template = ChatTemplate(folder, self._tokenizer)
-        eos = self._template.eos_token_id
-        self._eos = read_generation_config(folder, model.vocab_size, eos).eos_token_ids
+        self._eos = read_generation_config(folder, model.vocab_size, self._tokenizer).eos_token_ids
         self._words = self._find_words()
         self._turns: dict[int, _Turn] = {}
 
