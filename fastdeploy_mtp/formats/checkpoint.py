@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.formats.finite import check_finite
 from fastdeploy_mtp.formats.model_folder import weight_files
 from fastdeploy_mtp.formats.pdparams import list_pdparams
 from fastdeploy_mtp.formats.stored_tensor import StoredTensor, list_safetensors
@@ -62,8 +63,11 @@ class Checkpoint:
             )
         if self.on_read and name not in self._read:
             self.on_read(stored.size)
+        values = stored.read()
+        if name not in self._read:
+            check_finite(stored, values)
         self._read.add(name)
-        return stored.read()
+        return values
 
     def weight(self, name: str, outputs: int, inputs: int) -> np.ndarray:
         values = self.tensor(name, outputs, inputs, dtypes=(*_FLOATS, _FP8))

@@ -19,6 +19,8 @@ _SCALE_NAME = re.compile(
 )
 _FASTDEPLOY = "cache{part}_matmul.activation"
 _STEMS = (_FASTDEPLOY, "{part}", "{part}_proj.{part}", "attn.{part}", "kv")
+# Real keys and values fit fp16. A far wider range rounds them all to zero, or overflows.
+_WIDEST_RANGE = 1e6
 
 
 def is_scale_name(name: str) -> bool:
@@ -122,6 +124,14 @@ class StoredScales:
         steps = both("scale") / np.float32(KV_BOUNDS[quant_type] if self._are_bounds else 1)
         has_zero_points = self._has_zero_points and quant_type == INT8
         zero_points = both("zero_point") if has_zero_points else np.zeros_like(steps)
+        for kind, codes in (("scale", KV_BOUNDS[quant_type]), ("zero_point", abs(zero_points))):
+            for part, reach in zip(_PARTS, steps.astype(np.float64) * codes, strict=False):
+                if reach.max() > _WIDEST_RANGE:
+                    raise InputError(
+                        f"{self._naming.key(checkpoint_prefix, part, kind)} in {self.source} is "
+                        f"too large: it is for values up to {reach.max():.3g}, and the limit is "
+                        f"{_WIDEST_RANGE:g}"
+                    )
         return KvScales(quant_type, steps, zero_points)
 
     def _read(self, key: str, kv_heads: int, dim: int) -> np.ndarray:

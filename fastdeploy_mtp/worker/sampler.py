@@ -12,6 +12,8 @@ from fastdeploy_mtp.sampling_params import MAX_LOGPROBS
 from fastdeploy_mtp.worker.batch import Batch
 from fastdeploy_mtp.worker.target import Target
 
+_NO_LOGPROB = -9999.0  # JSON has no NaN or infinity, and OpenAI's API and vLLM give this.
+
 
 class Sampler:
     def __init__(
@@ -54,12 +56,13 @@ class Sampler:
     def logprobs(self, samples: Sequence[int], num_top: int) -> list[TokenLogprobs]:
         width = 1 + min(num_top, self._target.model.config.vocab_size)
         token_ids, logprobs = (
-            buffer.read(samples[-1] + 1)[list(samples), :width].tolist()
+            buffer.read(samples[-1] + 1)[list(samples), :width]
             for buffer in (self._samples.token_ids, self._samples.logprobs)
         )
+        logprobs = np.where(np.isfinite(logprobs), logprobs, _NO_LOGPROB)
         return [
             TokenLogprobs(ids[0], values[0], list(zip(ids[1:], values[1:], strict=True)))
-            for ids, values in zip(token_ids, logprobs, strict=True)
+            for ids, values in zip(token_ids.tolist(), logprobs.tolist(), strict=True)
         ]
 
     def prompt_logprobs(

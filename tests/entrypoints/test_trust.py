@@ -91,6 +91,12 @@ def test_limits(server, body, status, named):
     assert (response.status_code, named in response.text) == (status, True)
 
 
+def test_a_reply_that_repeats_its_request_is_valid_json(server):
+    body = '{"input": "a", "max_output_tokens": 16, "metadata": {"a": 1e999, "b": NaN}}'
+    response = httpx.post(f"{server[1]}/v1/responses", content=body, headers=JSON)
+    assert response.json()["metadata"] == {"a": None, "b": None}
+
+
 def test_a_body_with_no_stated_length_is_limited_too(server):
     parts = (b" " * 100_000 for _ in range(100))
     assert httpx.post(f"{server[1]}/tokenize", content=parts, headers=JSON).status_code == 413

@@ -155,6 +155,8 @@ def test_a_checkpoint_with_scales_is_the_same_model(model, tiny_model, tiny_head
         (HEAD_K, "drop", "MTP head"),
         (LAST_V, [1, float("nan")], "not finite"),
         (LAST_V, [1e39, 1], "not finite"),
+        (LAST_V, [1e30, 1], "too large"),
+        (LAST_V.replace("scale", "zero_point"), [1, -1e30], "too large"),
         (LAST_V, [1, 0], "above 0"),
         (LAST_V, [1, -1], "above 0"),
         (LAST_V, [1, 1, 1], r"shape \[3\]; expected \[2\] or \[2, 12\]"),

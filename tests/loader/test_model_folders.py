@@ -3,12 +3,14 @@
 import json
 import shutil
 
+import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from fastdeploy_mtp import LLM, InputError, SamplingParams
 from fastdeploy_mtp.formats.checkpoint import Checkpoint
+from fastdeploy_mtp.formats.stored_tensor import DTYPES
 from fastdeploy_mtp.ipc.messages import Request, Sampling
 from fastdeploy_mtp.loader.hub import locate
 from tests import tiny
@@ -142,6 +144,7 @@ def test_unsupported_configs_are_named(folder, changes, named):
         (lambda w: w.pop(UP), f"lack the tensor {UP}"),
         (lambda w: w.update({UP: w[UP][:5]}), rf"{UP} in .*model.safetensors has shape"),
         (lambda w: w.update({UP: w[UP].astype(np.int8)}), rf"{UP} in .* is I8"),
+        (lambda w: w[UP].put(7, np.nan), rf"{UP} in .* holds NaN"),
         (lambda w: w.update({"model.extra": w[UP]}), r"model.safetensors holds model.extra"),
         (lambda w: w.update({"model.up_proj.qweight": w.pop(UP)}), "AWQ, GPTQ"),
     ],
@@ -150,6 +153,26 @@ def test_wrong_tensors_are_named(folder, change, named):
     edit_weights(folder, change)
     with pytest.raises(InputError, match=named):
         InProcess(folder)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float8_e4m3fn"])
+@pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf, -np.inf])
+def test_one_weight_that_is_not_finite_is_named(tmp_path, dtype, value):
+    limit = float(ml_dtypes.finfo(dtype).max)
+    good = np.tile(np.array([limit, -limit, -0.0], dtype), (100_000, 1))
+    bad = good.copy()
+    bad[-1, -1] = value
+    save_file({"good": good, "bad": bad}, tmp_path / "model.safetensors")
+    checkpoint = Checkpoint.open(tmp_path)
+    checkpoint.tensor("good", *good.shape, dtypes=tuple(DTYPES))
+    word = "NaN" if np.isnan(bad[-1, -1]) else "infinity"
+    with pytest.raises(InputError, match=rf"bad in .*model\.safetensors holds {word}"):
+        checkpoint.tensor("bad", *good.shape, dtypes=tuple(DTYPES))
+
+
+def test_logprobs_are_valid_json_after_an_overflow(folder):
+    edit_weights(folder, lambda w: w["model.norm.weight"].fill(3e38))
+    json.dumps([vars(each) for each in logprobs(folder)], allow_nan=False)
 
 
 def test_a_shard_cut_short_is_named_through_the_processes(folder):

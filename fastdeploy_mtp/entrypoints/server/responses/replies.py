@@ -1,6 +1,7 @@
 """Writes an answer as a Response and its events. The whole reply is the stream's final state."""
 
 import itertools
+import json
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
@@ -128,7 +129,7 @@ def _settings(request: ResponsesRequest) -> Json:
     """A response repeats its request's."""
     repeated = {"instructions", "parallel_tool_calls", "tool_choice", "truncation"}
     text = request.text.model_dump(by_alias=True, exclude_unset=True)
-    return {
+    settings = {
         **request.model_dump(include={*repeated, "temperature", "top_p"}),
         "tools": [each.model_dump(exclude_unset=True) for each in request.tools],
         "text": {"format": {"type": "text"}} | text,
@@ -138,6 +139,8 @@ def _settings(request: ResponsesRequest) -> Json:
         "previous_response_id": None,
         "store": False,
     }
+    # A request may hold NaN, or 1e999, which is read as infinity. JSON has neither.
+    return json.loads(json.dumps(settings), parse_constant=lambda _: None)
 
 
 def _usage(result: RequestOutput) -> Json:
