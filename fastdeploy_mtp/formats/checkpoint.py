@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar, TypeVar
@@ -39,9 +39,9 @@ class Checkpoint:
     _read: set[str] = field(default_factory=set)
 
     @classmethod
-    def open(cls: type[_Kind], folder: Path) -> _Kind:
+    def open(cls: type[_Kind], folder: Path, skipped: Set[Path] = frozenset()) -> _Kind:
         """`folder` may also be one file."""
-        return cls(folder, *_list_tensors(folder))
+        return cls(folder, *_list_tensors(folder, skipped))
 
     @property
     def size(self) -> int:
@@ -122,13 +122,15 @@ class Checkpoint:
         return digest.hexdigest()
 
 
-def _list_tensors(folder: Path) -> tuple[dict[str, StoredTensor], dict[str, StoredTensor]]:
+def _list_tensors(
+    folder: Path, skipped: Set[Path]
+) -> tuple[dict[str, StoredTensor], dict[str, StoredTensor]]:
     """The weights, and the KV scales."""
     if not (paths := [folder] if folder.is_file() else weight_files(folder)):
         raise InputError(f"{folder} holds no weights: safetensors and .pdparams files are read")
     tensors: dict[str, StoredTensor] = {}
     scales = {}
-    for path in paths:
+    for path in (each for each in paths if each not in skipped):
         _refuse_lfs_pointer(path)
         for stored in (list_pdparams if path.suffix == ".pdparams" else list_safetensors)(path):
             name = stored.name

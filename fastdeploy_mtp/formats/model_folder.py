@@ -1,15 +1,34 @@
-"""The names of the files in a model's folder."""
+"""The files in a model's folder."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.formats.text_files import read_json
 
 FASTDEPLOY_SCALES = "kv_cache_scale.json"
+MODEL_CARD = "README.md"
+MODELOPT_CONFIG = "hf_quant_config.json"
 MTP_FOLDER = "mtp"
 PROBE_FILE = "probe.safetensors"
 SENTENCEPIECE_FILES = ("tokenizer.model", "sentencepiece.bpe.model")
 TOKENIZER_FILES = ("tokenizer.json", *SENTENCEPIECE_FILES, "vocab.json")  # by preference
 _WEIGHT_FILES = ("model.safetensors", "model_state.pdparams")  # likewise
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """config.json, with what ModelOpt keeps in a file of its own as `quantization_config`."""
+    settings = read_json(folder / "config.json")
+    declared = settings.get("quantization_config")
+    if isinstance(declared, dict) and declared.get("quant_method") not in (None, "modelopt"):
+        return settings
+    modelopt = read_json(folder / MODELOPT_CONFIG, required=False)
+    if not isinstance(given := modelopt.get("quantization", modelopt), dict):
+        raise InputError(f"{folder / MODELOPT_CONFIG}: quantization must be a JSON object")
+    if algorithm := given.get("quant_algo"):  # There is none if only the KV cache is quantised.
+        settings["quantization_config"] = {"quant_method": "modelopt", "quant_algo": algorithm}
+    return settings
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -26,7 +45,26 @@ def listed_weight_files(folder: Path) -> list[Path]:
     for name in _WEIGHT_FILES:
         if (folder / name).exists():
             return [folder / name]
-        shards = read_json(folder / f"{name}.index.json", required=False).get("weight_map", {})
-        if files := {folder / each for each in shards.values()}:
+        if files := set(_read_index(folder, name).values()):
             return sorted(files)
     return []
+
+
+def shards_holding_only(folder: Path, is_wanted: Callable[[str], bool]) -> set[Path]:
+    """By the index, so they need not exist. `is_wanted` is given the tensors' names."""
+    for name in _WEIGHT_FILES:
+        if (folder / name).exists():
+            break
+        if shards := _read_index(folder, name):
+            return set(shards.values()) - {shards[each] for each in shards if not is_wanted(each)}
+    return set()
+
+
+def _read_index(folder: Path, name: str) -> dict[str, Path]:
+    """Each tensor's file."""
+    path = folder / f"{name}.index.json"
+    shards = read_json(path, required=False).get("weight_map", {})
+    if not isinstance(shards, dict) or not all(isinstance(each, str) for each in shards.values()):
+        raise InputError(f"{path}: weight_map must give a file's name for each tensor")
+    paths = {each: folder / each for each in set(shards.values())}
+    return {tensor: paths[each] for tensor, each in shards.items()}

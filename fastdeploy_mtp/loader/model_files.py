@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fastdeploy_mtp.config import EngineConfig, SpeculativeConfig
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.formats.model_folder import PROBE_FILE
+from fastdeploy_mtp.formats.model_folder import PROBE_FILE, shards_holding_only
 from fastdeploy_mtp.formats.trained_head import is_trained_head
 from fastdeploy_mtp.loader.hub import hub_name, locate
 from fastdeploy_mtp.loader.mtp_heads import (
@@ -31,9 +31,9 @@ class ModelFiles:
         self.folder = folder = locate(config.model)
         self.name = hub_name(folder) or folder.resolve().name  # what a stored file calls the model
         self.config = read_model_config(folder)
-        self.checkpoint = open_checkpoint(folder, self.config)
-        self._mtp_tensors = take_mtp_tensors(self.checkpoint, self.config)
         self._speculative = speculative = config.speculative_config
+        self.checkpoint = open_checkpoint(folder, self.config, self._unused_shards())
+        self._mtp_tensors = take_mtp_tensors(self.checkpoint, self.config)
         self._probe_warnings: list[str] = []
         self.head = self._find_head(speculative) if speculative.uses_head else None
 
@@ -88,6 +88,22 @@ class ModelFiles:
                 'transformers. To use the original model\'s, name that as "model" in '
                 "speculative_config."
             )
+
+    def _unused_shards(self) -> set[Path]:
+        """Those that hold only the model's MTP layer, unless that will draft."""
+        if not self.config.mtp:
+            return set()
+        prefixes = self.config.mtp.prefixes
+        prefixes += tuple(each.replace("model.", "ernie.", 1) for each in prefixes)
+        shards = shards_holding_only(self.folder, lambda name: name.startswith(prefixes))
+        if not self._speculative.uses_head or self._speculative.model:
+            return shards
+        if missing := [path for path in sorted(shards) if not path.exists()]:
+            raise InputError(
+                f"{missing[0]} is missing. It holds only the MTP layer, which --speculative-config "
+                """'{"method": "suffix"}' does without"""
+            )
+        return set()
 
     def _find_head(self, speculative: SpeculativeConfig) -> HeadSource | None:
         """The named one, or else the model's own, or else a bundled one."""

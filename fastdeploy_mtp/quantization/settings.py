@@ -18,6 +18,7 @@ from fastdeploy_mtp.errors import InputError
 
 _WEIGHT_KEYS = ("quantization", "dense_quant_type", "moe_quant_type")
 _KV_KEYS = ("kv_cache_quant_type", "is_channel_wise", "has_zero_point")
+_FP8_NAMES = (["FP8"], ["MODELOPT", "FP8"], ["MODELOPT", "FP8_PER_CHANNEL_PER_TOKEN"])
 
 
 class Precision(NamedTuple):
@@ -57,7 +58,7 @@ def parse_stored_quantization(settings: Mapping[str, Any]) -> Quantization:
     ]
     if _names(settings) == ["MXFP4"]:
         return Quantization()  # Only experts are, and they are served as they are stored.
-    if _names(settings) == ["FP8"]:
+    if _names(settings) in _FP8_NAMES:
         block, kv = settings.get("weight_block_size"), Quantization()
     elif _names(settings) == ["COMPRESSED-TENSORS"] and _are_plain_fp8(groups, settings):
         block, scheme = groups[0].get("block_structure"), settings.get("kv_cache_scheme")

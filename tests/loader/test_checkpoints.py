@@ -1,5 +1,6 @@
 """Paddle's layouts, FP8 weights, and what loading tells the user."""
 
+import json
 import os
 import pickle
 
@@ -104,6 +105,21 @@ def test_a_dropped_mtp_layer_is_mentioned_and_can_be_borrowed(tmp_path):
     assert outcome(tuned, speculative_config=fixed_drafts(2, original)) == outcome(original)
 
 
+@pytest.mark.parametrize("name", ["glm4_moe", "ernie4_5_moe"])
+def test_the_mtp_shard_is_needed_only_to_draft_with_it(tmp_path, name):
+    original = tiny.copy_saved_model(tmp_path, name)
+    model = tiny.copy_saved_model(tmp_path / "partial", name)
+    (model / "model-mtp.safetensors").unlink()
+    expected, _ = outcome(original)
+    for speculative in ({"method": "none"}, {"method": "suffix"}, fixed_drafts(2, original)):
+        assert outcome(model, speculative_config=speculative)[0] == expected
+    with pytest.raises(InputError, match=r"model-mtp\.safetensors is missing.*suffix"):
+        InProcess(model)
+    (model / "model-main.safetensors").unlink()
+    with pytest.raises(InputError, match=r"model-main\.safetensors is missing"):
+        InProcess(model, speculative_config={"method": "none"})
+
+
 def test_ernies_own_configs_leave_out_what_the_model_lacks(tmp_path):
     """Such a model has no shared experts, and an LM head of its own."""
     model = tiny.copy_saved_model(tmp_path, "ernie4_5_moe")
@@ -173,6 +189,8 @@ def compressed(**weights):
         ((16, 16), "_scale", compressed(strategy="block", block_structure=[16, 16])),
         ((1, 999), "_scale", compressed(strategy="channel")),
         ((999, 999), "_scale", {"quant_method": "fp8", "activation_scheme": "static"}),
+        ((999, 999), "_scale", {"quant_method": "modelopt", "quant_algo": "FP8"}),
+        ((1, 999), "_scale", {"quantization": {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}}),
     ],
 )
 def test_fp8_weights_become_wint8(tmp_path, block, suffix, settings):
@@ -192,7 +210,10 @@ def test_fp8_weights_become_wint8(tmp_path, block, suffix, settings):
     save_file(restored, model / "model.safetensors")
     expected = outcome(model, quantization="wint8")
     save_file(stored, model / "model.safetensors")
-    edit_json(model / "config.json", quantization_config=settings)
+    if "quant_method" in settings:
+        edit_json(model / "config.json", quantization_config=settings)
+    else:
+        (model / "hf_quant_config.json").write_text(json.dumps(settings))
     assert outcome(model) == expected
 
     del stored[name + suffix]

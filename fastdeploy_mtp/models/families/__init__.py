@@ -12,9 +12,9 @@ from typing import Any
 import msgspec
 
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.formats.text_files import read_json
+from fastdeploy_mtp.formats.model_folder import read_config
 from fastdeploy_mtp.models.config import ModelConfig
-from fastdeploy_mtp.models.families.family import Family, Positive
+from fastdeploy_mtp.models.families.family import Family
 
 ASSISTANT_TYPES = ("gemma4_assistant", "gemma4_unified_assistant")
 
@@ -32,7 +32,7 @@ def known_families() -> dict[str, type[Family]]:
 
 def read_model_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
-    settings = read_json(path)
+    settings = read_config(folder)
     with naming_faults_of(path):
         family = _choose_family(settings)
         return msgspec.convert(text_settings(settings), family).describe()
