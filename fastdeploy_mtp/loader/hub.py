@@ -1,13 +1,17 @@
 """Finds a model's folder, on disk or on the Hugging Face Hub."""
 
+import contextlib
 import functools
 import os
 import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.formats.model_folder import (
     FASTDEPLOY_SCALES,
+    MODEL_CARD,
+    MODELOPT_CONFIG,
     MTP_FOLDER,
     PROBE_FILE,
     TOKENIZER_FILES,
@@ -29,12 +33,21 @@ _SETTINGS_FILES = [
     "model*.index.json",
     f"{MTP_FOLDER}/*.json",
 ]
+# A copy that an earlier release downloaded is complete without these.
+_OPTIONAL_FILES = [MODEL_CARD, MODELOPT_CONFIG]
+_SAFETENSORS = ["model*.safetensors", f"{MTP_FOLDER}*.safetensors"]
+_PDPARAMS = ["model*.pdparams", f"{MTP_FOLDER}/*.pdparams"]
 _OLDER_TOKENIZER_FILES = [*TOKENIZER_FILES, "merges.txt", "added_tokens.json"]
 _GGUF_ADVICE = "GGUF is not supported. Use the model's safetensors release"
+_LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
+Check = Callable[[Path], None]
 
 
-def locate(model: str, *, weights: bool = True) -> Path:
-    """The folder for a path or a hub name, downloading what is missing."""
+def locate(model: str, *, weights: bool = True, check: Check | None = None) -> Path:
+    """The folder for a path or a hub name, downloading what is missing.
+
+    `check` is given the folder before the weights are downloaded into it, and may refuse them.
+    """
     folder = Path(model).expanduser()
     if model.lower().endswith("gguf") and not (folder / "config.json").exists():
         raise InputError(f"{model}: {_GGUF_ADVICE}")
@@ -43,7 +56,7 @@ def locate(model: str, *, weights: bool = True) -> Path:
     if not folder.is_dir():
         if model.count("/") > 1 or model.startswith((".", "/", "~")):
             raise InputError(f"the folder {model} does not exist")
-        folder = _download(model, weights)
+        folder = _download(model, weights, check)
     has_config = (folder / "config.json").exists()
     has_own_weights = has_config and any(
         each for form in ("safetensors", "pdparams") for each in folder.glob(f"model*.{form}*")
@@ -70,7 +83,7 @@ def _is_complete(folder: Path) -> bool:
     return bool(config) and (is_head or any((folder / name).exists() for name in TOKENIZER_FILES))
 
 
-def _download(model: str, weights: bool) -> Path:
+def _download(model: str, weights: bool, check: Check | None) -> Path:
     from huggingface_hub import snapshot_download
 
     download = functools.partial(
@@ -83,16 +96,50 @@ def _download(model: str, weights: bool) -> Path:
             return folder
     except (OSError, ValueError):
         pass
-    try:
-        safetensors = ["model*.safetensors", f"{MTP_FOLDER}*.safetensors"] * weights
-        folder = Path(download(allow_patterns=_SETTINGS_FILES + safetensors))
+    with _explaining_failure(model):
+        folder = Path(download(allow_patterns=_SETTINGS_FILES + _OPTIONAL_FILES))
+        # The rest must be of the same commit as the settings.
+        download = functools.partial(download, revision=folder.name)
         # The older forms are often published beside the newer.
-        older = [] if (folder / "tokenizer.json").exists() else _OLDER_TOKENIZER_FILES
-        if weights and not any(folder.glob("*.safetensors")):
-            older = [*older, "model*.pdparams", f"{MTP_FOLDER}/*.pdparams"]
-        return Path(download(allow_patterns=older)) if older else folder
+        if not (folder / "tokenizer.json").exists():
+            download(allow_patterns=_OLDER_TOKENIZER_FILES)
+    if not weights:
+        return folder
+    if check and (folder / "config.json").exists():
+        check(folder)
+    with _explaining_failure(model):
+        download(allow_patterns=_SAFETENSORS)
+        if not any(folder.glob("*.safetensors")):
+            download(allow_patterns=_PDPARAMS)
+    return folder
+
+
+@contextlib.contextmanager
+def _explaining_failure(model: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # The hub client passes on its HTTP library's own errors.
-        reason = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"{model!r} is not a folder, and could not be downloaded from Hugging Face: {reason}"
-        ) from None
+        raise InputError(_explain(model, error)) from error
+
+
+def _explain(model: str, error: BaseException) -> str:
+    from huggingface_hub import constants, errors, get_token
+
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, errors.HfHubHTTPError):
+        cause = cause.__cause__  # A refusal may be reported as a file that the cache lacks.
+    if isinstance(cause, errors.GatedRepoError):
+        token = "Your token has no access to it" if get_token() else "No token is set"
+        return (
+            f"{model} is a gated model. {token}. Ask for access at {constants.ENDPOINT}/{model}, "
+            f"and then {_LOG_IN}"
+        )
+    status = getattr(getattr(cause, "response", None), "status_code", None)
+    if status in (401, 403) or isinstance(cause, errors.RepositoryNotFoundError):
+        whom = "your token" if get_token() else "those who are not logged in"
+        return (
+            f"{model!r} is not a folder, and Hugging Face shows no such model to {whom} (status "
+            f"{status}). Check the name. If the model is private, {_LOG_IN}"
+        )
+    reason = str(error).strip().partition("\n")[0]
+    return f"{model!r} is not a folder, and could not be downloaded from Hugging Face: {reason}"
