@@ -22,6 +22,7 @@ from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.errors import EngineError
 from fastdeploy_mtp.ipc.messages import Delta, Request
 from fastdeploy_mtp.loader.hub import locate
+from fastdeploy_mtp.loader.model_files import with_local_folders
 from fastdeploy_mtp.models.families import read_model_config
 from fastdeploy_mtp.sampling_params import SamplingParams
 from fastdeploy_mtp.text.generation_config import read_generation_config
@@ -100,14 +101,12 @@ class EngineClient:
             logger.warning(message, size, model.vocab_size)
         generation = read_generation_config(folder, model.vocab_size, self.prompts.tokenizer)
         self._sampling = SamplingBuilder(self.prompts, generation)
-        speculative = config.speculative_config
-        if speculative.model:
-            speculative = dataclasses.replace(speculative, model=str(locate(speculative.model)))
+        local = with_local_folders(config)
+        speculative = local.speculative_config
         speculative = dataclasses.replace(speculative, probe=_absolute(speculative.probe))
         self.connection = Connection(
             dataclasses.replace(
-                config,
-                model=str(locate(config.model)),
+                local,
                 speculative_config=speculative,
                 kv_cache_scales=_absolute(config.kv_cache_scales),
             ),

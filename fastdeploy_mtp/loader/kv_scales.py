@@ -134,15 +134,19 @@ def _read(
 def _source_for_head(source: ScaleSource, quant_type: str, files: ModelFiles) -> ScaleSource:
     assert files.head
     checkpoint = files.head.checkpoint
-    if not source.calibration:
-        if not files.head.trained and checkpoint.folder != files.folder:
+    if not source.calibration and not files.head.trained:
+        if checkpoint.folder != files.folder:
             beside = scales_of_model(checkpoint.folder, checkpoint, files.config.quantization)
             return next((s for s in beside if s.stored.quant_type in (None, quant_type)), source)
         return source
-    if source.calibration.head_fingerprint in (None, fingerprint := checkpoint.fingerprint()):
+    made_with = source.calibration.head_fingerprint if source.calibration else None
+    suits = made_with in (None, fingerprint := checkpoint.fingerprint())
+    if suits and source.stored.has_layer(files.head.spec.layer_name):
         return source
-    # A file made with another head still serves beside a bundled head, which releases replace.
+    # Scales made with another head, or none, still serve beside a bundled head.
     for each in bundled_scales(quant_type):
         if each.calibration and each.calibration.head_fingerprint == fingerprint:
             return each
+    if suits:
+        return source
     raise InputError(f"{source.stored.source} was made with another MTP head")

@@ -1,5 +1,6 @@
 """Finds and checks the files that an engine's options name, before any weights are loaded."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,6 +9,12 @@ from fastdeploy_mtp.config import EngineConfig, SpeculativeConfig
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.formats.model_folder import PROBE_FILE, shards_holding_only
 from fastdeploy_mtp.formats.trained_head import is_trained_head
+from fastdeploy_mtp.loader.before_download import check_before_download
+from fastdeploy_mtp.loader.bundled_heads import (
+    find_head_of_base,
+    find_head_of_same_shape,
+    means_bundled,
+)
 from fastdeploy_mtp.loader.hub import hub_name, locate
 from fastdeploy_mtp.loader.mtp_heads import (
     find_bundled_head,
@@ -26,15 +33,29 @@ _PROBE_ADVICE = (
 )
 
 
+def with_local_folders(config: EngineConfig) -> EngineConfig:
+    """Downloads the model and its head, and names them by their folders."""
+    speculative = config.speculative_config
+    if speculative.model and not means_bundled(speculative.model):
+        speculative = dataclasses.replace(speculative, model=str(locate(speculative.model)))
+    model = str(_locate_model(config))
+    return dataclasses.replace(config, model=model, speculative_config=speculative)
+
+
+def _locate_model(config: EngineConfig) -> Path:
+    return locate(config.model, check=functools.partial(check_before_download, config))
+
+
 class ModelFiles:
     def __init__(self, config: EngineConfig) -> None:
-        self.folder = folder = locate(config.model)
+        self.folder = folder = _locate_model(config)
         self.name = hub_name(folder) or folder.resolve().name  # what a stored file calls the model
         self.config = read_model_config(folder)
         self._speculative = speculative = config.speculative_config
         self.checkpoint = open_checkpoint(folder, self.config, self._unused_shards())
         self._mtp_tensors = take_mtp_tensors(self.checkpoint, self.config)
         self._probe_warnings: list[str] = []
+        self._is_head_of_base = False
         self.head = self._find_head(speculative) if speculative.uses_head else None
 
     @functools.cached_property
@@ -42,7 +63,7 @@ class ModelFiles:
         return self.checkpoint.fingerprint()
 
     def describe_head(self) -> str:
-        if self._speculative.model:
+        if self._speculative.model and not means_bundled(self._speculative.model):
             return f"the head in {self._speculative.model}"
         return "the bundled head" if self.head and self.head.trained else "the model's own layer"
 
@@ -52,6 +73,8 @@ class ModelFiles:
         if not layers or not speculative.may_prune:
             return {}
         beside = self.head.checkpoint.folder if self.head else self.folder
+        if self._is_head_of_base and (self.folder / PROBE_FILE).exists():
+            beside = self.folder  # That one was fitted for these weights.
         path = Path(speculative.probe) if speculative.probe else beside
         path = path / PROBE_FILE if path.is_dir() else path
         if not path.exists() and not speculative.probe:
@@ -105,8 +128,18 @@ class ModelFiles:
             )
         return set()
 
+    def _find_bundled_head(self) -> Path | None:
+        if own := find_bundled_head(self.config, lambda: self.fingerprint):
+            return own
+        of_base = find_head_of_base(self.folder, self.config)
+        self._is_head_of_base = bool(of_base)
+        return of_base
+
     def _find_head(self, speculative: SpeculativeConfig) -> HeadSource | None:
         """The named one, or else the model's own, or else a bundled one."""
+        if means_bundled(speculative.model):
+            folder = self._find_bundled_head() or find_head_of_same_shape(self.config)
+            return open_trained_head(folder, self.config)
         if speculative.model:
             folder = locate(speculative.model)
             if self.config.mtp and not is_trained_head(folder):
@@ -114,7 +147,7 @@ class ModelFiles:
             return open_trained_head(folder, self.config)
         if native := find_native_head(self.checkpoint, self._mtp_tensors, self.config):
             return native
-        if bundled := find_bundled_head(self.config, lambda: self.fingerprint):
+        if bundled := self._find_bundled_head():
             return open_trained_head(bundled, self.config)
         if speculative.method == "mtp":
             raise InputError(

@@ -108,6 +108,9 @@ class StoredScales:
                     f"{self.source} has shape {list(shape)}"
                 )
 
+    def has_layer(self, checkpoint_prefix: str) -> bool:
+        return self._naming.key(checkpoint_prefix, "k") in self._values
+
     def check_no_layer(self, checkpoint_prefix: str) -> None:
         if (key := self._naming.key(checkpoint_prefix, "k")) in self._values:
             raise InputError(f"{self.source} holds {key}, for a layer that this model lacks")

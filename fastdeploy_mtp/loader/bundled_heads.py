@@ -1,0 +1,75 @@
+"""Finds a bundled head for weights that it was not trained on, such as a fine-tune's."""
+
+import re
+from pathlib import Path
+
+import yaml
+
+from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.formats.model_folder import MODEL_CARD
+from fastdeploy_mtp.formats.text_files import read_json, read_text
+from fastdeploy_mtp.formats.trained_head import HeadConfig, read_head_config
+from fastdeploy_mtp.loader import mtp_heads
+from fastdeploy_mtp.loader.hub import hub_name
+from fastdeploy_mtp.models.config import ModelConfig
+
+_FRONT_MATTER = re.compile(r"\s*---\n(.*?)\n---", re.DOTALL)
+
+
+def means_bundled(head: str | None) -> bool:
+    """A folder of that name comes first."""
+    return head == "bundled" and not Path(head).is_dir()
+
+
+def find_head_of_base(folder: Path, model: ModelConfig) -> Path | None:
+    """Copies of a base go by many owners and paths, so only the last part of a name counts."""
+    for path, head in _heads():
+        if _suits(head, model) and _short_name(head.base_model) in _named_bases(folder):
+            return path
+    return None
+
+
+def find_head_of_same_shape(model: ModelConfig) -> Path:
+    for path, head in _heads():
+        if _suits(head, model):
+            return path
+    bases = " and ".join(head.base_model for _, head in _heads())
+    raise InputError(
+        f"no bundled head suits a model of {model.num_hidden_layers} layers with vocabulary and "
+        f"hidden size {model.vocab_size, model.hidden_size}; they are for {bases}. Make one with "
+        "`fastdeploy-mtp train-mtp`"
+    )
+
+
+def _heads() -> list[tuple[Path, HeadConfig]]:
+    paths = sorted(mtp_heads.BUNDLED_HEADS.glob("*/config.json"))
+    return [(path.parent, read_head_config(path.parent)) for path in paths]
+
+
+def _suits(head: HeadConfig, model: ModelConfig) -> bool:
+    same_sizes = (head.vocab_size, head.layer.hidden_size) == (model.vocab_size, model.hidden_size)
+    return same_sizes and all(layer < model.num_hidden_layers for layer in head.tapped_layers)
+
+
+def _short_name(name: str) -> str:
+    return Path(hub_name(Path(name)) or name).name.lower()
+
+
+def _named_bases(folder: Path) -> set[str]:
+    in_card = _card_metadata(folder).get("base_model")
+    names = [
+        *(in_card if isinstance(in_card, list) else [in_card]),
+        read_json(folder / "config.json").get("_name_or_path"),
+        read_json(folder / "adapter_config.json", required=False).get("base_model_name_or_path"),
+    ]
+    return {_short_name(name) for name in names if isinstance(name, str)}
+
+
+def _card_metadata(folder: Path) -> dict[str, object]:
+    """A model runs without its card, so a broken one is no error."""
+    try:
+        found = _FRONT_MATTER.match(read_text(folder / MODEL_CARD))
+        metadata = found and yaml.safe_load(found[1])
+    except (ValueError, yaml.YAMLError):
+        return {}
+    return metadata if isinstance(metadata, dict) else {}
