@@ -31,11 +31,11 @@ from fastdeploy_mtp.backend import (
     Weight,
     filled_buffer,
 )
+from fastdeploy_mtp.backend.mxfp4 import Mxfp4
 from fastdeploy_mtp.config import FP8, INT8, EngineConfig, refuse_unknown
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.ipc.messages import Clipping
 from fastdeploy_mtp.native import run_op
-from fastdeploy_mtp.backend.mxfp4 import Mxfp4
 
 from . import ranks
 from .sampler_inputs import SamplerInputs
@@ -169,7 +169,12 @@ class CpuBackend:
         return SharedBuffer(_untouched_memory(size).view(dtype).reshape(shape))
 
     def matrix(
-        self, weight: Weight, *, bits: int, gated: Activation | None = None, bias: np.ndarray | None = None
+        self,
+        weight: Weight,
+        *,
+        bits: int,
+        gated: Activation | None = None,
+        bias: np.ndarray | None = None,
     ) -> Packed:
         if bits == 16:
             arena, weight_bytes = self._arena, self.weight_bytes
@@ -182,7 +187,13 @@ class CpuBackend:
         return packed
 
     def matrix_stack(
-        self, weights: Iterable[Weight], size: int, *, bits: int, gated: Activation | None = None, biases: np.ndarray | None = None
+        self,
+        weights: Iterable[Weight],
+        size: int,
+        *,
+        bits: int,
+        gated: Activation | None = None,
+        biases: np.ndarray | None = None,
     ) -> Packed:
         for index, weight in enumerate(weights):
             if index == 0:
@@ -190,7 +201,9 @@ class CpuBackend:
             self._pack(packed, index, weight, None if biases is None else biases[index])
         return packed
 
-    def _reserve(self, weight: Weight, stack_size: int, bits: int, gated: Activation | None) -> Packed:
+    def _reserve(
+        self, weight: Weight, stack_size: int, bits: int, gated: Activation | None
+    ) -> Packed:
         bits, is_gated = _MXFP4_BITS if isinstance(weight, Mxfp4) else bits, int(bool(gated))
         shape = [len(weight) >> is_gated, weight.shape[1], bits, is_gated]
         size = stack_size * self._library.fdmtp_matrix_bytes(self._isa, *shape)
@@ -199,11 +212,11 @@ class CpuBackend:
             self._arena = _untouched_memory(max(size, _ARENA_BYTES))
         self.weight_bytes += size
         memory, self._arena = self._arena[:size], self._arena[size + -size % 64 :]
-        return Packed(SharedBuffer(memory.reshape(stack_size, -1)), [*shape, gated.value if gated else 0])
+        return Packed(
+            SharedBuffer(memory.reshape(stack_size, -1)), [*shape, gated.value if gated else 0]
+        )
 
-    def _pack(
-        self, packed: Packed, index: int, weight: Weight, bias: np.ndarray | None
-    ) -> bool:
+    def _pack(self, packed: Packed, index: int, weight: Weight, bias: np.ndarray | None) -> bool:
         """Only the compact format can fail to hold the weights."""
         source = SharedBuffer(np.require(_source_of(weight), requirements=["C", "A"]))
         biases = None if bias is None else paddle.to_tensor(bias.astype(np.float32), place="cpu")
@@ -334,7 +347,15 @@ class CpuBackend:
     def scatter_rows(self, count: Buffer, x: Buffer, indices: Buffer, out: Buffer) -> None:
         self._run("fdmtp_scatter_rows", [out, count, x, indices])
 
-    def gate(self, count: Buffer, gates: Buffer, activation: Activation, x: Buffer, out: Buffer, first_column: int = 0) -> None:
+    def gate(
+        self,
+        count: Buffer,
+        gates: Buffer,
+        activation: Activation,
+        x: Buffer,
+        out: Buffer,
+        first_column: int = 0,
+    ) -> None:
         self._run("fdmtp_gate", [out, count, gates, x], activation.value, first_column)
 
     def scale_rows(self, count: Buffer, x: Buffer, factors: Buffer, width: int) -> None:
@@ -343,10 +364,14 @@ class CpuBackend:
     def soft_cap(self, count: Buffer, x: Buffer, cap: float) -> None:
         self._run("fdmtp_soft_cap", [x, count], float(cap))
 
-    def causal_conv(self, rows: StateRows, x: Buffer, weights: Buffer, cache: States, out: Buffer) -> None:
+    def causal_conv(
+        self, rows: StateRows, x: Buffer, weights: Buffer, cache: States, out: Buffer
+    ) -> None:
         self._run("fdmtp_causal_conv", [out, *rows, x, weights, cache.inputs])
 
-    def gated_delta_rule(self, rows: StateRows, qkv: Buffer, gates: Buffer, rates: Buffer, cache: States, out: Buffer) -> None:
+    def gated_delta_rule(
+        self, rows: StateRows, qkv: Buffer, gates: Buffer, rates: Buffer, cache: States, out: Buffer
+    ) -> None:
         shape = cache.shape
         sizes = [shape.key_heads, shape.value_heads, shape.key_dim, shape.value_dim]
         self._run("fdmtp_gated_delta_rule", [out, *rows, qkv, gates, rates, cache.matrices], sizes)
@@ -359,9 +384,20 @@ class CpuBackend:
         buffers = [qkv, rows.count, cache.memory, cache.scales, *layout, self._tally]
         self._run("fdmtp_rope_and_cache", buffers, cache.attributes)
 
-    def attention(self, rows: Rows, qkv: Buffer, cache: Cache, out: Buffer, sinks: Buffer | None = None) -> None:
+    def attention(
+        self, rows: Rows, qkv: Buffer, cache: Cache, out: Buffer, sinks: Buffer | None = None
+    ) -> None:
         layout = [rows.positions, rows.slots, rows.parents, rows.table_of_row, rows.block_tables]
-        buffers = [out, rows.count, cache.memory, cache.scales, qkv, rows.key_ranges, *layout, sinks]
+        buffers = [
+            out,
+            rows.count,
+            cache.memory,
+            cache.scales,
+            qkv,
+            rows.key_ranges,
+            *layout,
+            sinks,
+        ]
         self._run("fdmtp_attention", buffers, cache.attributes, _score_scale(cache.shape))
 
     def move_kv(self, count: Buffer, cache: Cache, sources: Buffer, destinations: Buffer) -> None:

@@ -173,7 +173,7 @@ class InProcess(InProcessEngine):
 def spy_on_moves(engine):
     """A list that gains each KV move of an accepted draft from a side branch."""
     moves, move_kv = [], engine.runner.target.move_kv
-    engine.runner.target.move_kv = lambda each: (moves.extend(each), move_kv(each))
+    engine.runner.target.move_kv = lambda each: (moves.extend(each.slots), move_kv(each))
     return moves
 
 

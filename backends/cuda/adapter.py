@@ -73,17 +73,30 @@ class CudaBackend:
         return buffer
 
     def matrix(
-        self, weight: Weight, *, bits: int, gated: Activation | None = None, bias: np.ndarray | None = None
+        self,
+        weight: Weight,
+        *,
+        bits: int,
+        gated: Activation | None = None,
+        bias: np.ndarray | None = None,
     ) -> product.Weights:
         tiles, factors = map(self._constant, product.pack(weight, bits, bool(gated), bias))
         self.weight_bytes += tiles.size + factors.size
         return product.Weights.of(tiles, factors, weight, gated)
 
     def matrix_stack(
-        self, weights: Iterable[Weight], size: int, *, bits: int, gated: Activation | None = None, biases: np.ndarray | None = None
+        self,
+        weights: Iterable[Weight],
+        size: int,
+        *,
+        bits: int,
+        gated: Activation | None = None,
+        biases: np.ndarray | None = None,
     ) -> product.Weights:
         for index, weight in enumerate(weights):
-            packed = product.pack(weight, bits, bool(gated), None if biases is None else biases[index])
+            packed = product.pack(
+                weight, bits, bool(gated), None if biases is None else biases[index]
+            )
             if index == 0:
                 tiles, factors = (
                     DeviceBuffer(self._link, (size, *a.shape), a.dtype) for a in packed
@@ -119,7 +132,10 @@ class CudaBackend:
     def state_cache(self, shape: StateShape, num_states: int) -> recurrent.States:
         inputs, matrices = (
             DeviceBuffer(self._link, (num_states, *sizes), "float32")
-            for sizes in [(shape.conv_taps - 1, shape.channels), (shape.value_heads, shape.key_dim, shape.value_dim)]
+            for sizes in [
+                (shape.conv_taps - 1, shape.channels),
+                (shape.value_heads, shape.key_dim, shape.value_dim),
+            ]
         )
         return recurrent.States(inputs, matrices, shape)
 
@@ -145,13 +161,24 @@ class CudaBackend:
             self._link.enqueue(functools.partial(launch.start, rows), launch.uses, launch.changes)
 
     def _kernel(
-        self, launcher: Callable[..., None], *arguments: Any, changes: Sequence[Buffer], moves_into: tuple[Buffer, Buffer] | None = None
+        self,
+        launcher: Callable[..., None],
+        *arguments: Any,
+        changes: Sequence[Buffer],
+        moves_into: tuple[Buffer, Buffer] | None = None,
     ) -> None:
         """The first argument is the count, and the first of `changes` has a row for each row."""
         uses = list(_buffers_in(arguments))
         most_rows = changes[0].shape[0]
         self._submit(
-            Launch(lambda rows: launcher(rows, *arguments), uses[0], uses, changes, most_rows, moves_into)
+            Launch(
+                lambda rows: launcher(rows, *arguments),
+                uses[0],
+                uses,
+                changes,
+                most_rows,
+                moves_into,
+            )
         )
 
     def _op(
@@ -229,8 +256,18 @@ class CudaBackend:
     def scatter_rows(self, count: Buffer, x: Buffer, indices: Buffer, out: Buffer) -> None:
         self._kernel(rowwise.scatter_rows, count, x, indices, out, changes=[x, out])
 
-    def gate(self, count: Buffer, gates: Buffer, activation: Activation, x: Buffer, out: Buffer, first_column: int = 0) -> None:
-        self._kernel(elementwise.gate, count, gates, activation, x, out, first_column, changes=[out])
+    def gate(
+        self,
+        count: Buffer,
+        gates: Buffer,
+        activation: Activation,
+        x: Buffer,
+        out: Buffer,
+        first_column: int = 0,
+    ) -> None:
+        self._kernel(
+            elementwise.gate, count, gates, activation, x, out, first_column, changes=[out]
+        )
 
     def scale_rows(self, count: Buffer, x: Buffer, factors: Buffer, width: int) -> None:
         self._kernel(elementwise.scale_rows, count, x, factors, width, changes=[x])
@@ -238,11 +275,21 @@ class CudaBackend:
     def soft_cap(self, count: Buffer, x: Buffer, cap: float) -> None:
         self._kernel(elementwise.soft_cap, count, x, cap, changes=[x])
 
-    def causal_conv(self, rows: StateRows, x: Buffer, weights: Buffer, cache: recurrent.States, out: Buffer) -> None:
+    def causal_conv(
+        self, rows: StateRows, x: Buffer, weights: Buffer, cache: recurrent.States, out: Buffer
+    ) -> None:
         arguments, updated = (rows, x, weights, cache, out), (cache.inputs, rows.states)
         self._kernel(recurrent.causal_conv, *arguments, changes=[out], moves_into=updated)
 
-    def gated_delta_rule(self, rows: StateRows, qkv: Buffer, gates: Buffer, rates: Buffer, cache: recurrent.States, out: Buffer) -> None:
+    def gated_delta_rule(
+        self,
+        rows: StateRows,
+        qkv: Buffer,
+        gates: Buffer,
+        rates: Buffer,
+        cache: recurrent.States,
+        out: Buffer,
+    ) -> None:
         arguments, updated = (rows, qkv, gates, rates, cache, out), (cache.matrices, rows.states)
         self._kernel(recurrent.gated_delta_rule, *arguments, changes=[out], moves_into=updated)
 
@@ -272,7 +319,9 @@ class CudaBackend:
             fields = [*buffers, qkv.shape[1], width, 2 if cache.is_fp8 else 1]
             self._op("write_c8", rows.count, lambda n: n * width, fields, [tally], qkv.shape[0])
 
-    def attention(self, rows: Rows, qkv: Buffer, cache: Cache, out: Buffer, sinks: Buffer = None) -> None:
+    def attention(
+        self, rows: Rows, qkv: Buffer, cache: Cache, out: Buffer, sinks: Buffer = None
+    ) -> None:
         plan = self._plan_attention(rows, cache.shape, heads=out.shape[1] // cache.shape.value_dim)
         layout = rows.key_ranges, rows.positions, rows.table_of_row, rows.block_tables
         programs = _PROGRAMS_PER_PROCESSOR * self._device.processors

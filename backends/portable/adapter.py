@@ -72,7 +72,9 @@ def _activate(activation: Activation, gate: paddle.Tensor, up: paddle.Tensor) ->
 
 
 def _runs(rows: StateRows) -> recurrent.Runs:
-    return recurrent.Runs(*(each.read(_size(rows.count)) for each in rows[1:]))
+    return recurrent.Runs(
+        *(each.read(_size(rows.count)) for each in (rows.parents, rows.sources, rows.states))
+    )
 
 
 def _gather(x: Buffer, indices: Buffer, size: int) -> paddle.Tensor:
@@ -119,14 +121,25 @@ class PortableBackend:
         return TensorBuffer(shape) if dtype == "float32" else HostBuffer(shape, dtype)
 
     def matrix(
-        self, weight: Weight, *, bits: int, gated: Activation | None = None, bias: np.ndarray | None = None
+        self,
+        weight: Weight,
+        *,
+        bits: int,
+        gated: Activation | None = None,
+        bias: np.ndarray | None = None,
     ) -> Weights:
         matrix = pack(weight, bits, gated, bias, self.product_dtype)
         self.weight_bytes += matrix.num_bytes
         return matrix
 
     def matrix_stack(
-        self, weights: Iterable[Weight], size: int, *, bits: int, gated: Activation | None = None, biases: np.ndarray | None = None
+        self,
+        weights: Iterable[Weight],
+        size: int,
+        *,
+        bits: int,
+        gated: Activation | None = None,
+        biases: np.ndarray | None = None,
     ) -> list[Weights]:
         pairs = zip(weights, [None] * size if biases is None else biases, strict=True)
         return [self.matrix(weight, bits=bits, gated=gated, bias=bias) for weight, bias in pairs]
@@ -252,7 +265,15 @@ class PortableBackend:
             values = x.leading(size).gather(paddle.to_tensor(rows))
             out.tensor = paddle.scatter(whole, paddle.to_tensor(places[rows]), values)
 
-    def gate(self, count: Buffer, gates: Buffer, activation: Activation, x: Buffer, out: Buffer, first_column: int = 0) -> None:
+    def gate(
+        self,
+        count: Buffer,
+        gates: Buffer,
+        activation: Activation,
+        x: Buffer,
+        out: Buffer,
+        first_column: int = 0,
+    ) -> None:
         if size := _size(count):
             up = x.leading(size)[:, first_column : first_column + gates.shape[1]]
             out.tensor = _activate(activation, gates.leading(size), up)
@@ -267,11 +288,21 @@ class PortableBackend:
         if size := _size(count):
             x.tensor = (x.leading(size) / cap).tanh() * cap
 
-    def causal_conv(self, rows: StateRows, x: Buffer, weights: Buffer, cache: recurrent.States, out: Buffer) -> None:
+    def causal_conv(
+        self, rows: StateRows, x: Buffer, weights: Buffer, cache: recurrent.States, out: Buffer
+    ) -> None:
         if size := _size(rows.count):
             out.tensor = recurrent.causal_conv(_runs(rows), x.leading(size), weights.tensor, cache)
 
-    def gated_delta_rule(self, rows: StateRows, qkv: Buffer, gates: Buffer, rates: Buffer, cache: recurrent.States, out: Buffer) -> None:
+    def gated_delta_rule(
+        self,
+        rows: StateRows,
+        qkv: Buffer,
+        gates: Buffer,
+        rates: Buffer,
+        cache: recurrent.States,
+        out: Buffer,
+    ) -> None:
         if size := _size(rows.count):
             inputs = qkv.leading(size), gates.leading(size), rates.tensor
             out.tensor = recurrent.gated_delta_rule(_runs(rows), *inputs, cache)
@@ -297,7 +328,9 @@ class PortableBackend:
             self._written += math.prod(keys_and_values.shape)
             self._clipped += clipped
 
-    def attention(self, rows: Rows, qkv: Buffer, cache: Cache, out: Buffer, sinks: Buffer = None) -> None:
+    def attention(
+        self, rows: Rows, qkv: Buffer, cache: Cache, out: Buffer, sinks: Buffer = None
+    ) -> None:
         if not (size := _size(rows.count)):
             return
         shape, heads = cache.shape, out.shape[1] // cache.shape.value_dim

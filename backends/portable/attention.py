@@ -47,7 +47,9 @@ class Plan:
         lengths = np.diff(firsts, append=size)
         ends_in_blocks = -(-np.maximum.reduceat(reach, firsts) // block_size)
         # The blocks that a window has left behind are skipped.
-        skipped = np.minimum(np.minimum.reduceat(self._starts, firsts) // block_size, ends_in_blocks - 1)
+        skipped = np.minimum(
+            np.minimum.reduceat(self._starts, firsts) // block_size, ends_in_blocks - 1
+        )
         blocks = ends_in_blocks - skipped
         classes = np.ceil(np.log2(lengths) / 4) * 64 + np.ceil(np.log2(blocks) / 2)
 
@@ -90,13 +92,17 @@ class Plan:
         np.put_along_axis(visible, places, True, -1)  # -1 is the spare column
         hidden = paddle.to_tensor(~visible[:, :, None, :-1]).astype("float32")
         tables = layout.block_tables[layout.table_of_row[rows[:, 0]]]
-        blocks = np.take_along_axis(tables, np.minimum(skipped[:, None] + np.arange(width), tables.shape[1] - 1), 1)
+        blocks = np.take_along_axis(
+            tables, np.minimum(skipped[:, None] + np.arange(width), tables.shape[1] - 1), 1
+        )
         return _Batch(
             paddle.to_tensor(rows.ravel()), paddle.to_tensor(blocks.ravel()), hidden * -1e30
         )
 
 
-def attend(queries: paddle.Tensor, cache: Cache, plan: Plan, sinks: paddle.Tensor | None = None) -> paddle.Tensor:
+def attend(
+    queries: paddle.Tensor, cache: Cache, plan: Plan, sinks: paddle.Tensor | None = None
+) -> paddle.Tensor:
     """Takes [rows, heads, head_dim]. The scales are applied to queries and results, not to keys."""
     size, kv_heads, dim = queries.shape[0], cache.shape.kv_heads, cache.shape.head_dim
     queries = queries.reshape([size, kv_heads, -1, dim]) * cache.shape.score_scale
@@ -112,7 +118,9 @@ def attend(queries: paddle.Tensor, cache: Cache, plan: Plan, sinks: paddle.Tenso
         masked = scores.reshape([kv_heads, pieces, rows, group, keys]) + batch.mask
         mixed = paddle.matmul(functional.softmax(masked).reshape(scores.shape), stored[-1])
         if sinks is not None:
-            totals.append(masked.logsumexp(-1).reshape([kv_heads, -1, group, 1]))
+            totals.append(
+                masked.reshape([-1, keys]).logsumexp(-1).reshape([kv_heads, -1, group, 1])
+            )
         parts.append(mixed.reshape([kv_heads, -1, group, dim]))
     mixed = paddle.concat(parts, 1).transpose([1, 0, 2, 3]).gather(plan.order)
     if cache.quant_type:

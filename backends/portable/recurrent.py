@@ -13,7 +13,9 @@ class States:
     def __init__(self, shape: StateShape, num_states: int) -> None:
         self.shape, self.size = shape, num_states + 1
         self.inputs = paddle.zeros([self.size, (shape.conv_taps - 1) * shape.channels])
-        self.matrices = paddle.zeros([self.size, shape.value_heads * shape.key_dim * shape.value_dim])
+        self.matrices = paddle.zeros(
+            [self.size, shape.value_heads * shape.key_dim * shape.value_dim]
+        )
 
 
 class Runs:
@@ -62,7 +64,9 @@ def gated_delta_rule(
     b, a = gates.split(2, 1)
     a += rates[1]
     softplus = functional.relu(a) + (1 + (-a.abs()).exp()).log()  # XPU has no op for it.
-    decays, betas = (each.reshape([size, heads, 1, 1]) for each in ((-rates[0] * softplus).exp(), b))
+    decays, betas = (
+        each.reshape([size, heads, 1, 1]) for each in ((-rates[0] * softplus).exp(), b)
+    )
     inputs = queries, keys, values.reshape([size, heads, 1, -1]), decays, functional.sigmoid(betas)
 
     is_later = np.ones(size, bool)

@@ -18,7 +18,7 @@ from benchmarks.peers.ours import random_prompt
 from fastdeploy_mtp import LLM, SamplingParams
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.engine.scheduler import Scheduler
-from fastdeploy_mtp.ipc.messages import Request, RunResult, Sampling, StepResult
+from fastdeploy_mtp.ipc.messages import Pools, Request, RunResult, Sampling, StepResult
 
 STEPS, ROUNDS, MOST_GROWTH = 64, 5, 1.2
 
@@ -41,7 +41,7 @@ def scheduler_seconds(load: Load, max_tokens: int, steps: int) -> float:
     """The mean of the steps after the first, which computes every stream's prompt."""
     rows = load.streams * load.length
     config = EngineConfig("unused", max_num_seqs=load.streams, max_num_batched_tokens=rows)
-    scheduler = Scheduler(config, num_blocks=4000, max_drafts=16)
+    scheduler = Scheduler(config, Pools(blocks=4000), max_drafts=16)
     for request_id, prompt in enumerate(load.prompts()):
         scheduler.add(Request(request_id, prompt, Sampling(max_tokens)))
     result, times = StepResult([RunResult([1])] * load.streams), []

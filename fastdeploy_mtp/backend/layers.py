@@ -118,7 +118,15 @@ class LayerOps(Protocol):
     def scatter_rows(self, count: Buffer, x: Buffer, indices: Buffer, out: Buffer) -> None:
         """out[indices[i]] = x[i], unless the index is negative. Other rows of `out` are kept."""
 
-    def gate(self, count: Buffer, gates: Buffer, activation: Activation, x: Buffer, out: Buffer, first_column: int = 0) -> None:
+    def gate(
+        self,
+        count: Buffer,
+        gates: Buffer,
+        activation: Activation,
+        x: Buffer,
+        out: Buffer,
+        first_column: int = 0,
+    ) -> None:
         """Gates as many columns of x as `gates` has, from the first on. `out` may be x."""
 
     def scale_rows(self, count: Buffer, x: Buffer, factors: Buffer, width: int) -> None:
@@ -133,7 +141,9 @@ class LayerOps(Protocol):
     def rope_and_cache(self, rows: Rows, qkv: Buffer, rope_table: Buffer, cache: KVCache) -> None:
         """Rotates Q in place, and stores rotated K and V. For a latent cache, qkv is only K."""
 
-    def attention(self, rows: Rows, qkv: Buffer, cache: KVCache, out: Buffer, sinks: Buffer | None = None) -> None:
+    def attention(
+        self, rows: Rows, qkv: Buffer, cache: KVCache, out: Buffer, sinks: Buffer | None = None
+    ) -> None:
         """Keys come through the block table, except that a draft and its ancestors use their slots.
 
         Those slots lie in the same table's blocks. Only the Q at the start of qkv is read, and

@@ -7,9 +7,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from fastdeploy_mtp.backend.mxfp4 import Mxfp4
 from fastdeploy_mtp.config import FP8, INT8
 from fastdeploy_mtp.ipc.messages import Clipping
-from fastdeploy_mtp.backend.mxfp4 import Mxfp4
 
 KV_BOUNDS = {INT8: 127, FP8: 448}
 
@@ -97,12 +97,23 @@ class Memory(Protocol):
         """A buffer of zeros."""
 
     def matrix(
-        self, weight: Weight, *, bits: int, gated: Activation | None = None, bias: np.ndarray | None = None
+        self,
+        weight: Weight,
+        *,
+        bits: int,
+        gated: Activation | None = None,
+        bias: np.ndarray | None = None,
     ) -> Matrix:
         """Packs weights in 16, 8 or 4 bits; MXFP4 keeps its codes. Gate rows come first."""
 
     def matrix_stack(
-        self, weights: Iterable[Weight], size: int, *, bits: int, gated: Activation | None = None, biases: np.ndarray | None = None
+        self,
+        weights: Iterable[Weight],
+        size: int,
+        *,
+        bits: int,
+        gated: Activation | None = None,
+        biases: np.ndarray | None = None,
     ) -> MatrixStack:
         """Packs `size` matrices of one shape, holding one unpacked at a time."""
 

@@ -1,7 +1,8 @@
 """The ops of Gated DeltaNet, which keeps one state for each sequence in place of a KV cache."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from fastdeploy_mtp.backend.memory import Buffer
 
@@ -28,7 +29,8 @@ class StateShape:
         return matrices + (self.conv_taps - 1) * self.channels
 
 
-class StateRows(NamedTuple):
+@dataclass(frozen=True)
+class StateRows:
     """A sequence's rows are neighbours: at least one real token, and then its drafts.
 
     Its first row goes on from the state `sources`, which is zeros for NO_STATE. What its last real
@@ -40,6 +42,9 @@ class StateRows(NamedTuple):
     parents: Buffer
     sources: Buffer
     states: Buffer
+
+    def __iter__(self) -> Iterator[Buffer]:
+        return iter((self.count, self.parents, self.sources, self.states))
 
 
 class RecurrentOps(Protocol):

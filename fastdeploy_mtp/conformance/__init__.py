@@ -12,6 +12,7 @@ from fastdeploy_mtp.conformance import (
     kv_cache,
     latent,
     layers,
+    recurrent,
     sampling,
 )
 from fastdeploy_mtp.conformance.support import Check
@@ -23,6 +24,7 @@ CHECKS = [
     *kv_cache.CHECKS,
     *attention.CHECKS,
     *latent.CHECKS,
+    *recurrent.CHECKS,
     *sampling.CHECKS,
     *bookkeeping.CHECKS,
 ]

@@ -49,6 +49,7 @@ class Layer:
         self.backend = backend
         self.heads, self.kv_heads, self.dim = shape
         self.rng = np.random.default_rng(0)
+        self.sinks: np.ndarray | None = None
         self.blocks = self.rng.permutation(context // 16).tolist()
         self.shape = CacheShape(*shape[1:], 16, latent, score_scale)
         if kv_type and not scales:
@@ -98,7 +99,8 @@ class Layer:
         queries = self.store(qkv, attends)
         out = backend.buffer((len(qkv), self.heads * self.shape.value_dim), "float32")
         if attends:
-            backend.attention(rows, queries, self.cache, out)
+            sinks = None if self.sinks is None else floats(backend, self.sinks)
+            backend.attention(rows, queries, self.cache, out, sinks)
         return out.read(len(qkv))
 
     def store(self, qkv: np.ndarray, attends: bool) -> Buffer:
@@ -124,7 +126,8 @@ class Layer:
                 scores = np.einsum("hd,khd->hk", queries[row], keys[start:end])
                 weights = np.exp(scores * self.shape.score_scale)
                 out[row] = np.einsum("hk,khd->hd", weights, values[start:end])
-                out[row] /= weights.sum(1, keepdims=True)
+                sunk = 0 if self.sinks is None else np.exp(self.sinks)
+                out[row] /= (weights.sum(1) + sunk)[:, None]
         return out.reshape(len(ranges), -1)
 
 
@@ -154,6 +157,22 @@ def any_key_range(backend: Backend, kv_type: str | None, make: MakeLayer = Layer
     ranges = [(min(end, row // 20 * 19), end) for row, end in enumerate(ends)]
     actual = layer.run(qkv, range(290), ranges, tables=[row % 50 // 47 for row in range(290)])
     expect_close(actual, layer.expected(qkv, ranges), atol=_TOLERANCE)
+
+
+def windows_and_sinks(backend: Backend, kv_type: str | None) -> None:
+    """The blocks that have left the window hold NaN, or whatever an 8-bit cache makes of it."""
+    for window in (5, 70):
+        layer = Layer(backend, kv_type)
+        layer.sinks = np.array([-30, -1, 0, 2, 5, 20], np.float32)
+        qkv, positions = layer.random(275), range(240, 275)
+        ranges = [(position + 1 - window, position + 1) for position in positions]
+        first = ranges[0][0] // 16 * 16
+        layer.run(qkv[first:240], range(first, 240), attends=False)
+        together = layer.run(qkv[240:], positions, ranges)
+        expect_close(together, layer.expected(qkv, ranges), atol=_TOLERANCE)
+        for row in (3, 20, 34) if backend.exact else ():
+            alone = layer.run(qkv[240 + row][None], [240 + row], [ranges[row]])
+            expect_equal(alone[0], together[row])
 
 
 def extremes(backend: Backend, rows: int = 6) -> None:
@@ -226,6 +245,7 @@ def _checks_for(kv_type: str | None) -> list[Check]:
         Check(f"{cache}: causal", causal, (kv_type,), kv_type),
         Check(f"{cache}: custom score scale", custom_score_scale, (kv_type,), kv_type),
         Check(f"{cache}: any key range", any_key_range, (kv_type,), kv_type),
+        Check(f"{cache}: windows and sinks", windows_and_sinks, (kv_type,), kv_type),
         Check(f"{cache}: trees", trees, (kv_type, False), kv_type),
         Check(f"exact: {cache} in any chunks", any_chunks, (kv_type,), kv_type, True),
         Check(f"exact: {cache} in a tree", trees, (kv_type, True), kv_type, True),

@@ -3,10 +3,12 @@
 import ml_dtypes
 import numpy as np
 
-from fastdeploy_mtp.backend import Backend, MatrixStack, Routing
+from fastdeploy_mtp.backend import Activation, Backend, MatrixStack, Routing
+from fastdeploy_mtp.backend.mxfp4 import MXFP4_GROUP, MXFP4_LEVELS, Mxfp4
 from fastdeploy_mtp.conformance.support import (
     KINDS,
     Check,
+    activated,
     expect_close,
     expect_equal,
     expect_error_below,
@@ -71,21 +73,51 @@ def grouped_products(backend: Backend, bits: int) -> None:
         chosen, x = _choices(rng, rows, 4, 3), rng.normal(size=(rows, 1 if gated else 3, inputs))
         expected = (weights[chosen].astype(np.float64) @ x[..., None])[..., 0]
         if gated:
-            gate, up = np.split(expected, 2, -1)
-            expected = gate / (1 + np.exp(-gate)) * up
+            expected = activated(Activation.SILU, *np.split(expected, 2, -1))
         if bits == 16:
             weights[4] = np.nan  # No row chose it.
-        stack = backend.matrix_stack(iter(weights), 5, bits=bits, gated=gated)
+        stack = backend.matrix_stack(
+            iter(weights), 5, bits=bits, gated=Activation.SILU if gated else None
+        )
         actual = _multiply(backend, x, stack, chosen, outputs)
         bound = integer_error(bits, gated) or 0.004 * (2 - backend.exact)
         expect_error_below(actual, expected.reshape(rows, -1), bound)
+
+
+def mxfp4_products(backend: Backend) -> None:
+    """With biases, and with groups whose scales lie far apart."""
+    rng = np.random.default_rng(0)
+    for rows, activation, outputs, groups in [
+        (1, None, 37, 3),
+        (40, Activation.SWIGLU_OAI, 70, 22),
+    ]:
+        shape = 4, outputs * (2 if activation else 1), groups
+        codes, exponents = rng.integers(0, 16, (*shape, MXFP4_GROUP)), rng.integers(112, 124, shape)
+        blocks = (codes[..., ::2] | codes[..., 1::2] << 4).astype(np.uint8)
+        weights = (MXFP4_LEVELS[codes] * 2.0 ** (exponents[..., None] - 127)).reshape(
+            *shape[:2], -1
+        )
+        biases, chosen = rng.normal(size=shape[:2]), _choices(rng, rows, 4, 2)
+        x = rng.normal(size=(rows, 1, groups * MXFP4_GROUP))
+        expected = (weights[chosen] @ x[..., None])[..., 0] + biases[chosen]
+        if activation:
+            expected = activated(activation, *np.split(expected, 2, -1))
+        before, packed = backend.weight_bytes, map(Mxfp4, blocks, exponents.astype(np.uint8))
+        stack = backend.matrix_stack(packed, 4, bits=16, gated=activation, biases=biases)
+        together = _multiply(backend, x, stack, chosen, outputs)
+        expect_error_below(together, expected.reshape(rows, -1), 0.015)
+        if backend.exact:
+            expect_equal(_multiply(backend, x[-1:], stack, chosen[-1:], outputs), together[-1:])
+    expect_equal(backend.weight_bytes - before < weights.size, True)  # They stay packed.
 
 
 def grouped_alone_and_together(backend: Backend) -> None:
     rng = np.random.default_rng(0)
     x, chosen = rng.normal(size=(90, 200)), _choices(rng, 90, 5, 2)
     for bits in KINDS:
-        stack = backend.matrix_stack(rng.normal(size=(5, 80, 200)), 5, bits=bits, gated=True)
+        stack = backend.matrix_stack(
+            rng.normal(size=(5, 80, 200)), 5, bits=bits, gated=Activation.SILU
+        )
         together = _multiply(backend, x, stack, chosen, 40)
         for count in (1, 2, 17):
             alone = _multiply(backend, x[-count:], stack, chosen[-count:], 40)
@@ -108,5 +140,6 @@ CHECKS = [
         for bits in KINDS
     ),
     Check("exact: grouped products in any batch", grouped_alone_and_together, is_exactness=True),
+    Check("experts: MXFP4 products", mxfp4_products),
     Check("experts: weighted sums", weighted_sums),
 ]

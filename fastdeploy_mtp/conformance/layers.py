@@ -7,10 +7,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from fastdeploy_mtp.backend import Backend, Matrix, Norm
+from fastdeploy_mtp.backend import Activation, Backend, Matrix, Norm
 from fastdeploy_mtp.conformance.support import (
     KINDS,
     Check,
+    activated,
     expect_close,
     expect_equal,
     expect_error_below,
@@ -49,13 +50,43 @@ def products(backend: Backend, bits: int, gated: bool, rounds_twice: bool = True
         x, residual = rng.normal(size=(rows, inputs)), rng.normal(size=(rows, outputs))
         expected = normed(x, gain) @ weight.astype(np.float64).T + bias
         if gated:
-            gate, up = np.split(expected, 2, axis=1)
-            expected = gate / (1 + np.exp(-gate)) * up
+            expected = activated(Activation.SILU, *np.split(expected, 2, axis=1))
 
-        matrix = backend.matrix(weight, bits=bits, gated=gated, bias=bias)
+        matrix = backend.matrix(
+            weight, bits=bits, gated=Activation.SILU if gated else None, bias=bias
+        )
         norm = Norm(floats(backend, gain), 1e-5)
         actual = multiply(backend, x, matrix, outputs, residual, norm=norm, accumulate=True)
         expect_error_below(actual - residual, expected, bound)
+
+
+def activations(backend: Backend) -> None:
+    """In a product and on their own, with gates far beyond where they saturate."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(0, np.c_[[1, 4, 300, 1e5]], (4, 74)).astype(ml_dtypes.bfloat16).astype(float)
+    gates, ups = np.split(x, 2, 1)
+    for activation in Activation:
+        expected = activated(activation, gates, ups)
+        matrix = backend.matrix(np.eye(74), bits=16, gated=activation)
+        expect_close(multiply(backend, x, matrix, 37), expected, rtol=1e-4, atol=1e-4)
+        count, out = ints(backend, [4]), backend.buffer((4, 37), "float32")
+        backend.gate(count, floats(backend, gates), activation, floats(backend, x), out, 37)
+        expect_close(out.read(4), expected, rtol=1e-4, atol=1e-4)
+
+
+def scaling_and_scattering(backend: Backend) -> None:
+    rng = np.random.default_rng(0)
+    x, factors = rng.normal(0, np.c_[[1, 40, 1e4, 1]], (4, 1300)), rng.normal(size=(4, 1))
+    count, buffer = ints(backend, [3]), floats(backend, x)
+    backend.scale_rows(count, buffer, floats(backend, factors), 1201)
+    x[:, :1201] *= factors
+    expect_close(buffer.read(3), x[:3], rtol=1e-5)
+    out = floats(backend, expected := rng.normal(size=(6, 1300)))
+    backend.scatter_rows(count, buffer, ints(backend, [5, -1, 0, 2]), out)
+    expected[[5, 0]] = x[[0, 2]]
+    expect_close(out.read(6), expected, rtol=1e-5)
+    backend.soft_cap(count, buffer, 30)
+    expect_close(buffer.read(3), 30 * np.tanh(x[:3] / 30), atol=2e-5)
 
 
 def extreme_products(backend: Backend) -> None:
@@ -90,7 +121,9 @@ def outlier(backend: Backend) -> None:
 
 def product_alone_and_together(backend: Backend, bits: int) -> None:
     rng = np.random.default_rng(0)
-    matrix = backend.matrix(rng.normal(size=(200, 777)), bits=bits, gated=bits == 8)
+    matrix = backend.matrix(
+        rng.normal(size=(200, 777)), bits=bits, gated=Activation.SILU if bits == 8 else None
+    )
     x, norm = rng.normal(size=(140, 777)), Norm(floats(backend, rng.normal(size=777)), 1e-5)
     outputs = 200 // (1 + (bits == 8))
     together = multiply(backend, x, matrix, outputs, norm=norm)
@@ -173,6 +206,8 @@ CHECKS = [
         )
         for bits in KINDS
     ),
+    Check("activations", activations),
+    Check("scaling, capping and scattering rows", scaling_and_scattering),
     Check("embeddings", embeddings),
     Check("norms and gathering", norms_and_gather),
     Check("norms of heads", head_norms),

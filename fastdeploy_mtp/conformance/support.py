@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastdeploy_mtp.backend import Backend, Buffer, filled_buffer
+from fastdeploy_mtp.backend import Activation, Backend, Buffer, filled_buffer
 from fastdeploy_mtp.models.rows import Limits
 
 LIMITS = Limits(tokens=320, sampled_tokens=8, sequences=2, context=320, block_size=16)
@@ -16,6 +16,19 @@ KINDS = {16: "bf16", 8: "wint8", 4: "wint4"}
 def integer_error(bits: int, gated: bool) -> float | None:
     """A bound on the relative error. Gating multiplies two results that are each off."""
     return {8: 0.02, 4: 0.1 * (1 + gated)}.get(bits)
+
+
+def sigmoid(x: np.ndarray) -> np.ndarray:
+    return (1 + np.tanh(x / 2)) / 2
+
+
+def activated(activation: Activation, gate: np.ndarray, up: np.ndarray) -> np.ndarray:
+    if activation is Activation.GELU_TANH:
+        return gate * sigmoid(2 * (2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3)) * up
+    if activation is Activation.SWIGLU_OAI:
+        gate = gate.clip(max=7)
+        return gate * sigmoid(1.702 * gate) * (up.clip(-7, 7) + 1)
+    return sigmoid(gate) * up * (gate if activation is Activation.SILU else 1)
 
 
 class Check(NamedTuple):

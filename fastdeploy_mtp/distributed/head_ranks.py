@@ -12,7 +12,11 @@ from fastdeploy_mtp.worker.target import Target
 
 
 def share_head_passes(
-    layer: HeadLayer | AssistantLayers, ranks: RankGroup, connections: Connections, target: Target, limits: Limits
+    layer: HeadLayer | AssistantLayers,
+    ranks: RankGroup,
+    connections: Connections,
+    target: Target,
+    limits: Limits,
 ) -> None:
     """Has the driver send its other ranks the input of the head's layer, each time it runs."""
 
@@ -20,7 +24,11 @@ def share_head_passes(
         count, drafting = int(rows.count.read(1)[0]), int(num_drafting.read(1)[0])
         # Ancestors from earlier passes are listed after the rows.
         listed = max(count, limits.sampled_tokens if drafting else 0)
-        joined = layer.joined.read(count) if isinstance(layer, HeadLayer) and layer.reads_joined else None
+        joined = (
+            layer.joined.read(count)
+            if isinstance(layer, HeadLayer) and layer.reads_joined
+            else None
+        )
         residual = layer.residual.read(count if joined is None else drafting)
         layout = read_layout(rows, listed, target.runs)
         connections.tell_peers(HeadPass(layout, count, drafting, residual, joined))

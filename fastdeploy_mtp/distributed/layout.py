@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastdeploy_mtp.backend import NO_PARENT, Buffer, Rows
+from fastdeploy_mtp.backend import NO_PARENT, Rows
 from fastdeploy_mtp.ipc.messages import Run
 from fastdeploy_mtp.ipc.stage_messages import Layout, StateLayout, WindowLayout
 
@@ -49,7 +49,9 @@ def select_rows(layout: Layout, is_kept: np.ndarray) -> Layout:
         layout.key_ranges[is_kept],
     )
     if window := layout.windowed:
-        kept.windowed = WindowLayout(window.block_ids, window.slots[is_kept], window.key_ranges[is_kept])
+        kept.windowed = WindowLayout(
+            window.block_ids, window.slots[is_kept], window.key_ranges[is_kept]
+        )
     if state := layout.recurrent:
         fields = state.sources, state.states, state.draft_slots
         kept.recurrent = StateLayout(*(each[is_kept] for each in fields))

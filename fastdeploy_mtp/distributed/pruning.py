@@ -6,8 +6,8 @@ import numpy as np
 
 from fastdeploy_mtp.backend import NO_PARENT
 from fastdeploy_mtp.config import SpeculativeConfig
-from fastdeploy_mtp.ipc.stage_messages import Pass, Pruning
 from fastdeploy_mtp.distributed.layout import select_rows
+from fastdeploy_mtp.ipc.stage_messages import Pass, Pruning
 from fastdeploy_mtp.models.probe import Probe
 from fastdeploy_mtp.speculative.drafter import DraftCost
 from fastdeploy_mtp.worker.batch import Batch, Sampled

@@ -8,9 +8,9 @@ import numpy as np
 
 from fastdeploy_mtp.backend import Backend
 from fastdeploy_mtp.distributed.connections import Connections
+from fastdeploy_mtp.distributed.layout import read_layout
 from fastdeploy_mtp.distributed.pruning import keep_rows, priors
 from fastdeploy_mtp.distributed.stage import Stage
-from fastdeploy_mtp.distributed.layout import read_layout
 from fastdeploy_mtp.ipc.messages import DRIVER, Moves, Traffic
 from fastdeploy_mtp.ipc.stage_messages import Pass, Ping, Pruning, WarmedUp
 from fastdeploy_mtp.loader.plan import LoadPlan

@@ -122,7 +122,10 @@ class Scheduler:
         decoding: list[RequestState] = []
         had_room = True
         for state in self._idle():
-            request_id, length = state.request.request_id, state.cut_at_or_after(state.num_computed + 1)
+            request_id, length = (
+                state.request.request_id,
+                state.cut_at_or_after(state.num_computed + 1),
+            )
             while (
                 request_id in self._running and self.kv_cache.allocate_slots(state, length) < length
             ):

@@ -21,7 +21,12 @@ from fastdeploy_mtp.quantization.weights import dequantize_fp8
 _FLOATS, _FP8 = ("BF16", "F16", "F32"), "F8_E4M3"
 _PACKED_SUFFIXES = (".qweight", ".weight_packed", ".quant_weight")
 # RoPE's frequencies follow from the config, and wint8 finds its own scales for activations.
-_NEEDLESS_SUFFIXES = ("rotary_emb.inv_freq", "_proj.input_scale", "_proj.activation_scale", "_mqa.input_scale")
+_NEEDLESS_SUFFIXES = (
+    "rotary_emb.inv_freq",
+    "_proj.input_scale",
+    "_proj.activation_scale",
+    "_mqa.input_scale",
+)
 _FINGERPRINT_ROWS = 4
 _LFS_POINTER = b"version https://git-lfs"
 _Kind = TypeVar("_Kind", bound="Checkpoint")

@@ -16,7 +16,9 @@ Tensors = Mapping[str, StoredTensor]
 
 _TEXT_ROOT = re.compile(r"(?:model\.)?language_model\.(?:model\.)?(?P<rest>.*)")
 _OUTSIDE_TEXT_ROOT = ("lm_head.", "mtp.")
-_STACKED = re.compile(r"(?P<experts>.*\.experts)\.(?P<part>gate_up_proj|down_proj)(?:_(?P<kind>\w+))?")
+_STACKED = re.compile(
+    r"(?P<experts>.*\.experts)\.(?P<part>gate_up_proj|down_proj)(?:_(?P<kind>\w+))?"
+)
 _STACKED_KINDS = {None: "weight", "scale_inv": "weight_scale_inv", "scale": "weight_scale"}
 
 
@@ -70,7 +72,9 @@ class TensorLayout:
         if kind.startswith("weight_scale"):  # They stay whole, as a block may span two parts.
             return {f"{parent}.{part}.{kind}": tensor for part in fusion.outputs}
         if tensor.shape[:1] != (expected := sum(fusion.outputs.values()),):
-            raise InputError(f"{tensor} has shape {list(tensor.shape)}; expected {expected} outputs")
+            raise InputError(
+                f"{tensor} has shape {list(tensor.shape)}; expected {expected} outputs"
+            )
         return {
             f"{parent}.{part}.{kind}": replace(tensor, rows=rows)
             for part, rows in fusion.rows().items()

@@ -18,6 +18,7 @@ from fastdeploy_mtp.loader.scale_sources import (
     read_scales,
     scales_of_model,
 )
+from fastdeploy_mtp.models.config import MtpSpec
 from fastdeploy_mtp.models.layers.decoder_layer import LayerSpec
 from fastdeploy_mtp.models.layers.names import layer_prefix
 from fastdeploy_mtp.quantization.kv_scales import reorder_keys
@@ -117,12 +118,12 @@ def _read(
         stored.check_no_layer(after_last)
     for prefix, layer in layers.items():
         read(source, prefix, layer)
-    if files.head:
-        of_head = _source_for_head(source, quant_type, files)
+    if files.head and isinstance(spec := files.head.spec, MtpSpec):  # An assistant has no cache.
+        of_head = _source_for_head(spec, source, quant_type, files)
         if of_head is not source:
             scales.source += f", and for the head {of_head.stored.source}"
         try:
-            read(of_head, files.head.spec.layer_name, files.head.spec.layer)
+            read(of_head, spec.layer_name, spec.layer)
         except InputError as error:
             raise InputError(
                 f"{error}. That is for the MTP head, which --speculative-config "
@@ -131,7 +132,9 @@ def _read(
     return scales
 
 
-def _source_for_head(source: ScaleSource, quant_type: str, files: ModelFiles) -> ScaleSource:
+def _source_for_head(
+    spec: MtpSpec, source: ScaleSource, quant_type: str, files: ModelFiles
+) -> ScaleSource:
     assert files.head
     checkpoint = files.head.checkpoint
     if not source.calibration and not files.head.trained:
@@ -141,7 +144,7 @@ def _source_for_head(source: ScaleSource, quant_type: str, files: ModelFiles) ->
         return source
     made_with = source.calibration.head_fingerprint if source.calibration else None
     suits = made_with in (None, fingerprint := checkpoint.fingerprint())
-    if suits and source.stored.has_layer(files.head.spec.layer_name):
+    if suits and source.stored.has_layer(spec.layer_name):
         return source
     # Scales made with another head, or none, still serve beside a bundled head.
     for each in bundled_scales(quant_type):

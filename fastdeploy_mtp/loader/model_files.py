@@ -9,6 +9,7 @@ from fastdeploy_mtp.config import EngineConfig, SpeculativeConfig
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.formats.model_folder import PROBE_FILE, shards_holding_only
 from fastdeploy_mtp.formats.trained_head import is_trained_head
+from fastdeploy_mtp.loader.assistants import is_assistant, open_assistant
 from fastdeploy_mtp.loader.before_download import check_before_download
 from fastdeploy_mtp.loader.bundled_heads import (
     find_head_of_base,
@@ -142,6 +143,8 @@ class ModelFiles:
             return open_trained_head(folder, self.config)
         if speculative.model:
             folder = locate(speculative.model)
+            if is_assistant(folder):
+                return open_assistant(folder, self.config)
             if self.config.mtp and not is_trained_head(folder):
                 return open_native_head(folder, self.checkpoint, self.config)
             return open_trained_head(folder, self.config)

@@ -1,5 +1,7 @@
 """Streams one worker's part of a model and head onto its device, after checking that it fits."""
 
+from functools import partial
+
 from tqdm import tqdm
 
 from fastdeploy_mtp.backend import Backend
@@ -7,15 +9,18 @@ from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.host import mebibytes
 from fastdeploy_mtp.ipc.messages import DRIVER, KVCapacity, Pools, WorkerId
 from fastdeploy_mtp.loader.plan import LoadPlan
+from fastdeploy_mtp.loader.weight_bytes import bytes_per_value, quantization_advice
+from fastdeploy_mtp.models.assistant import Assistant, AssistantLayers
+from fastdeploy_mtp.models.config import ModelConfig
 from fastdeploy_mtp.models.decoder import Decoder
 from fastdeploy_mtp.models.layers.kv_cache import PagedCache
 from fastdeploy_mtp.models.layers.names import layer_of
 from fastdeploy_mtp.models.layers.weight_loader import WeightLoader
-from fastdeploy_mtp.models.mtp_head import HeadLayer, MtpHead
+from fastdeploy_mtp.models.mtp_head import HeadLayer, HeadSource, MtpHead
 from fastdeploy_mtp.models.sharding import Ranks
 from fastdeploy_mtp.models.stack import LayerStack
-from fastdeploy_mtp.models.vocabulary import Vocabulary, spare_table_size
-from fastdeploy_mtp.quantization.settings import WINT4, WINT8, Precision
+from fastdeploy_mtp.models.vocabulary import LM_HEAD, Vocabulary, spare_table_size
+from fastdeploy_mtp.quantization.settings import WINT8, Precision
 
 HEAD_PRECISION = WINT8  # It cannot change the output, and a smaller head is faster.
 _QUIET_SECONDS = 5
@@ -40,6 +45,8 @@ class ModelLoader:
         self._load = WeightLoader(backend, own, hidden_size, plan.precision, ranks)
         self._load_head = None
         if files.head and worker.stage == 0:
+            if isinstance(files.head.spec, ModelConfig):
+                hidden_size = files.head.spec.hidden_size
             head_ranks = ranks if ranks and files.head.can_be_split(ranks.shard.size) else None
             if worker == DRIVER or head_ranks:
                 self._load_head = WeightLoader(
@@ -47,12 +54,12 @@ class ModelLoader:
                 )
         self._check_fit()
         self.model: Decoder | None = None
-        self.head: MtpHead | None = None
-        self.head_layer: HeadLayer | None = None
+        self.head: MtpHead | Assistant | None = None
+        self.head_layer: HeadLayer | AssistantLayers | None = None
 
     @property
     def caches(self) -> list[PagedCache]:
-        return self.stack.caches + (self.head_layer.caches if self.head_layer else [])
+        return [*self.stack.caches, *(self.head_layer.caches if self.head_layer else ())]
 
     def load(self) -> None:
         checkpoints = [load.checkpoint for load in (self._load, self._load_head) if load]
@@ -104,26 +111,37 @@ class ModelLoader:
             vocabulary = Vocabulary(
                 self.backend, load.checkpoint, config, limits, load.precision.fine
             )
-        if source and self._load_head and vocabulary:
-            self.head = MtpHead(self._load_head, source, vocabulary, limits)
-            self.head_layer = self.head.layer
-        elif source and self._load_head:
-            self.head_layer = HeadLayer(self._load_head, source.spec, limits)
         layers = plan.stages[self._worker.stage]
         self.stack = LayerStack(load, config, limits, layers, plan.aux_layers)
         if vocabulary:
             self.model = Decoder(load, config, vocabulary, self.stack, limits)
+        if source and self._load_head:
+            self._read_head(self._load_head, source, vocabulary)
+
+    def _read_head(
+        self, load: WeightLoader, source: HeadSource, vocabulary: Vocabulary | None
+    ) -> None:
+        spec, limits = source.spec, self.plan.limits
+        if isinstance(spec, ModelConfig):
+            self.head_layer = layers = AssistantLayers(load, spec, limits, self.stack)
+            if vocabulary:
+                self.head = Assistant(load, spec, layers, self.plan.files.config, vocabulary)
+        elif vocabulary:
+            self.head = MtpHead(load, source, vocabulary, limits)
+            self.head_layer = self.head.layer
+        else:
+            self.head_layer = HeadLayer(load, spec, limits)
 
     def _bytes_needed(self, precision: Precision) -> int:
         config, load = self.plan.files.config, self._load
-        sizes = {16: self.backend.float_bytes, 8: 1, 4: 0.5625}  # with the groups' scales
-        total = -spare_table_size(load.checkpoint, config) * sizes[precision.fine]
+        bytes_of = partial(
+            bytes_per_value, precision=precision, float_bytes=self.backend.float_bytes
+        )
+        total = -spare_table_size(load.checkpoint, config) * bytes_of(LM_HEAD, "", in_layer=False)
         for name, tensor in load.checkpoint.tensors.items():
-            if layer_of(name, config.num_hidden_layers) is None:
-                total += tensor.size * sizes[precision.fine]
-            else:
-                bits = precision.experts if ".experts." in name else precision.dense
-                total += tensor.size * sizes[bits] / load.shard.size
+            in_layer = layer_of(name, config.num_hidden_layers) is not None
+            share = tensor.size / (load.shard.size if in_layer else 1)
+            total += share * bytes_of(name, tensor.dtype, in_layer=in_layer)
         if self._load_head:
             total += self._load_head.checkpoint.size / self._load_head.shard.size
         return round(total)
@@ -132,11 +150,7 @@ class ModelLoader:
         precision, config = self._load.precision, self.plan.config
         if (needed := self._bytes_needed(precision)) > (free := self.backend.available_memory()):
             whose = self.plan.files.name + f" for {self._worker}" * (config.num_workers > 1)
-            advice = "".join(
-                f". With quantization wint{each.dense} they need {mebibytes(size)}"
-                for each in (WINT8, WINT4)
-                if (size := self._bytes_needed(each)) < needed
-            )
+            advice = quantization_advice(self._bytes_needed, precision)
             raise InputError(
                 f"the weights of {whose} need {mebibytes(needed)}, but {self.backend.description} "
                 f"has {mebibytes(free)} available{advice}"

@@ -34,6 +34,12 @@ class LoadPlan:
         for layer in files.config.layers:
             layer.check_tensor_parallel(config.tensor_parallel_size)
         self.stages = split_layers(config, files)
+        if files.head and isinstance(files.head.spec, ModelConfig) and len(self.stages) > 1:
+            raise InputError(
+                "an assistant reads the last layers' KV caches at every draft, so it cannot be "
+                "used with pipeline_parallel_size. Use tensor_parallel_size, or a head from "
+                "train-mtp"
+            )
         self.probes = files.probes([layers[-1] for layers in self.stages[:-1]])
 
     def probe_at(self, worker: WorkerId) -> Probe | None:
@@ -78,7 +84,7 @@ def split_layers(config: EngineConfig, files: ModelFiles) -> list[range]:
     weights = _count_weights(files)
     if not (sizes := config.stage_sizes):
         *earlier, _ = _balance(np.append(weights[:last], weights[last:].sum()), stages)
-        sizes = (*earlier, count - sum(earlier))
+        sizes = [*earlier, count - sum(earlier)]
     return [range(*ends) for ends in pairwise([0, *accumulate(sizes)])]
 
 

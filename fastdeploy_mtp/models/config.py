@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 
 from fastdeploy_mtp.formats.tensor_layout import TensorLayout
-from fastdeploy_mtp.models.layers.gated_delta import GatedDeltaSpec
-from fastdeploy_mtp.models.layers.kv_cache import KVCacheSpec
 from fastdeploy_mtp.models.layers.decoder_layer import LayerSpec
+from fastdeploy_mtp.models.layers.gated_delta import GatedDeltaSpec
 from fastdeploy_mtp.models.layers.gemma_layer import MlpAndExpertsSpec
+from fastdeploy_mtp.models.layers.kv_cache import KVCacheSpec
 from fastdeploy_mtp.models.layers.moe import MoeSpec
 from fastdeploy_mtp.models.layers.norm import RMSNormSpec
 from fastdeploy_mtp.quantization.settings import Quantization

@@ -13,7 +13,9 @@ class KVMover:
         self._most = limits.sampled_tokens
         self._count = count = backend.buffer((1,), "int32")
         # As long as a pass's, since an op may run past `count` to the end of its other buffers.
-        sources, destinations, parents = (backend.buffer((limits.tokens,), "int32") for _ in range(3))
+        sources, destinations, parents = (
+            backend.buffer((limits.tokens,), "int32") for _ in range(3)
+        )
         self._ends = sources, destinations
         parents.write([NO_PARENT] * limits.tokens)
 

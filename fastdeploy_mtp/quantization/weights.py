@@ -40,7 +40,9 @@ def dequantize_int8(values: np.ndarray, scales: np.ndarray) -> np.ndarray:
     return values.astype(np.float32) * scales[:, None]
 
 
-def dequantize_fp8(values: np.ndarray, scales: np.ndarray, block: tuple[int, int], rows: np.ndarray | None = None) -> np.ndarray:
+def dequantize_fp8(
+    values: np.ndarray, scales: np.ndarray, block: tuple[int, int], rows: np.ndarray | None = None
+) -> np.ndarray:
     """`scales` has a factor for each block. The last blocks of a row or column may be short.
 
     `values` may be only some `rows` of the matrix that the scales are for.

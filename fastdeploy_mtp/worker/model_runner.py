@@ -5,7 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fastdeploy_mtp.backend import REJECTED, Backend
-from fastdeploy_mtp.ipc.messages import Moves, Pools, Run, RunResult, StepPlan, StepResult, TokenLogprobs
+from fastdeploy_mtp.ipc.messages import (
+    Moves,
+    Pools,
+    Run,
+    RunResult,
+    StepPlan,
+    StepResult,
+    TokenLogprobs,
+)
 from fastdeploy_mtp.models.rows import Limits
 from fastdeploy_mtp.sampling.grammar import GrammarState, Matchers, wait_for_grammars
 from fastdeploy_mtp.sampling.sequence import SequenceState

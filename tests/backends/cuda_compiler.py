@@ -15,7 +15,18 @@ import numpy as np
 import triton
 from triton.backends.compiler import GPUTarget
 
-from fastdeploy_mtp.backend import CacheShape, Latent, Norm, Routing, Samples, SampleSpec
+from fastdeploy_mtp.backend import (
+    Activation,
+    CacheShape,
+    Latent,
+    Norm,
+    Routing,
+    Samples,
+    SampleSpec,
+    StateRows,
+    StateShape,
+)
+from fastdeploy_mtp.backend.mxfp4 import Mxfp4
 from fastdeploy_mtp.config import FP8, INT8
 from fastdeploy_mtp.conformance.kv_cache import random_scales
 from fastdeploy_mtp.models.rows import Limits, make_rows
@@ -49,7 +60,7 @@ def use_every_op(backend):
     rows = make_rows(backend, Limits(128, 128, 8, 4096, 64))
     count, x = rows.count, floats(HIDDEN)
     norm = Norm(backend.buffer((HIDDEN,), "float32"), 1e-5)
-    for bits, gated in [(16, False), (8, True), (4, False)]:
+    for bits, gated in [(16, None), (8, Activation.SILU), (4, None)]:
         matrix = backend.matrix(np.zeros((256, HIDDEN), np.float32), bits=bits, gated=gated)
         backend.linear(count, x, matrix, floats(matrix.outputs), norm=norm if gated else None)
         if bits > 4:
@@ -66,6 +77,7 @@ def use_every_op(backend):
         backend.attention(rows, qkv, cache, floats(heads * dim))
         backend.move_kv(count, cache, rows.slots, rows.slots)
     use_deepseeks_ops(backend, rows, floats)
+    use_ops_of_qwen_gemma_and_gpt_oss(backend, rows, floats)
     samples = Samples(backend.buffer((128, 21), "int32"), floats(21))
     backend.sample(floats(151_936), [SampleSpec()], samples)
     backend.rank_drafts(floats(8192), [SampleSpec()], samples, rows.token_ids)
@@ -76,13 +88,42 @@ def use_deepseeks_ops(backend, rows, floats):
     bias = backend.buffer((256,), "float32")
     backend.route(count, floats(256), bias, Routing(True, True, 2.5, 8, 4), chosen, weights)
     for bits in (8, 4):
-        stack = backend.matrix_stack(np.zeros((8, 256, HIDDEN), "f4"), 8, bits=bits, gated=True)
+        stack = backend.matrix_stack(
+            np.zeros((8, 256, HIDDEN), "f4"), 8, bits=bits, gated=Activation.SILU
+        )
         backend.grouped_linear(count, floats(HIDDEN), stack, chosen, floats(8 * 128))
     backend.add_weighted(count, floats(8 * HIDDEN), weights, floats(HIDDEN))
     backend.norm_heads(count, floats(576), Norm(backend.buffer((1, 512), "float32"), 1e-6), 64)
     cache = backend.kv_cache(CacheShape(1, 576, 64, Latent(512, 0.1)), 1)
     backend.rotate(rows, floats(128 * 192), floats(64), 192)
     backend.attention(rows, floats(128 * 576), cache, floats(128 * 512))
+
+
+def use_ops_of_qwen_gemma_and_gpt_oss(backend, rows, floats):
+    count, x, shape = rows.count, floats(HIDDEN), StateShape(16, 32, 128, 128, 4)
+    states, qkv = backend.state_cache(shape, 2), floats(shape.channels)
+    state_rows = StateRows(count, rows.parents, rows.slots, rows.slots)
+    backend.causal_conv(state_rows, qkv, floats(shape.channels), states, floats(shape.channels))
+    backend.gated_delta_rule(state_rows, qkv, floats(64), floats(32), states, x)
+    backend.scatter_rows(count, x, rows.slots, x)
+    backend.gate(count, x, Activation.GELU_TANH, x, x)
+    backend.scale_rows(count, x, floats(1), HIDDEN)
+    backend.soft_cap(count, floats(262_144), 30.0)
+    for heads, kv_heads, dim, has_sinks in [
+        (16, 4, 256, False),
+        (16, 2, 512, False),
+        (64, 8, 64, True),
+    ]:
+        cache = backend.kv_cache(CacheShape(kv_heads, dim, 64), 1)
+        sinks = backend.buffer((heads,), "float32") if has_sinks else None
+        backend.attention(rows, floats(heads * dim), cache, floats(heads * dim), sinks)
+    expert = Mxfp4(np.zeros((256, 90, 16), np.uint8), np.zeros((256, 90), np.uint8))
+    options = {"bits": 16, "gated": Activation.SWIGLU_OAI, "biases": np.zeros((4, 256))}
+    stack, chosen = (
+        backend.matrix_stack([expert] * 4, 4, **options),
+        backend.buffer((128, 4), "int32"),
+    )
+    backend.grouped_linear(count, floats(2880), stack, chosen, floats(4 * 128))
 
 
 def describe(kernel):

@@ -114,6 +114,30 @@ def test_experts_latent_attention_and_a_native_head(tmp_path):
     assert np.median(head_errors(engine, model, rows=[2, 5])) < 0.03
 
 
+@pytest.mark.parametrize(
+    "family",
+    [
+        "qwen3_5",
+        *(pytest.param(each, marks=pytest.mark.slow) for each in ("gemma4", "gpt_oss-mxfp4")),
+    ],
+)
+def test_states_and_windows_under_drafts(tmp_path, family, warnings):
+    """A graph's first run is repeated eagerly, which must not advance a state twice."""
+    model = tiny.copy_saved_model(tmp_path, family)
+    drafts = {"model": next(model.glob("assistant"), None), "num_speculative_tokens": 3}
+    sampling = Sampling(7, num_logprobs=1, logit_bias={70: 50.0, 71: 50.0})
+    engines = [
+        InProcess(model, backend="cuda", speculative_config=drafts | {"adaptive": False}, **SMALL),
+        InProcess(model, backend="portable"),
+    ]
+    for engine in engines:
+        engine.finish(Request(0, [70, 70, 71, 71] * 6, sampling))
+    assert engines[0].tokens(0) == engines[1].tokens(0) and engines[0].accepted(0)
+    logprobs = ([entry.logprob for entry in engine.logprobs(0)] for engine in engines)
+    np.testing.assert_allclose(*logprobs, atol=0.1)
+    assert not warnings.records
+
+
 def test_a_pass_is_one_graph_between_one_upload_and_one_download(
     tiny_model, tiny_head, monkeypatch
 ):

@@ -62,7 +62,8 @@ def test_every_op_of_an_engine_run_exists_on_xpu3(
         tiny_head,
         tiny_scales[INT8],
     ]
-    arguments += [tiny.copy_saved_model(tmp_path, name) for name in ("deepseek_v3", "ernie4_5_moe")]
+    families = "deepseek_v3", "ernie4_5_moe", "qwen3_next", "gemma4", "gpt_oss-mxfp4"
+    arguments += [tiny.copy_saved_model(tmp_path, name) for name in families]
     logging = {**os.environ, "GLOG_vmodule": "api=6"}
     result = subprocess.run(arguments, cwd=ROOT, env=logging, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-2000:]

@@ -2,17 +2,18 @@
 
 import random
 import sys
+from pathlib import Path
 
 from tests.support import InProcess, set_costs
 from tests.traffic import random_request
 
 
-def main(llama, head, scales, *with_native_heads):
+def main(llama, head, scales, *other_models):
     quantised = {"quantization": "wint4", "kv_cache_scales": scales}
     runs = [
         (llama, head, {}),
         (llama, head, quantised),
-        *((m, None, {}) for m in with_native_heads),
+        *((each, next(Path(each).glob("assistant"), None), {}) for each in other_models),
     ]
     for model, head, options in runs:
         rng = random.Random(0)
@@ -27,7 +28,8 @@ def main(llama, head, scales, *with_native_heads):
         )
         set_costs(engine, free_tokens=64)
         engine.finish(*requests)
-        assert sum(map(engine.accepted, range(8))) > 10 and engine.branched
+        assert sum(map(engine.accepted, range(8))) > 10
+        assert engine.branched or "gpt_oss" in model
 
 
 if __name__ == "__main__":

@@ -89,6 +89,41 @@ def test_random_traffic_with_pruning_on_a_tight_pool(deep, layers, has_c8):
         assert max(overlaps) == layers.count(",")
 
 
+@pytest.mark.parametrize(
+    "family,layers,probed", [("qwen3_5", "1,1,1", (0, 1)), ("gemma4", "1,4", (0,))]
+)
+def test_states_windows_and_per_layer_inputs_cross_stages(tmp_path, family, layers, probed):
+    model, rng = tiny.copy_saved_model(tmp_path, family), random.Random(family)
+    stem = rng.choices(range(256), k=140)
+    requests = [random_request(rng, i, [stem, [*stem[:40], 7, *stem[41:]]]) for i in range(80)]
+    solo = InProcess(model, **SOLO)
+    solo.finish(*requests)
+    drafts = {"probe": write_random_probes(tmp_path / "probe", probed, 40), "prune_below": 0.1}
+    options = {"block_size": 16, "num_gpu_blocks_override": 13, "max_num_batched_tokens": 64}
+    options |= {"pipeline_parallel_size": len(probed) + 1, "pipeline_layers": layers}
+    with contextlib.closing(InProcess(model, **options, speculative_config=drafts)) as busy:
+        set_costs(busy, free_tokens=64)
+        check_random_traffic(rng, requests, solo, busy)
+        assert busy.scheduler.stats().traffic.pruned_drafts > 50
+
+
+def test_layers_stay_with_the_caches_that_they_read(tmp_path):
+    model = tiny.copy_saved_model(tmp_path, "gemma4")
+
+    def stages(**options):
+        options = {"model": model, "pipeline_parallel_size": 2} | options
+        return LoadPlan(EngineConfig.from_options(options)).stages
+
+    assert stages() == [range(1), range(1, 5)]
+    for options in ({"pipeline_layers": "2,3"}, {"pipeline_parallel_size": 3}):
+        with pytest.raises(InputError, match="last 4 layers share KV caches"):
+            stages(**options)
+    with pytest.raises(
+        InputError, match=r"assistant .* cannot be used with pipeline_parallel_size"
+    ):
+        stages(speculative_config={"model": model / "assistant"})
+
+
 @pytest.mark.parametrize("family", ["deep", "mimo", "deepseek_v3"])
 def test_the_head_and_the_clipping_count_miss_nothing_of_other_stages(deep, tmp_path, family):
     """Verification would hide a head that was fed the wrong states."""

@@ -35,13 +35,33 @@ def in_a_fresh_process(function, *args):
 
 
 def errors_against_transformers(model, options):
-    drafts = {"speculative_config": fixed_drafts(1), "tensor_parallel_size": 2}
-    with contextlib.closing(InProcess(model, **options, **drafts)) as engine:
-        of_head = head_errors(engine, model)
-        return errors(engine.runner, np.load(model / "expected.npz"), "causal"), of_head
+    expected, assistant = np.load(model / "expected.npz"), next(model.glob("assistant"), None)
+    drafts = fixed_drafts(1, assistant) if "draft_logits" in expected else {}
+    options = {"tensor_parallel_size": 2, "speculative_config": drafts} | options
+    with contextlib.closing(InProcess(model, **options)) as engine:
+        of_head = head_errors(engine, model) if drafts else 0
+        return errors(engine.runner, expected, "causal"), of_head
 
 
-@pytest.mark.parametrize("family,options", [("deepseek_v3", PLAIN), ("glm4_moe", PORTABLE)])
+@pytest.mark.parametrize(
+    "family,options",
+    [
+        ("deepseek_v3", PLAIN),
+        ("qwen3_next", PORTABLE),
+        ("gemma4", PLAIN),
+        *(
+            pytest.param(*each, marks=pytest.mark.slow)
+            for each in [
+                ("glm4_moe", PORTABLE),
+                ("qwen3_5", PLAIN | {"tensor_parallel_size": 3}),
+                ("gemma4_text-moe", PORTABLE),
+                ("gpt_oss-mxfp4", PORTABLE),
+                ("mistral3", PLAIN),
+                ("phi3", PLAIN),
+            ]
+        ),
+    ],
+)
 def test_experts_and_a_native_head(tmp_path, family, options):
     model = tiny.copy_saved_model(tmp_path, family)
     of_target, of_head = in_a_fresh_process(errors_against_transformers, model, options)

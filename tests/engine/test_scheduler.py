@@ -8,14 +8,15 @@ import pytest
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.engine.request import allowed_cuts
 from fastdeploy_mtp.engine.scheduler import Scheduler
-from fastdeploy_mtp.ipc.messages import Request, RunResult, Sampling, StepResult
+from fastdeploy_mtp.ipc.messages import NO_STATE, Pools, Request, RunResult, Sampling, StepResult
 from fastdeploy_mtp.models.rows import slot_of
 from tests.tiny import bidirectional_offsets
 
 
 class SlotKeeper:
-    def __init__(self, rng):
-        self.rng = rng
+    def __init__(self, rng, window=None):
+        self.rng, self.window = rng, window
+        self.window_slots, self.states = {}, {}
         self.requests, self.tokens, self.slots = {}, {}, {}
 
     def step(self, plan):
@@ -37,28 +38,42 @@ class SlotKeeper:
         if end == len(tokens):
             fresh = self.rng.choices(range(2), k=self.rng.randint(1, 1 + run.max_drafts))
             tokens += fresh
-        for position in range(end + run.max_drafts):
-            slot = slot_of(run.block_ids, 16, position)
-            contents = (request.cache_salt, tokens[: position + 2])
-            if position < run.start:
-                assert self.slots[slot] == contents
-            else:
-                self.slots[slot] = contents if position + 1 < len(tokens) else "rejected"
+        self._read_and_write(run, run.block_ids, self.slots, 0)
+        if self.window:
+            first = max(0, run.start - self.window - 1)
+            self._read_and_write(run, run.window_block_ids, self.window_slots, first)
+        if run.state != NO_STATE:
+            source = self.states[run.source_state] if run.start else (request.cache_salt, [])
+            assert source == (request.cache_salt, tokens[: run.start])
+            assert (run.source_state == NO_STATE) == (run.start == 0)
+            self.states[run.state] = request.cache_salt, tokens[: -1 if fresh else end]
         return RunResult(fresh, None, run.max_drafts)
 
+    def _read_and_write(self, run, block_ids, slots, first):
+        salt, tokens = self.requests[run.request_id].cache_salt, self.tokens[run.request_id]
+        for position in range(first, run.start + run.num_tokens + run.max_drafts):
+            slot, contents = slot_of(block_ids, 16, position), (salt, tokens[: position + 2])
+            if position < run.start:
+                assert slots[slot] == contents
+            else:
+                slots[slot] = contents if position + 1 < len(tokens) else "rejected"
 
-def make_scheduler(blocks, drafts=3, **options):
-    return Scheduler(EngineConfig("unused", block_size=16, **options), blocks, drafts)
+
+def make_scheduler(blocks, drafts=3, others=(), **options):
+    config = EngineConfig("unused", block_size=16, **options)
+    return Scheduler(config, Pools(blocks, *others), drafts)
 
 
 @pytest.mark.parametrize("stages", [1, 2, 4])
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(40))
 def test_every_request_ends_with_its_own_kv_and_returns_its_blocks(seed, stages):
     rng = random.Random(seed)
     rows, seats = rng.choice([10, 11, 32]), rng.choice([1, 4, 16])
     options = {"max_num_batched_tokens": rows, "max_num_seqs": seats}
+    window, states = rng.choice([None, 1, 16, 21]), rng.choice([0, 2, 3, 9])
+    options["others"] = -(-((window or 0) + rows) // 16) + rng.choice([1, 1, 2, 9]), states, window
     scheduler = make_scheduler(rng.randint(6, 14), **options, pipeline_parallel_size=stages)
-    worker, lengths, unfinished, under_way = SlotKeeper(rng), {}, {}, []
+    worker, lengths, unfinished, under_way = SlotKeeper(rng, window), {}, {}, []
     for step in range(10_000):
         if step < 200 and rng.random() < 0.2:
             prompt = [0] * rng.randint(1, 50) + rng.choices(range(2), k=rng.randint(0, 3))
@@ -78,6 +93,8 @@ def test_every_request_ends_with_its_own_kv_and_returns_its_blocks(seed, stages)
         # A block's KV is moved, and the head's is written, only after the step has come back.
         busy = {b for each, _ in under_way for r in each.runs for b in r.block_ids[r.start // 16 :]}
         assert busy.isdisjoint(block for run in plan.runs for block in run.block_ids)
+        written = [r.state for each in (plan, *(each for each, _ in under_way)) for r in each.runs]
+        assert not states or len(set(written)) == len(written)
         under_way.append((plan, worker.step(plan)))
         for delta in scheduler.commit(*under_way.pop(0)) if len(under_way) == stages else ():
             lengths[delta.request_id] += len(delta.token_ids)
@@ -86,7 +103,7 @@ def test_every_request_ends_with_its_own_kv_and_returns_its_blocks(seed, stages)
         if step > 200 and not scheduler.has_work:
             break
     assert not unfinished and not worker.tokens
-    assert scheduler.stats().used_blocks == 0
+    assert not any(group.pool.num_used for group in scheduler.kv_cache.groups)
 
 
 def test_requests_settle_into_even_micro_batches():

@@ -16,7 +16,6 @@ from fastdeploy_mtp.loader import model_loader
 from fastdeploy_mtp.loader.model_loader import ModelLoader
 from fastdeploy_mtp.loader.plan import LoadPlan
 from fastdeploy_mtp.models.families import read_model_config
-from fastdeploy_mtp.models.layers.moe import MoeSpec
 from fastdeploy_mtp.quantization.settings import BF16
 from fastdeploy_mtp.speculative.cost import PassCost
 from fastdeploy_mtp.text.tokenizer import Tokenizer
@@ -29,6 +28,11 @@ from tests.traffic import SOLO, random_request
 
 WITH_HEADS = ["deepseek_v3", "ernie4_5_moe", "glm4_moe", "mimo"]
 FAMILIES = [*WITH_HEADS, "ernie4_5", "qwen3", "qwen3_moe", "smollm3"]
+NEWER_WITH_HEADS = ["qwen3_5", "qwen3_5_moe_text", "qwen3_next"]
+OUTLIERS = ["gemma3_text-outliers", "gpt_oss-outliers", "qwen3_5_text-outliers"]
+# Their exactness is tested in engine/test_cache_groups.py.
+NEWER = ["gemma3", "gemma4", "gemma4_text-moe", "gpt_oss-mxfp4", "mistral", "qwen3_5"]
+EVERY_MODEL = sorted(each.name for each in tiny.SAVED_MODELS.iterdir() if "paddle" not in each.name)
 
 
 @pytest.fixture
@@ -36,17 +40,17 @@ def model(tmp_path, family):
     return tiny.copy_saved_model(tmp_path, family)
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "deepseek_v3-full-queries"])
+@pytest.mark.parametrize("family", EVERY_MODEL)
 def test_logits(model, device):
     runner = InProcess(model, **device, speculative_config={"method": "none"}).runner
     by_row = errors(runner, np.load(model / "expected.npz"), "causal").max(1)
-    has_experts = any(isinstance(each.mlp, MoeSpec) for each in runner.target.model.config.layers)
+    has_experts = runner.target.model.config.has_experts
     # Rounding may change the last expert that a row picks.
     share = 0.95 if has_experts and "cpu_isa" in device else 1
     assert np.quantile(by_row, share) < 3 * tolerance(device)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *NEWER, *OUTLIERS])
 def test_logits_in_wint8_with_c8(model, tmp_path):
     """Scales in the wrong channels would clip."""
     write_scales(scales := tmp_path / "scales.json", model, max_model_len=160)
@@ -55,7 +59,7 @@ def test_logits_in_wint8_with_c8(model, tmp_path):
     assert engine.runner.backend.clipping().rate < 0.003
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_moe", "qwen3_next", "gemma4_text-moe"])
 def test_each_part_takes_its_own_precision(model):
     mixed = {"quantization": "mix_quant", "dense_quant_type": "wint8", "moe_quant_type": "wint4"}
     engines = [InProcess(model, quantization=each) for each in ("wint8", mixed, "wint4")]
@@ -70,7 +74,7 @@ def draft_errors(model, **options):
     return head_errors(InProcess(model, **options, speculative_config=fixed_drafts(1)), model)
 
 
-@pytest.mark.parametrize("family", WITH_HEADS)
+@pytest.mark.parametrize("family", WITH_HEADS + NEWER_WITH_HEADS)
 def test_draft_logits(model, monkeypatch):
     assert np.median(draft_errors(model)) < 0.03
     monkeypatch.setattr(model_loader, "HEAD_PRECISION", BF16)
@@ -102,7 +106,7 @@ def test_exactness_with_speculation_c8_and_wint8(model, tmp_path, family):
     assert sum(map(busy.accepted, range(40))) > 50 and busy.scheduler.stats().preemptions
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "gemma4", "mistral", "qwen3_5"])
 def test_a_head_can_be_trained_and_takes_precedence(model, tmp_path):
     train_head(EngineConfig(str(model)), output := tmp_path / "head", None, None, max_minutes=0.02)
     engine = InProcess(model, backend="portable", speculative_config=fixed_drafts(2, output))
@@ -170,7 +174,18 @@ def test_rows_that_wake_experts_keep_their_price():
         ("qwen3", {"architectures": ["Qwen3ForSequenceClassification"]}, "SequenceClassification"),
         ("qwen3_moe", {"mlp_only_layers": []}, r"lack the tensor model\.layers\.0\.mlp\.gate\."),
         ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers needs"),
-        ("smollm3", {"layer_types": ["sliding_attention"] * 2}, "layer_types"),
+        ("smollm3", {"layer_types": ["linear_attention"] * 2}, "layer_types"),
+        ("smollm3", {"rms_norm_eps": -1}, "rms_norm_eps"),
+        ("qwen3_next", {"layer_types": ["full_attention"]}, "layer_types needs"),
+        ("qwen3_next", {"linear_num_key_heads": 4}, "multiple of linear_num_key_heads"),
+        ("qwen3_next", {"linear_key_head_dim": 12}, r"in_proj_qkvz\.weight .* expected 132"),
+        ("gemma3_text-outliers", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma4_text-moe", {"num_kv_shared_layers": 1}, "no cache to read"),
+        ("gemma4_text-moe", {"top_k_experts": None}, "top_k_experts"),
+        ("gpt_oss", {"swiglu_limit": 5.0}, "swiglu_limit"),
+        ("phi3", {"rope_parameters": {"long_factor": [1.0]}}, "need 5 numbers each"),
+        ("mistral", {"model_type": "mamba"}, "not supported, only .*Gemma4For.*GptOss.*Qwen3_5"),
+        ("mistral3", {"text_config": {"model_type": "mistral4"}}, "'mistral4'.* not supported"),
         ("glm4_moe", {"use_qk_norm": False}, "k_norm.weight, which the model .* does not use"),
     ],
 )
@@ -178,6 +193,33 @@ def test_wrong_configs_are_named(model, changes, named):
     edit_json(model / "config.json", **changes)
     with pytest.raises(InputError, match=named):
         InProcess(model)
+
+
+@pytest.mark.parametrize("family", ["phi3"])
+def test_longrope_takes_its_factors_from_max_model_len(model):
+    expected = dict(np.load(model / "expected.npz"))
+    short, long = (
+        InProcess(model, backend="portable", **options)
+        for options in ({"max_model_len": 128}, {"num_gpu_blocks_override": 2})
+    )
+    expected["token_ids"] = expected["token_ids"][:100]
+    assert errors(short.runner, expected, "short").max() < 3e-4
+    assert errors(long.runner, expected, "short").max() > 0.1
+    assert "longrope" not in short.ready.summary and "long factors" in long.ready.summary
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3"])
+def test_kimi_k2_and_a_context_of_a_billion_load(model):
+    edit_json(model / "config.json", model_type="kimi_k2", max_position_embeddings=10**9)
+    engine = InProcess(model, num_gpu_blocks_override=64)
+    assert engine.ready.max_model_len == 4096 and engine.runner.backend.buffer_bytes < 2**26
+
+
+@pytest.mark.parametrize("family", ["mistral"])
+def test_a_null_window_is_none_and_a_missing_one_is_the_default(model):
+    for given, window in [(None, None), ("drop", 4096)]:
+        edit_json(model / "config.json", sliding_window=given)
+        assert read_model_config(model).window == window
 
 
 def expand(pattern):

@@ -137,7 +137,9 @@ def test_catching_up_after_a_tree_leaves_the_head_as_after_a_chain(engine):
 
     def head_cache(each):
         state = RequestState(Request(1, PROMPT[:20] + each.tokens(0), Sampling(1)), [], 16)
-        blocks = each.scheduler.kv_cache._cached_prefix(state)
+        assert each.scheduler.kv_cache.admit(state)
+        blocks = state.blocks.ids[: state.num_computed // 16]
+        each.scheduler.kv_cache.free(state)
         slots = np.array([16 * block + offset for block in blocks for offset in range(16)])
         return each.runner.backend.read_kv(each.worker.caches[-1].blocks, slots)
 

@@ -38,10 +38,14 @@ class Weights(NamedTuple):
     is_mxfp4: bool
 
     @classmethod
-    def of(cls, tiles: Array, factors: Array, weight: Weight, gated: Activation | None) -> "Weights":
+    def of(
+        cls, tiles: Array, factors: Array, weight: Weight, gated: Activation | None
+    ) -> "Weights":
         outputs, inputs = weight.shape
         activation = gated.value if gated else None
-        return cls(tiles, factors, outputs >> bool(gated), inputs, activation, isinstance(weight, Mxfp4))
+        return cls(
+            tiles, factors, outputs >> bool(gated), inputs, activation, isinstance(weight, Mxfp4)
+        )
 
 
 def pack(
@@ -53,7 +57,10 @@ def pack(
     height, width = outputs + -outputs % _WIDEST, inputs + -inputs % TILE
 
     def padded(values: np.ndarray) -> np.ndarray:
-        return np.pad(values[order], ((0, height - outputs), (0, (width - inputs) * values.shape[1] // inputs)))
+        return np.pad(
+            values[order],
+            ((0, height - outputs), (0, (width - inputs) * values.shape[1] // inputs)),
+        )
 
     def tiled(values: np.ndarray) -> np.ndarray:
         shape = height // TILE, TILE, width // TILE, -1
@@ -61,7 +68,11 @@ def pack(
 
     factors = np.zeros((2, height), np.float32)
     if isinstance(weight, Mxfp4) or bits == 4:
-        pairs, scales = (padded(weight.pairs), padded(weight.scales)) if isinstance(weight, Mxfp4) else quantize_int4(padded(weight))
+        pairs, scales = (
+            (padded(weight.pairs), padded(weight.scales))
+            if isinstance(weight, Mxfp4)
+            else quantize_int4(padded(weight))
+        )
         factors[0] = np.maximum(np.abs(scales).max(1), 1e-30)
         parts = tiled(pairs), tiled((scales / factors[0, :, None]).astype(np.float16))
         tiles = np.concatenate([p.view(np.uint8).reshape(*p.shape[:2], -1) for p in parts], 2)
@@ -76,7 +87,9 @@ def pack(
 
 
 @triton.jit
-def load_tiles(tiles: tl.tensor, indices: tl.tensor, lanes: tl.tensor, is_mxfp4: tl.constexpr) -> tl.tensor:
+def load_tiles(
+    tiles: tl.tensor, indices: tl.tensor, lanes: tl.tensor, is_mxfp4: tl.constexpr
+) -> tl.tensor:
     """Row i of the bf16 result is row lanes[i] of tile indices[i]."""
     if tiles.dtype.element_ty == tl.uint8:
         size: tl.constexpr = lanes.shape[0]

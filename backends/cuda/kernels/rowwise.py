@@ -59,7 +59,12 @@ def copy_rows(
 
 @triton.jit
 def _scatter_rows(
-    count: tl.tensor, x: tl.tensor, indices: tl.tensor, out: tl.tensor, width: tl.tensor, block: tl.constexpr
+    count: tl.tensor,
+    x: tl.tensor,
+    indices: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    block: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0), tl.program_id(1) * block + tl.arange(0, block)
     if row >= tl.load(count):

@@ -5,7 +5,7 @@ from typing import Literal
 from fastdeploy_mtp.backend import Routing
 from fastdeploy_mtp.config import Count, Size
 from fastdeploy_mtp.models.config import MtpSpec
-from fastdeploy_mtp.models.families.family import Family, Positive
+from fastdeploy_mtp.models.families.family import Family
 from fastdeploy_mtp.models.layers.decoder_layer import FeedForwardSpec, LayerSpec
 from fastdeploy_mtp.models.layers.latent_attention import LatentAttentionSpec
 from fastdeploy_mtp.models.layers.mlp import MlpSpec

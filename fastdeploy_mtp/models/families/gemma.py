@@ -159,7 +159,9 @@ class Gemma4(Gemma, kw_only=True):
         """The last layers read the cache of the last earlier layer of their kind."""
         if index < self._first_shared:
             return None
-        alike = [i for i in range(self._first_shared) if self.is_sliding(i) == self.is_sliding(index)]
+        alike = [
+            i for i in range(self._first_shared) if self.is_sliding(i) == self.is_sliding(index)
+        ]
         if not alike:
             raise ValueError(f"num_kv_shared_layers leaves layer {index} no cache to read")
         return layer_prefix(alike[-1])
@@ -215,7 +217,9 @@ class Gemma4(Gemma, kw_only=True):
 class Gemma4Unified(Gemma4, kw_only=True):
     MODEL_TYPE = "gemma4_unified_text"
     ARCHITECTURES = ("Gemma4UnifiedForCausalLM",)
-    MULTIMODAL: ClassVar[Mapping[str, str]] = {"gemma4_unified": "Gemma4UnifiedForConditionalGeneration"}
+    MULTIMODAL: ClassVar[Mapping[str, str]] = {
+        "gemma4_unified": "Gemma4UnifiedForConditionalGeneration"
+    }
 
     max_position_embeddings: Size = 262144
     sliding_window: Count | None = 1024

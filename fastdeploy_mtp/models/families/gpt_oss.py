@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-
 from fastdeploy_mtp.backend import Activation, Routing
 from fastdeploy_mtp.config import Count, Size
 from fastdeploy_mtp.formats.tensor_layout import TensorLayout
@@ -12,7 +11,12 @@ from fastdeploy_mtp.models.layers.decoder_layer import LayerSpec
 from fastdeploy_mtp.models.layers.moe import MoeSpec
 
 _SWIGLU = 1.702, 7.0  # as in Activation.SWIGLU_OAI
-_YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
+_YARN = {
+    "rope_type": "yarn",
+    "factor": 32.0,
+    "truncate": False,
+    "original_max_position_embeddings": 4096,
+}
 
 
 class GptOss(Family, kw_only=True):
@@ -33,7 +37,11 @@ class GptOss(Family, kw_only=True):
     def layer(self, index: int) -> LayerSpec:
         if (self.swiglu_alpha, self.swiglu_limit) != _SWIGLU:
             raise ValueError(f"swiglu_alpha and swiglu_limit must be {_SWIGLU}")
-        norm, bias, window = self.rms_norm(), self.attention_bias, self.window(index, index % 2 == 0)
+        norm, bias, window = (
+            self.rms_norm(),
+            self.attention_bias,
+            self.window(index, index % 2 == 0),
+        )
         attention = self.attention(self.rotary(), qkv_bias=bias, output_bias=bias, window=window)
         sizes = self.num_local_experts, self.num_experts_per_tok, self.intermediate_size
         experts = MoeSpec(*sizes, Routing(), activation=Activation.SWIGLU_OAI, has_biases=True)

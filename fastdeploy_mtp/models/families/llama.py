@@ -1,6 +1,6 @@
 """Llama 2 and 3, and SmolLM2."""
 
-from fastdeploy_mtp.models.families.family import Family, Positive
+from fastdeploy_mtp.models.families.family import Family
 from fastdeploy_mtp.models.layers.decoder_layer import LayerSpec
 from fastdeploy_mtp.models.layers.mlp import MlpSpec
 

@@ -3,7 +3,7 @@
 from fastdeploy_mtp.backend import Routing
 from fastdeploy_mtp.config import Count, Size
 from fastdeploy_mtp.formats.tensor_layout import TensorLayout
-from fastdeploy_mtp.models.families.family import Family, Positive
+from fastdeploy_mtp.models.families.family import Family
 from fastdeploy_mtp.models.layers.decoder_layer import FeedForwardSpec, LayerSpec
 from fastdeploy_mtp.models.layers.mlp import MlpSpec
 from fastdeploy_mtp.models.layers.moe import MoeSpec
@@ -27,7 +27,10 @@ class Qwen2(Qwen, kw_only=True):
         return self.layer_with(self.window_of(index))
 
     def layer_with(self, window: int | None) -> LayerSpec:
-        norm, attention = self.rms_norm(), self.attention(self.rotary(), qkv_bias=True, window=window)
+        norm, attention = (
+            self.rms_norm(),
+            self.attention(self.rotary(), qkv_bias=True, window=window),
+        )
         return LayerSpec(norm, attention, norm, MlpSpec(self.intermediate_size))
 
 
@@ -40,7 +43,13 @@ class Qwen3(Qwen, kw_only=True):
 
     def layer(self, index: int) -> LayerSpec:
         norm, bias = self.rms_norm(), self.attention_bias
-        attention = self.attention(self.rotary(), qkv_bias=bias, output_bias=bias, qk_norm=norm, window=self.window_of(index))
+        attention = self.attention(
+            self.rotary(),
+            qkv_bias=bias,
+            output_bias=bias,
+            qk_norm=norm,
+            window=self.window_of(index),
+        )
         return LayerSpec(norm, attention, norm, self.mlp(index))
 
     def mlp(self, index: int) -> FeedForwardSpec:

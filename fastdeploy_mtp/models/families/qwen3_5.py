@@ -8,7 +8,7 @@ from fastdeploy_mtp.backend import Activation, Routing, StateShape
 from fastdeploy_mtp.config import Count, Size
 from fastdeploy_mtp.formats.tensor_layout import Fusion, TensorLayout
 from fastdeploy_mtp.models.config import ModelConfig, MtpSpec
-from fastdeploy_mtp.models.families.family import Family, Positive
+from fastdeploy_mtp.models.families.family import Family
 from fastdeploy_mtp.models.layers.attention import AttentionSpec
 from fastdeploy_mtp.models.layers.decoder_layer import FeedForwardSpec, LayerSpec
 from fastdeploy_mtp.models.layers.gated_delta import GatedDeltaSpec
@@ -80,7 +80,9 @@ class Qwen35(Family, kw_only=True):
 
     def _gated_attention(self) -> AttentionSpec:
         bias = self.attention_bias
-        spec = self.attention(self.rotary(), qkv_bias=bias, output_bias=bias, qk_norm=self.rms_norm())
+        spec = self.attention(
+            self.rotary(), qkv_bias=bias, output_bias=bias, qk_norm=self.rms_norm()
+        )
         return dataclasses.replace(spec, has_output_gate=True)
 
     def _gated_delta(self) -> GatedDeltaSpec:

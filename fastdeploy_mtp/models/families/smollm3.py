@@ -3,7 +3,7 @@
 from typing import Literal
 
 from fastdeploy_mtp.config import Size
-from fastdeploy_mtp.models.families.family import Family, Positive
+from fastdeploy_mtp.models.families.family import Family
 from fastdeploy_mtp.models.layers.decoder_layer import LayerSpec
 from fastdeploy_mtp.models.layers.mlp import MlpSpec
 from fastdeploy_mtp.models.rope import NO_ROPE

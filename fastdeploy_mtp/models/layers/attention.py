@@ -59,13 +59,21 @@ class AttentionSpec:
     def check_tensor_parallel(self, size: int) -> None:
         check_enough(size, self.num_heads, "attention heads")
 
-    def build(self, load: WeightLoader, prefix: str, space: Workspace, x: BlockInput, out: BlockOutput) -> Mixer:
+    def build(
+        self, load: WeightLoader, prefix: str, space: Workspace, x: BlockInput, out: BlockOutput
+    ) -> Mixer:
         return Attention(self, load, prefix, space, x, out)
 
 
 class Attention:
     def __init__(
-        self, spec: AttentionSpec, load: WeightLoader, prefix: str, space: Workspace, x: BlockInput, out: BlockOutput
+        self,
+        spec: AttentionSpec,
+        load: WeightLoader,
+        prefix: str,
+        space: Workspace,
+        x: BlockInput,
+        out: BlockOutput,
     ) -> None:
         backend, name, order = load.backend, f"{prefix}.self_attn", spec.kv_read.key_order
         self._backend, self._spec, self._x, self._out = backend, spec, x, out
@@ -75,7 +83,10 @@ class Attention:
         if spec.kv_source:
             self._cache, kv_heads = space.cache_of(spec.kv_source), 0
         else:
-            self._cache, kv_heads = space.add_cache(prefix, spec.kv_read, heads.keys), len(heads.keys)
+            self._cache, kv_heads = (
+                space.add_cache(prefix, spec.kv_read, heads.keys),
+                len(heads.keys),
+            )
             parts += [
                 Projection(f"{name}.k_proj", spec.kv_size, order, keys),
                 Projection(f"{name}.{'k' if spec.k_eq_v else 'v'}_proj", spec.kv_size, None, keys),

@@ -12,7 +12,11 @@ class BlockOutput:
     """
 
     def __init__(
-        self, load: WeightLoader, space: Workspace, norm: Norm | None = None, into: Buffer | None = None
+        self,
+        load: WeightLoader,
+        space: Workspace,
+        norm: Norm | None = None,
+        into: Buffer | None = None,
     ) -> None:
         self._backend, self._ranks, self._norm = load.backend, load.ranks, norm
         self._into = self._sum = space.residual if into is None else into

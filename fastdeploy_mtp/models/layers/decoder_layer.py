@@ -37,7 +37,9 @@ class MixerSpec(Protocol):
 
     def check_tensor_parallel(self, size: int) -> None: ...
 
-    def build(self, load: WeightLoader, prefix: str, space: Workspace, x: BlockInput, out: BlockOutput) -> Mixer: ...
+    def build(
+        self, load: WeightLoader, prefix: str, space: Workspace, x: BlockInput, out: BlockOutput
+    ) -> Mixer: ...
 
 
 class FeedForward(Protocol):

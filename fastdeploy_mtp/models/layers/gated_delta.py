@@ -46,13 +46,21 @@ class GatedDeltaSpec:
     def check_tensor_parallel(self, size: int) -> None:
         check_enough(size, self.shape.value_heads, "linear attention heads")
 
-    def build(self, load: WeightLoader, prefix: str, space: Workspace, x: BlockInput, out: BlockOutput) -> Mixer:
+    def build(
+        self, load: WeightLoader, prefix: str, space: Workspace, x: BlockInput, out: BlockOutput
+    ) -> Mixer:
         return GatedDeltaNet(self, load, f"{prefix}.linear_attn", space, x, out)
 
 
 class GatedDeltaNet:
     def __init__(
-        self, spec: GatedDeltaSpec, load: WeightLoader, name: str, space: Workspace, x: BlockInput, out: BlockOutput
+        self,
+        spec: GatedDeltaSpec,
+        load: WeightLoader,
+        name: str,
+        space: Workspace,
+        x: BlockInput,
+        out: BlockOutput,
     ) -> None:
         backend, whole = load.backend, spec.shape
         self._backend, self._x, self._out, self._activation = backend, x, out, spec.output_gate
@@ -109,7 +117,9 @@ class Recurrence:
         q, k, v = np.split(taps, [whole.key_heads * dim, 2 * whole.key_heads * dim])
         keys, values = channels(heads.keys, dim), channels(heads.queries, whole.value_dim)
         self._taps = filled_buffer(backend, np.concatenate([q[keys], k[keys], v[values]]).T)
-        a_log, dt_bias = (load.floats(f"{name}.{n}", whole.value_heads) for n in ("A_log", "dt_bias"))
+        a_log, dt_bias = (
+            load.floats(f"{name}.{n}", whole.value_heads) for n in ("A_log", "dt_bias")
+        )
         rates = np.stack([np.exp(a_log), dt_bias])[:, channels(heads.queries, 1)]
         self._rates = filled_buffer(backend, rates)
         # An RMS norm with these gains gives K length 1, and Q length 1 / sqrt(dim).

@@ -73,7 +73,13 @@ class MlpAndExpertsSpec:
 
 class MlpAndExperts:
     def __init__(
-        self, spec: MlpAndExpertsSpec, load: WeightLoader, prefix: str, space: Workspace, norm: Norm, out: BlockOutput
+        self,
+        spec: MlpAndExpertsSpec,
+        load: WeightLoader,
+        prefix: str,
+        space: Workspace,
+        norm: Norm,
+        out: BlockOutput,
     ) -> None:
         self._out, self._both = out, space.shared("MLP and experts", load.hidden_size)
 

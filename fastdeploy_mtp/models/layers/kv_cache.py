@@ -5,7 +5,17 @@ from typing import Protocol
 
 import numpy as np
 
-from fastdeploy_mtp.backend import Backend, Buffer, CacheShape, KVCache, KvScales, Latent, Rows, StateRows, StateShape
+from fastdeploy_mtp.backend import (
+    Backend,
+    Buffer,
+    CacheShape,
+    KVCache,
+    KvScales,
+    Latent,
+    Rows,
+    StateRows,
+    StateShape,
+)
 from fastdeploy_mtp.ipc.messages import Pools
 from fastdeploy_mtp.models.rope import Rotary
 from fastdeploy_mtp.models.rows import Limits

@@ -41,7 +41,9 @@ class LatentAttentionSpec:
     def check_tensor_parallel(self, size: int) -> None:
         check_enough(size, self.num_heads, "attention heads")
 
-    def build(self, load: WeightLoader, prefix: str, space: Workspace, x: BlockInput, out: BlockOutput) -> Mixer:
+    def build(
+        self, load: WeightLoader, prefix: str, space: Workspace, x: BlockInput, out: BlockOutput
+    ) -> Mixer:
         return LatentAttention(self, load, prefix, space, x, out)
 
 

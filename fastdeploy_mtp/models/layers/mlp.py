@@ -23,13 +23,17 @@ class MlpSpec:
     def check_tensor_parallel(self, size: int) -> None:
         check_enough(size, self.size, "MLP channels")
 
-    def build(self, load: WeightLoader, prefix: str, space: Workspace, norm: Norm, out: BlockOutput) -> FeedForward:
+    def build(
+        self, load: WeightLoader, prefix: str, space: Workspace, norm: Norm, out: BlockOutput
+    ) -> FeedForward:
         return Mlp(self, load, prefix, space, norm, out)
 
     def load_matrices(self, load: WeightLoader, name: str) -> tuple[Matrix, Matrix]:
         kept, hidden = load.shard.inner(self.size), load.hidden_size
         is_early = layer_of(name, _EARLY_LAYERS) is not None
-        gate_up = load.matrix(gate_up_proj(name, self.size, kept), hidden, self.bias, self.activation)
+        gate_up = load.matrix(
+            gate_up_proj(name, self.size, kept), hidden, self.bias, self.activation
+        )
         return gate_up, load.matrix(
             down_proj(name, hidden), self.size, self.bias, kept_inputs=kept, is_sensitive=is_early
         )
@@ -45,7 +49,13 @@ def down_proj(name: str, hidden_size: int) -> list[Projection]:
 
 class Mlp:
     def __init__(
-        self, spec: MlpSpec, load: WeightLoader, prefix: str, space: Workspace, norm: Norm, out: BlockOutput
+        self,
+        spec: MlpSpec,
+        load: WeightLoader,
+        prefix: str,
+        space: Workspace,
+        norm: Norm,
+        out: BlockOutput,
     ) -> None:
         self._backend, self._x, self._norm, self._out = load.backend, space.residual, norm, out
         self._gate_up, self._down = spec.load_matrices(load, f"{prefix}.mlp")

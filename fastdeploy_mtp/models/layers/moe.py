@@ -39,7 +39,9 @@ class MoeSpec:
     def check_tensor_parallel(self, size: int) -> None:
         check_enough(size, self.expert_size, "channels in an expert")
 
-    def build(self, load: WeightLoader, prefix: str, space: Workspace, norm: Norm, out: BlockOutput) -> FeedForward:
+    def build(
+        self, load: WeightLoader, prefix: str, space: Workspace, norm: Norm, out: BlockOutput
+    ) -> FeedForward:
         return MixtureOfExperts(self, load, f"{prefix}.mlp", space, norm, out)
 
 
@@ -47,7 +49,13 @@ class MixtureOfExperts:
     """Each rank holds a part of every expert, so all have the same work whatever is chosen."""
 
     def __init__(
-        self, spec: MoeSpec, load: WeightLoader, name: str, space: Workspace, norm: Norm, out: BlockOutput
+        self,
+        spec: MoeSpec,
+        load: WeightLoader,
+        name: str,
+        space: Workspace,
+        norm: Norm,
+        out: BlockOutput,
     ) -> None:
         backend, hidden = load.backend, load.hidden_size
         count, size, chosen = spec.num_experts, spec.expert_size, spec.experts_per_token
@@ -82,7 +90,9 @@ class MixtureOfExperts:
         self._shared_size = load.shard.inner_size(spec.shared_size)
         inner = chosen * (kept.stop - kept.start)
         self._normed, self._logits, self._weights, self._inner, self._parts, *for_shared = (
-            space.borrow(hidden, count, chosen, inner, chosen * hidden, self._shared_size or 1, 1, 1)
+            space.borrow(
+                hidden, count, chosen, inner, chosen * hidden, self._shared_size or 1, 1, 1
+            )
         )
         self._shared_inner, self._shared_logit, self._shared_weight = for_shared
 
@@ -127,6 +137,8 @@ def _load_experts(
     stack, bits = load.backend.matrix_stack, load.precision.experts
     weights = (load.weight_as_stored(parts, hidden) for parts in gate_ups)
     return (
-        stack(weights, count, bits=bits, gated=spec.activation, biases=biases(gate_ups, slice(None))),
+        stack(
+            weights, count, bits=bits, gated=spec.activation, biases=biases(gate_ups, slice(None))
+        ),
         stack(down_weights, count, bits=bits, biases=biases(downs, kept)),
     )

@@ -26,7 +26,13 @@ class PerLayerEmbedding:
     """Adds a table's row to a projection of the token's ordinary embedding, over sqrt(2)."""
 
     def __init__(
-        self, load: WeightLoader, space: Workspace, norm: RMSNormSpec, vocab_size: int, layers: int, size: int
+        self,
+        load: WeightLoader,
+        space: Workspace,
+        norm: RMSNormSpec,
+        vocab_size: int,
+        layers: int,
+        size: int,
     ) -> None:
         backend, hidden, width = load.backend, load.hidden_size, layers * size
         self._backend, self._embeddings = backend, space.residual
@@ -59,7 +65,12 @@ class PerLayerInput:
     """It is small, so every tensor-parallel rank holds all of it."""
 
     def __init__(
-        self, spec: PerLayerInputSpec, load: WeightLoader, prefix: str, space: Workspace, out: BlockOutput
+        self,
+        spec: PerLayerInputSpec,
+        load: WeightLoader,
+        prefix: str,
+        space: Workspace,
+        out: BlockOutput,
     ) -> None:
         hidden = load.hidden_size
         self._backend, self._x, self._out = load.backend, space.residual, out

@@ -65,7 +65,9 @@ class WeightLoader:
 
         def read(suffix: str, *group_shape: int) -> np.ndarray:
             tensor = functools.partial(self.checkpoint.tensor, dtypes=("U8",))
-            whole = (tensor(f"{p.name}.{suffix}", p.outputs, int(groups), *group_shape) for p in parts)
+            whole = (
+                tensor(f"{p.name}.{suffix}", p.outputs, int(groups), *group_shape) for p in parts
+            )
             return _stack(parts, [each[:, kept] for each in whole])
 
         return Mxfp4(read("blocks", MXFP4_GROUP // 2), read("scales"))
