@@ -59,8 +59,10 @@ TOOL_CALL_PARSERS = {
     **dict.fromkeys(["glm45", "glm47"], "glm"),
     "deepseek_v3": "deepseek_v3",
     "deepseek_v31": "deepseek_v31",
+    "gemma4": "gemma4",
     "llama3_json": "llama3",
     "mistral": "mistral",
+    "openai": "harmony",
     "smollm2": "smollm2",
 }
 REASONING_PARSERS = {
@@ -68,6 +70,8 @@ REASONING_PARSERS = {
     **dict.fromkeys(["deepseek", "deepseek_r1", "deepseek_v3"], "think"),
     "ernie45": "ernie",
     "mistral": "mistral",
+    "gemma4": "gemma4",
+    "openai_gptoss": "harmony",
 }
 
 

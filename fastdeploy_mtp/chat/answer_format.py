@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass
 
 from fastdeploy_mtp.chat.schemas import Schema
+from fastdeploy_mtp.chat.syntax.channels import Channels
 from fastdeploy_mtp.chat.syntax.reasoning_format import ReasoningFormat, Thinking
 from fastdeploy_mtp.chat.syntax.tool_format import ToolFormat
 from fastdeploy_mtp.chat.tools import ToolUse
@@ -26,8 +27,21 @@ class AnswerFormat:
     reasoning: ReasoningFormat | None = None
     thinking: Thinking = "possible"
     is_continued: bool = False  # The prompt holds its start, so white space there is content.
+    channels: Channels | None = None  # if it is a series of messages
+
+    @property
+    def calling_in_text(self) -> Calling | None:
+        """None if calls are messages of their own."""
+        return self.calling if self.calling and not self.calling.format.channels else None
+
+    @property
+    def thought_ends(self) -> list[str]:
+        if not (reasoning := self.reasoning):
+            return []
+        calling = self.calling if reasoning.is_interleaved else None
+        return [reasoning.closing, *(calling.format.markers if calling else [])]
 
     @property
     def tags(self) -> set[str]:
-        calls = self.calling.format.tags if self.calling else set()
-        return calls | (self.reasoning.tags if self.reasoning else set())
+        parts = (self.calling and self.calling.format, self.reasoning, self.channels)
+        return {tag for part in parts if part for tag in part.tags}

@@ -5,9 +5,11 @@ import contextlib
 from fastdeploy_mtp.chat.answer_format import AnswerFormat, Calling
 from fastdeploy_mtp.chat.events import CallEnded, Event, TextDelta, ThoughtDelta
 from fastdeploy_mtp.chat.syntax.calls import CallEvents, JsonCall
+from fastdeploy_mtp.chat.syntax.channels import AddressedCall, Channels, Header
 from fastdeploy_mtp.chat.syntax.reader import Malformed, Reader, Reading
 from fastdeploy_mtp.chat.syntax.reasoning_format import ReasoningFormat
 
+_Delta = type[TextDelta] | type[ThoughtDelta]
 _SPACE = r"\s"
 # Lists, separators and stray braces are taken in every format.
 _BEFORE_JSON_CALLS, _AFTER_CALL = r"[\s\[\]]", r"[\s,;\]}]"
@@ -22,6 +24,7 @@ class AnswerParser:
         self._answer = answer
         self._reader = Reader()
         self._events: list[Event] = []
+        self._gaps: dict[_Delta, str] = {}  # what comes before the next of each kind seen so far
         self._reading = self._read()
 
     @property
@@ -37,45 +40,122 @@ class AnswerParser:
         return events
 
     def _read(self) -> Reading[None]:
-        reader, calling, reasoning = self._reader, self._answer.calling, self._answer.reasoning
-        closings = (yield from self._read_thought(reasoning)) if reasoning else []
-        markers = closings + (calling.format.markers if calling else [])
-        reader.take()
-        if calling and calling.format.unopened == "at_start" and (yield from reader.sees("{")):
-            yield from self._read_calls(calling)
-        while not self.is_done:
-            marker = yield from reader.until(markers, self._add_text, trims=True)
-            if marker is None:
-                return
-            if calling and marker not in closings:
-                yield from self._read_calls(calling)
-            else:
-                yield from reader.accept(marker)
-                yield from reader.run_of(_SPACE)
-                reader.take()
+        reasoning = self._answer.reasoning
+        if channels := self._answer.channels:
+            return (yield from self._read_messages(channels))
+        tags = (yield from self._read_start(reasoning)) if reasoning else []
+        if reasoning and reasoning.is_interleaved:
+            tags += [reasoning.opening, reasoning.closing]
+        yield from self._read_call_at_start()
+        while tag := (yield from self._read_text(tags)):
+            yield from self._reader.accept(tag)
+            if reasoning and reasoning.is_interleaved:
+                self._begin_paragraph(TextDelta)
+            if reasoning and tag == reasoning.opening:
+                yield from self._read_thought(reasoning, is_new=True)
+            yield from self._reader.run_of(_SPACE)
+            self._reader.take()
 
-    def _read_thought(self, reasoning: ReasoningFormat) -> Reading[list[str]]:
+    def _read_start(self, reasoning: ReasoningFormat) -> Reading[list[str]]:
         """Reads up to the answer. Returns the tag that will close it, if one has opened it."""
         reader, thinking = self._reader, self._answer.thinking
         strips = not self._answer.is_continued and thinking != "possible"
-        if thinking == "possible" and (yield from reader.accept(reasoning.opening)):
-            thinking, strips = "begun", True
-        if thinking == "begun":
-            self.is_thinking = True
-            if strips:
-                yield from reader.run_of(_SPACE)
-            yield from reader.until([reasoning.closing], self._add_thought, trims=True)
-            yield from reader.accept(reasoning.closing)
-            self.is_thinking, strips = False, True
+        is_new = thinking == "possible" and (yield from reader.accept(reasoning.opening))
+        if is_new or thinking == "begun":
+            yield from self._read_thought(reasoning, is_new)
+            strips = True
         tags = reasoning.answer_tags
         has_tag = tags and (yield from reader.accept(tags[0]))
         if strips or has_tag:
             yield from reader.run_of(_SPACE)
         return [tags[1]] if tags and (has_tag or self._answer.is_continued) else []
 
+    def _read_thought(self, reasoning: ReasoningFormat, is_new: bool) -> Reading[None]:
+        """From after its opening, which the prompt holds unless the thought is new."""
+        reader, ends = self._reader, self._answer.thought_ends
+        self.is_thinking = True
+        self._begin_paragraph(ThoughtDelta)
+        if is_new:
+            yield from reader.accept(reasoning.label, may_be_cut=True)
+        if is_new or not self._answer.is_continued:
+            yield from reader.run_of(_SPACE)
+        yield from reader.until(ends, self._add_thought, trims=True)
+        yield from reader.accept(reasoning.closing)
+        self.is_thinking = False
+
+    def _read_messages(self, channels: Channels) -> Reading[None]:
+        if self._answer.is_continued:
+            yield from self._read_body(channels)
+        while not self.is_done and (yield from self._reader.peek()):
+            self._begin_paragraph(TextDelta)
+            self._begin_paragraph(ThoughtDelta)
+            header = yield from self._read_header(channels)
+            self.is_thinking = header.channel == channels.thought and bool(self._answer.reasoning)
+            yield from self._read_body(channels)
+            self.is_thinking = False
+
+    def _read_header(self, channels: Channels) -> Reading[Header]:
+        """And the call, if the message is one. What turns out to be neither is text."""
+        reader, calling = self._reader, self._answer.calling
+        if not (yield from channels.sees_header(reader)):
+            return Header()
+        call = CallEvents(self._add, calling.schemas if calling else {})
+        try:
+            header = yield from channels.read_header(reader)
+            form = calling and calling.format.call
+            if header.recipient is not None and isinstance(form, AddressedCall):
+                yield from form.read_body(reader, header.recipient, call)
+                yield from reader.run_of(_AFTER_CALL)
+        except Malformed:
+            call.abandon()
+            self._add_text(reader.take())
+            return Header()
+        reader.take()
+        return header
+
+    def _read_body(self, channels: Channels) -> Reading[None]:
+        """An end that no header follows is text: a model may spell its tags out."""
+        reader = self._reader
+        add = self._add_thought if self.is_thinking else self._add_text
+        if not self.is_thinking:
+            yield from self._read_call_at_start()
+        while (
+            (yield from reader.until([channels.end], add, trims=True))
+            if self.is_thinking
+            else (yield from self._read_text([channels.end]))
+        ):
+            reader.take()
+            yield from reader.accept(channels.end)
+            if not (yield from reader.peek()) or (yield from channels.sees_header(reader)):
+                reader.take()
+                return
+            add(reader.take())
+
+    def _read_call_at_start(self) -> Reading[None]:
+        calling = self._answer.calling_in_text
+        self._reader.take()
+        if (
+            calling
+            and calling.format.unopened == "at_start"
+            and (yield from self._reader.sees("{"))
+        ):
+            yield from self._read_calls(calling)
+
+    def _read_text(self, ends: list[str]) -> Reading[str | None]:
+        """With the calls in it. Returns which of `ends` comes next, or None if it is all read."""
+        calling = self._answer.calling_in_text
+        markers = ends + (calling.format.markers if calling else [])
+        while not self.is_done:
+            marker = yield from self._reader.until(markers, self._add_text, trims=True)
+            if not calling or marker is None or marker in ends:
+                return marker
+            yield from self._read_calls(calling)
+        return None
+
     def _read_calls(self, calling: Calling) -> Reading[None]:
         """What turns out not to be a call is text."""
         reader, form = self._reader, calling.format
+        assert not isinstance(form.call, AddressedCall)
         yield from reader.accept(form.opening)
         if isinstance(form.call, JsonCall) and "]" in (
             yield from reader.run_of(_BEFORE_JSON_CALLS)
@@ -103,11 +183,19 @@ class AnswerParser:
         self.num_calls += isinstance(event, CallEnded) and event.call is not None
         self._events.append(event)
 
-    def _add_text(self, text: str) -> None:
+    def _begin_paragraph(self, kind: _Delta) -> None:
+        """Thoughts, or messages, that are joined into one field are set apart by a blank line."""
+        if kind in self._gaps:
+            self._gaps[kind] = "\n\n"
+
+    def _add_delta(self, kind: _Delta, text: str) -> None:
         self._reader.take()
         if text:
-            self._events.append(TextDelta(text))
+            self._events.append(kind(self._gaps.get(kind, "") + text))
+            self._gaps[kind] = ""
+
+    def _add_text(self, text: str) -> None:
+        self._add_delta(TextDelta, text)
 
     def _add_thought(self, text: str) -> None:
-        self._reader.take()
-        self._events.append(ThoughtDelta(text))
+        self._add_delta(ThoughtDelta, text)

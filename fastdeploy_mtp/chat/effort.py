@@ -53,7 +53,9 @@ def _settings(controls: ReasoningControls, is_on: bool, effort: Effort | None) -
     if not controls.switch and "none" in controls.efforts:  # Then the level is the switch.
         effort = (effort or "high") if is_on else "none"
     elif not is_on:
-        return settings
+        if controls.switch:
+            return settings
+        is_on, effort = True, "minimal"  # the least thought that it can ask for
     levels = [each for each in reversed(EFFORTS) if each in controls.efforts]
     if effort and (levels := [each for each in levels if (each != "none") == is_on]):
         wanted = EFFORTS.index(effort)

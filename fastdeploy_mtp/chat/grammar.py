@@ -8,6 +8,7 @@ from fastdeploy_mtp.chat.answer_format import AnswerFormat, Calling
 from fastdeploy_mtp.chat.grammar_check import Refused, check_grammar, find_unusable
 from fastdeploy_mtp.chat.grammar_child import LARK_OR_GBNF
 from fastdeploy_mtp.chat.schemas import WAY_OUT, Schema
+from fastdeploy_mtp.chat.syntax.channels import Channels
 from fastdeploy_mtp.chat.syntax.lark import ANY_TEXT, Lark, Part, one_of, quote, text_without
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.sampling_params import GuidedDecodingParams
@@ -54,7 +55,7 @@ def write_grammar(
 def _parts(
     tokenizer: Tokenizer, output: Part | None, answer: AnswerFormat, tools: Mapping[str, Schema]
 ) -> list[Part]:
-    if output and not answer.calling and not answer.reasoning:
+    if output and not (answer.calling or answer.reasoning or answer.channels):
         return [{"name": "format", **output}]
     lark, answers = Lark(tokenizer.added_id), []
     tags = list(map(lark.literal, (answer.reasoning and answer.reasoning.answer_tags) or ()))
@@ -64,7 +65,7 @@ def _parts(
             answers.append(
                 f"{tags[0]} {_LINE_BREAK} {content} {_LINE_BREAK} {tags[1]} {_LINE_BREAK}"
             )
-    if calling := answer.calling:
+    if calling := answer.calling_in_text:
         calls = calling.format.grammar(lark, tools, calling.use.is_parallel)
         opening = lark.literal(calling.format.opening)
         # Without its opening, a call could not be told from an output format until too late.
@@ -74,13 +75,45 @@ def _parts(
             answers.append(f"{_LINE_BREAK} {opening} {calls}")
         else:
             answers += _text_and_calls(lark, calling, calls, tags)
+    if answer.channels:
+        return lark.finish(_messages(lark, answer, answer.channels, answers, tools))
     return lark.finish(f"{_thought(lark, answer)} {one_of(answers)}")
+
+
+def _messages(
+    lark: Lark,
+    answer: AnswerFormat,
+    channels: Channels,
+    bodies: list[str],
+    tools: Mapping[str, Schema],
+) -> str:
+    """A thought, and then a final message with one of `bodies`, or a message that is a call."""
+    text, start = text_without([channels.end]), lark.literal(channels.start)
+    text_and_next = f"{lark.text_then(text, channels.end)} {start}"
+    final = channels.header_grammar(lark, channels.before_channel + channels.final)
+    thought = f"({lark.literal(channels.header(channels.thought))} {text_and_next})?"
+    remark = f"({lark.literal(channels.header(channels.commentary))} {text_and_next})?"
+    before_call = ""
+    if answer.is_continued:  # The prompt ends in the final message.
+        final, before_call = "", f"{lark.literal(channels.end)} {start}"
+    if answer.is_continued or not answer.reasoning:  # A thought would end up in the text.
+        thought = ""
+    last = [f"{final} {one_of(bodies)}"] if bodies else []
+    if (calling := answer.calling) and not answer.calling_in_text:
+        call = calling.format.grammar(lark, tools, calling.use.is_parallel)
+        if bodies or calling.use.is_required:
+            last.append(f"{before_call} {call}")
+        elif answer.is_continued:
+            last += [lark.terminal(text), f"{text_and_next} {call}"]
+        else:
+            last.append(f"{remark} ({final} {lark.terminal(text)} | {call})")
+    return f"{thought} {one_of(last)}"
 
 
 def _thought(lark: Lark, answer: AnswerFormat) -> str:
     if not (reasoning := answer.reasoning) or answer.thinking == "ended":
         return ""
-    thought = lark.text_then(text_without([reasoning.closing]), reasoning.closing)
+    thought = lark.text_then(text_without(answer.thought_ends), reasoning.closing)
     thought += f" {_LINE_BREAK}" * (3 if reasoning.answer_tags else 2)
     if answer.thinking == "begun":
         return thought

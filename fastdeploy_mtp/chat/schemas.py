@@ -27,7 +27,7 @@ _ANNOTATIONS = {
     *("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"),
     *("$schema", "$id", "$comment", "$defs", "definitions", "discriminator", "nullable"),
 }
-_TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
+TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
 _TYPE_OF = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
 _MOST_STEPS = 1000  # through references and unions, which may form cycles
 
@@ -67,6 +67,20 @@ class Schema:
             if key in (properties := _mapping(each.body.get("properties"))):
                 return self._inner(properties[key])
         return self._inner(self.resolved().body.get("additionalProperties"))
+
+    def items(self) -> tuple[list["Schema"], "Schema"]:
+        """For the first items of an array, and for all the others."""
+        prefix, rest = self.body.get("prefixItems"), self.body.get("items")
+        if isinstance(rest, list):  # as drafts before 2020 wrote it
+            prefix, rest = rest, None
+        return list(map(self._inner, prefix if isinstance(prefix, list) else [])), self._inner(rest)
+
+    def union(self) -> list["Schema"]:
+        """Its alternatives, if it has any, with the keywords that they share."""
+        shared = dict(self.body)
+        union = shared.pop("anyOf", None) or shared.pop("oneOf", None)
+        branches = union if isinstance(union, list) else []
+        return [self._inner(shared | _mapping(each)) for each in branches]
 
     def resolved(self) -> "Schema":
         """With any reference followed."""
@@ -183,10 +197,8 @@ class Schema:
             if not pending:
                 return
             schema = pending.pop().resolved()
-            shared = dict(schema.body)
-            union = shared.pop("anyOf", None) or shared.pop("oneOf", None)
-            if isinstance(union, list):
-                pending += [self._inner(shared | _mapping(each)) for each in reversed(union)]
+            if union := schema.union():
+                pending += reversed(union)
             else:
                 yield schema
 
@@ -194,7 +206,7 @@ class Schema:
         if (values := self.values) is not None:
             return {_TYPE_OF.get(type(value), "number") for value in values}
         named = self.body.get("type")
-        types = {each for each in _TYPES if each in (named if isinstance(named, list) else [named])}
+        types = {each for each in TYPES if each in (named if isinstance(named, list) else [named])}
         implied = {"properties": "object", "items": "array"}
         return types or {kind for keyword, kind in implied.items() if keyword in self.body}
 

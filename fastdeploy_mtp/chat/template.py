@@ -11,9 +11,15 @@ from fastdeploy_mtp.chat.answer_format import AnswerFormat, Calling
 from fastdeploy_mtp.chat.control_tokens import ControlTokens
 from fastdeploy_mtp.chat.conversation import Conversation, Text, Thought, Turn
 from fastdeploy_mtp.chat.effort import ReasoningControls, ReasoningRequest
-from fastdeploy_mtp.chat.formats import choose_reasoning_format, choose_tool_format, smollm2
+from fastdeploy_mtp.chat.formats import (
+    choose_reasoning_format,
+    choose_tool_format,
+    smollm2,
+    stop_tags,
+)
 from fastdeploy_mtp.chat.jinja import JinjaTemplate, find_sources
 from fastdeploy_mtp.chat.messages import Message, read_messages
+from fastdeploy_mtp.chat.syntax.channels import Channels
 from fastdeploy_mtp.chat.syntax.reasoning_format import ReasoningFormat, Thinking
 from fastdeploy_mtp.chat.syntax.tool_format import ToolFormat
 from fastdeploy_mtp.chat.template_messages import template_messages
@@ -41,6 +47,7 @@ class _Template:
     jinja: JinjaTemplate
     traits: Traits
     tool_format: ToolFormat | None
+    channels: Channels | None
     controls: ControlTokens
 
 
@@ -60,7 +67,10 @@ class ChatTemplate:
         parser = config.reasoning_parser
         self.reasoning = choose_reasoning_format(parser, self.source or "", tokenizer)
         """How the model marks its thoughts, whether or not they are split off."""
-        self._parsed_reasoning = None if parser in (None, "none") else self.reasoning
+        self._channels = self.reasoning.channels if self.reasoning else None
+        # Once its header is gone, nothing in the text would tell a thought from the answer.
+        is_split = parser != "none" and (parser is not None or self._channels)
+        self._parsed_reasoning = self.reasoning if is_split else None
         if config.chat_template is not None:
             self._template("default")  # A broken one stops the start.
 
@@ -70,6 +80,12 @@ class ChatTemplate:
         tags = (self.reasoning.opening, self.reasoning.closing) if self.reasoning else ("", "")
         opening, closing = map(self._tokenizer.added_id, tags)
         return None if opening is None or closing is None else (opening, closing)
+
+    def eos_token_ids(self, listed: frozenset[int]) -> frozenset[int]:
+        """Corrects a config's: a call ends an answer, and the end of one message does not."""
+        ids = self._tokenizer.added_ids
+        stops = {ids[tag] for tag in stop_tags(self.source or "") if tag in ids}
+        return (listed | stops) - {ids.get(self._channels.end) if self._channels else None}
 
     def reads(self, variable: str) -> bool:
         return variable in self._template("default").jinja.variables
@@ -101,6 +117,7 @@ class ChatTemplate:
             reasoning := self._parsed_reasoning,
             _thinking(reasoning, conversation, escaped) if reasoning else "possible",
             conversation.continue_final_message,
+            template.channels,
         )
         steering = template.traits.reasoning
         budget = request.budget(steering) if self.thought_token_ids else None
@@ -113,7 +130,8 @@ class ChatTemplate:
         if request.budget(steering):  # Only single tokens let a thought be cut short.
             return False
         thinks_unasked = self.reasoning is not None
-        return bool(steering.switch or steering.efforts) or request.wants_thought == thinks_unasked
+        levels = steering.efforts if request.wants_thought else {"none"} & set(steering.efforts)
+        return bool(steering.switch or levels) or request.wants_thought == thinks_unasked
 
     def _render(self, template: _Template, conversation: Conversation) -> str:
         """Messages come out escaped."""
@@ -166,8 +184,10 @@ class ChatTemplate:
             tags = (form.tags if form else set()) | (
                 self.reasoning.tags if self.reasoning else set()
             )
+            if channels := self._channels or (form.channels if form else None):
+                tags -= channels.tags  # These mark turns too, so no message may hold them.
             controls = ControlTokens(self._tokenizer, source + traits.sample_call_turn, tags)
-            self._templates[name] = _Template(jinja, traits, form, controls)
+            self._templates[name] = _Template(jinja, traits, form, channels, controls)
         return self._templates[name]
 
 

@@ -11,7 +11,7 @@ from fastdeploy_mtp.chat.control_tokens import ControlTokens
 from fastdeploy_mtp.chat.conversation import Attachment, Block, Text, Thought, ToolCall, Turn
 from fastdeploy_mtp.chat.syntax.reader import Malformed, parse_json
 from fastdeploy_mtp.chat.syntax.tool_format import ToolFormat, WrittenCall
-from fastdeploy_mtp.chat.template_traits import Json, Traits, thought_fields
+from fastdeploy_mtp.chat.template_traits import Json, RemarkPlace, Traits, thought_fields
 from fastdeploy_mtp.chat.tools import Tool, function_tool
 
 _SYSTEM_ROLES = ("system", "developer")
@@ -36,8 +36,11 @@ def template_messages(
         turns = [_calls_as_text(turn, form) for turn in turns]
     elif not traits.shows_parallel_calls:
         turns = list(_one_call_a_turn(turns))
+    turns = [each for turn in turns for each in _place_remark(turn, traits.remark_place)]
     if not traits.shows_results:
         turns = [_result_as_text(turn, form) for turn in turns]
+    elif traits.shows_calls and not traits.shows_lone_results:
+        turns = list(_lone_results_as_text(turns, form))
     turns = _place_system_turns(turns, traits)
     if not traits.shows_empty_turns:
         turns = [each for each in turns if each.role != "assistant" or each.text or each.calls]
@@ -118,13 +121,33 @@ def _result_as_text(turn: Turn, form: ToolFormat) -> Turn:
     return Turn("user", [Text(form.result.format(content=turn.text))])
 
 
-def _one_call_a_turn(turns: Sequence[Turn]) -> Iterator[Turn]:
-    """Each further call goes just before its result."""
-    waiting: list[ToolCall] = []
+def _lone_results_as_text(turns: Sequence[Turn], form: ToolFormat) -> Iterator[Turn]:
+    """A client that shortens a long chat may keep a result and drop its call."""
+    follows_call = False
     for turn in turns:
+        follows_call = follows_call if turn.role == "tool" else bool(turn.calls)
+        yield turn if follows_call else _result_as_text(turn, form)
+
+
+def _place_remark(turn: Turn, place: RemarkPlace) -> list[Turn]:
+    if place == "content" or not turn.calls or not turn.text:
+        return [turn]
+    if place == "thought":
+        thought = "\n\n".join(filter(None, [turn.thought, turn.text]))
+        return [replace(turn, blocks=[Thought(thought), *turn.calls])]
+    remark = replace(turn, blocks=[Thought(turn.thought), Text(turn.text)])
+    return [remark, replace(turn, blocks=turn.calls)]
+
+
+def _one_call_a_turn(turns: Sequence[Turn]) -> Iterator[Turn]:
+    """Each call goes just before its result, which such templates may name after the last call."""
+    waiting: list[ToolCall] = []
+    for turn, following in itertools.zip_longest(turns, turns[1:]):
         if turn.role != "tool":
             yield from (Turn("assistant", [call]) for call in waiting)
-            first, waiting = turn.calls[:1], turn.calls[1:]
+            waiting = turn.calls
+            answered = following and _index_of(following.tool_call_id, waiting)
+            first = [waiting.pop(answered or 0)] if waiting else []
             yield replace(turn, blocks=[Thought(turn.thought), Text(turn.text), *first])
             continue
         if (at := _index_of(turn.tool_call_id, waiting)) is not None:

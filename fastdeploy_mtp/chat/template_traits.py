@@ -3,8 +3,9 @@
 import itertools
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from fastdeploy_mtp.chat.effort import EFFORTS, Effort, ReasoningControls
 from fastdeploy_mtp.chat.jinja import JinjaTemplate
@@ -13,6 +14,7 @@ from fastdeploy_mtp.chat.tools import Tool, function_tool
 from fastdeploy_mtp.errors import InputError
 
 Json = dict[str, Any]
+RemarkPlace = Literal["content", "own_turn", "thought"]
 SAMPLE_CALL = WrittenCall("sample_tool", {"sample_key": "sample_value"}, "sample123")
 IN_CONTENT = "content"  # as a thought_key: among the content's parts
 _PROPERTIES = {"sample_key": {"type": "string", "description": "A key"}}
@@ -23,6 +25,12 @@ _TOOLS = [
         {"type": "object", "properties": _PROPERTIES, "required": ["sample_key"]},
     )
 ]
+_RESULT = {
+    "role": "tool",
+    "name": SAMPLE_CALL.name,
+    "tool_call_id": SAMPLE_CALL.id,
+    "content": "sample_result",
+}
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,8 @@ class Traits:
     shows_calls: bool = False
     shows_parallel_calls: bool = True
     shows_results: bool = True
+    shows_lone_results: bool = True  # which follow no call
+    remark_place: RemarkPlace = "content"  # for the text of a turn that has calls
     needs_arguments_as_text: bool = False
     needs_null_beside_calls: bool = False  # as the content
     needs_short_call_ids: bool = False
@@ -79,6 +89,7 @@ def find_traits(template: JinjaTemplate) -> Traits:
         return samples.tool_round(as_text, with_null, **changes)
 
     thought_keys = ("reasoning_content", "reasoning", "thinking", IN_CONTENT)
+    thought_key = next((e for e in thought_keys if _shows_thought(in_round(thought_key=e))), None)
     prompt = samples.render(_chat("user"), tools=_TOOLS)
     shared = prompt if called.startswith(prompt) else prompt[: prompt.find("sample_turn")]
     empty_turn = [*_chat("user"), {"role": "assistant", "content": ""}, *_chat("user")]
@@ -97,13 +108,12 @@ def find_traits(template: JinjaTemplate) -> Traits:
         shows_calls=shows_calls,
         shows_parallel_calls=in_round(calls=2).count("sample_value") > 1,
         shows_results="sample_result" in called,
+        shows_lone_results="sample_result" in samples.render([*_chat("user"), _RESULT]),
+        remark_place=_remark_place(in_round, thought_key),
         needs_arguments_as_text=as_text,
         needs_null_beside_calls=with_null,
         needs_short_call_ids=shows_calls and not in_round(call_id="call_with_a_long_id"),
-        thought_key=next(
-            (key for key in thought_keys if _shows_thought(in_round(thought_key=key))),
-            Traits.thought_key,
-        ),
+        thought_key=thought_key or Traits.thought_key,
         reasoning=reasoning,
         sample_call_turn=called.removeprefix(shared),
     )
@@ -133,14 +143,17 @@ class _Samples:
         calls: int = 1,
         call_id: str = SAMPLE_CALL.id,
         thought_key: str | None = None,
+        remark: str = "",
+        remark_before: str = "",
     ) -> str:
         name, arguments = SAMPLE_CALL.name, SAMPLE_CALL.arguments
         function = {"name": name, "arguments": json.dumps(arguments) if as_text else arguments}
-        turn: Json = {"role": "assistant", "content": None if with_null else ""}
+        turn: Json = {"role": "assistant", "content": None if with_null else remark}
         turn["tool_calls"] = [{"id": call_id, "type": "function", "function": function}] * calls
-        turn |= thought_fields(thought_key, "sample_thought", "") if thought_key else {}
-        result = {"role": "tool", "name": name, "tool_call_id": call_id, "content": "sample_result"}
-        return self.render([*_chat("user"), turn, *[result] * calls], tools=_TOOLS)
+        turn |= thought_fields(thought_key, "sample_thought", remark) if thought_key else {}
+        before = [{"role": "assistant", "content": remark_before}] * bool(remark_before)
+        results = [_RESULT | {"tool_call_id": call_id}] * calls
+        return self.render([*_chat("user"), *before, turn, *results], tools=_TOOLS)
 
 
 def _chat(*roles: str) -> list[Json]:
@@ -154,6 +167,16 @@ def _efforts(template: JinjaTemplate, samples: _Samples) -> list[Effort]:
     named = [each for each in EFFORTS if re.search(rf"['\"]{each}['\"]", template.source)]
     levels: list[Effort] = named if len(named) > 1 else ["low", "medium", "high"]
     return [each for each in levels if samples.render(_chat("user"), reasoning_effort=each)]
+
+
+def _remark_place(in_round: Callable[..., str], thought_key: str | None) -> RemarkPlace:
+    remark = "sample_remark"
+    if remark in in_round(remark=remark).partition("sample_result")[2]:
+        # It takes the text for the answer to the results, and ends the turn there.
+        joins_turns = in_round(remark_before=remark).replace(remark, "") == in_round()
+        return "own_turn" if joins_turns or not thought_key else "thought"
+    refuses_both = thought_key and not in_round(remark=remark, thought_key=thought_key)
+    return "thought" if refuses_both else "content"
 
 
 def _is_call(text: str) -> bool:

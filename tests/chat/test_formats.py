@@ -4,6 +4,7 @@
 import itertools
 import json
 import random
+from dataclasses import replace
 
 import jsonschema
 import numpy as np
@@ -14,7 +15,7 @@ from fastdeploy_mtp import GuidedDecodingParams, InputError, ToolCall
 from fastdeploy_mtp.chat.answer_format import AnswerFormat, Calling
 from fastdeploy_mtp.chat.answer_parser import AnswerParser
 from fastdeploy_mtp.chat.events import ArgumentsDelta, CallBegun, CallEnded, TextDelta, ThoughtDelta
-from fastdeploy_mtp.chat.formats import ernie, mistral, think, tool_formats
+from fastdeploy_mtp.chat.formats import ernie, gemma4, harmony, mistral, think, tool_formats
 from fastdeploy_mtp.chat.grammar import write_grammar
 from fastdeploy_mtp.chat.syntax.tool_format import WrittenCall
 from fastdeploy_mtp.chat.tools import function_tool, read_tool_use
@@ -24,6 +25,11 @@ from tests import tiny
 
 EOS = 258
 THINK, ERNIE = think.REASONING_FORMAT, ernie.REASONING_FORMAT
+GEMMA, HARMONY = gemma4.REASONING_FORMAT, harmony.REASONING_FORMAT
+ANALYSIS, REMARK, FINAL = (
+    f"<|channel|>{e}<|message|>" for e in ("analysis", "commentary", "final")
+)
+NEXT = "<|end|><|start|>assistant"
 # One call in each format, as the models' own templates write it
 PUBLISHED = {
     ("hermes", 0): '<tool_call>\n{"name": "note", "arguments": {"text": "a", "size": 2}}\n'
@@ -45,6 +51,9 @@ PUBLISHED = {
     ("mistral", 1): '[TOOL_CALLS]note[CALL_ID]abcdefghi[ARGS]{"text": "a", "size": 2}',
     ("mistral", 2): '[TOOL_CALLS][{"name": "note", "arguments": {"text": "a", "size": 2}, '
     '"id": "abcdefghi"}]',
+    ("gemma4", 0): '<|tool_call>call:note{size:2,text:<|"|>a<|"|>}<tool_call|>',
+    ("openai", 0): " to=functions.note<|channel|>commentary json<|message|>"
+    '{"text": "a", "size": 2}',
 }
 FORMATS = {key: tool_formats(key[0])[key[1]] for key in PUBLISHED}
 every_format = pytest.mark.parametrize("form", FORMATS.values(), ids=map(str, FORMATS))
@@ -81,7 +90,25 @@ PIECES = ["a", " ", "\n", '"', "\\", "é🦜", "{", "]", "}", "12", "true", "<",
 
 
 def calling(form, choice="auto", tools=TOOLS, **answer):
-    return AnswerFormat(Calling(form, read_tool_use(tools, choice)), **answer)
+    return AnswerFormat(
+        Calling(form, read_tool_use(tools, choice)), **answer, channels=form.channels
+    )
+
+
+def thoughts_of(form):
+    return {FORMATS["gemma4", 0]: GEMMA, FORMATS["openai", 0]: HARMONY}.get(form, THINK)
+
+
+def after_thought(form, lead, calls):
+    """The thought "Hm.", a remark and calls, as the format's models write them."""
+    if form.channels:
+        return f"{ANALYSIS}Hm.{NEXT}" + f"{REMARK}{lead}{NEXT}" * bool(lead) + calls
+    reasoning = thoughts_of(form)
+    return f"\n{reasoning.opening}{reasoning.label}\nHm.{reasoning.closing}\n\n{lead}{calls}"
+
+
+def final(form, text):
+    return FINAL * bool(form.channels) + text
 
 
 def random_calls(rng, form, pieces=PIECES):
@@ -151,8 +178,9 @@ def test_random_calls_are_read_back_however_the_text_is_cut(form):
     for _ in range(60):
         calls = random_calls(rng, form, [*PIECES, "</parameter>a", "</arg_value>a", "[TOOL_CALLS]"])
         lead = "" if form.unopened == "at_start" else rng.choice(["", "One < two."])
-        text = f"<think>Hm.</think>\n\n{lead}\n{form.write(calls)}\n"
-        assert parse(calling(form, reasoning=THINK), text) == ("Hm.", lead, [c[:2] for c in calls])
+        text = after_thought(form, lead, f"\n{form.write(calls)}\n")
+        answer = calling(form, reasoning=thoughts_of(form))
+        assert parse(answer, text) == ("Hm.", lead, [c[:2] for c in calls])
 
 
 @every_format
@@ -263,6 +291,82 @@ def test_thoughts_are_split_off(form, thinking, text, expected):
     assert parse(AnswerFormat(None, form, thinking), text) == (*expected, [])
 
 
+def delimited(text):
+    return text.replace("`", '<|"|>')
+
+
+@pytest.mark.parametrize(
+    "arguments,expected",
+    [
+        ("{ text: `a`, size: 2 }", {"text": "a", "size": 2}),
+        ("{text:007,maybe:None,flag:True}", {"text": "007", "maybe": None, "flag": True}),
+        ("""{`a:b`:"x\\n",'c':[[],{}],"d e":-1e3}""", {"a:b": "x\n", "c": [[], {}], "d e": -1e3}),
+        ("{text:`}<tool_call|>`}", {"text": "}<tool_call|>"}),
+        ("{text:}", None),
+        ("{words:" + "[" * 1100, None),
+    ],
+    ids=range(6),
+)
+def test_gemmas_arguments_are_read_as_models_vary_them(arguments, expected):
+    text = delimited(f"<|tool_call>call:note{arguments}<tool_call|>")
+    _, *found = parse(calling(FORMATS["gemma4", 0]), text)
+    assert found == (["", [("note", expected)]] if expected else [text, []])
+
+
+@pytest.mark.parametrize(
+    "thinking,text,expected",
+    [
+        ("possible", "<|channel>thought\nHm.\n<channel|>Yes.", ("Hm.", "Yes.", [])),
+        ("possible", "<|channel><channel|>Yes.", ("", "Yes.", [])),  # with a budget of 0
+        ("possible", "<|channel>thou", ("", "", [])),
+        ("begun", "thought so.<|tool_call>call:rest{}<tool_call|>", ("thought so.", "", CALLS[:1])),
+        ("ended", "<|channel>thought\nHm.<channel|>Yes.<channel|>", ("Hm.", "Yes.", [])),
+        ("begun", "A<channel|>B<|channel>thought\nC<channel|>D", ("A\n\nC", "B\n\nD", [])),
+    ],
+)
+def test_gemmas_thoughts_may_come_anywhere(thinking, text, expected):
+    answer = calling(FORMATS["gemma4", 0], reasoning=GEMMA, thinking=thinking)
+    assert parse(answer, text) == expected
+
+
+CALL_HEADERS = [
+    " to=functions.note<|channel|>commentary<|message|>",
+    " to=functions.note<|channel|>commentary <|constrain|>json<|message|>",
+    "<|channel|>commentary to=functions.note <|constrain|>json<|message|>",
+    "<|channel|>commentary to=functions.note<|constrain|>json<|message|>",
+    "<|channel|>commentary to=functions.note json<|message|>",
+]
+
+
+@pytest.mark.parametrize(
+    "text,expected",
+    [
+        *((header + "{}", ("", "", [("note", {})])) for header in CALL_HEADERS),
+        ("<|channel|>analysis to=rest code<|message|>{}<|end|>", ("", "", CALLS[:1])),
+        (f"{ANALYSIS}A{NEXT}{REMARK}B{NEXT}{ANALYSIS}C{NEXT}{FINAL}D", ("A\n\nC", "B\n\nD", [])),
+        (f"<|channel|>commentary to=assistant{ANALYSIS}Hm.<|end|>{FINAL}Yes.", ("Hm.", "Yes.", [])),
+        ("<|channel|>final <|constrain|>json<|message|>{}<|end|>", ("", "{}", [])),
+        (f"{FINAL}Write <|end|> last.", ("", "Write <|end|> last.", [])),
+        (f"{ANALYSIS}Hm.{NEXT}<|channel|>fin", ("Hm.", "", [])),
+        ("No header", ("", "No header", [])),
+        ("<|channel|>final Yes.", ("", "<|channel|>final Yes.", [])),
+        (f" to=python{ANALYSIS}print(1)", ("", f" to=python{ANALYSIS}print(1)", [])),
+    ],
+)
+def test_each_message_goes_where_its_header_says(text, expected):
+    assert parse(calling(FORMATS["openai", 0], reasoning=HARMONY), text) == expected
+
+
+def test_channels_are_read_whatever_else_the_answer_has():
+    channels, text = HARMONY.channels, f"{ANALYSIS}Hm.{NEXT}{FINAL}Yes."
+    assert parse(AnswerFormat(channels=channels), text) == ("", "Hm.\n\nYes.", [])
+    continued = AnswerFormat(None, HARMONY, is_continued=True, channels=channels)
+    assert parse(continued, " to=be") == ("", " to=be", [])
+    in_text = Calling(FORMATS["smollm2", 0], read_tool_use(TOOLS))
+    answer = AnswerFormat(in_text, HARMONY, channels=channels)
+    assert parse(answer, f"{text}<tool_call>[{REST}]</tool_call>") == ("Hm.", "Yes.", CALLS[:1])
+
+
 class Grammar:
     """Over single bytes, with or without a token for each of the format's tags."""
 
@@ -298,12 +402,14 @@ with_and_without_tokens = pytest.mark.parametrize("has_tokens", [True, False])
 @with_and_without_tokens
 def test_the_grammar_takes_valid_calls_after_text_and_no_others(tmp_path, form, has_tokens):
     strict = [function_tool("note", "", NOTE, strict=True), TOOLS[1]]
-    grammar = Grammar(tmp_path, calling(form, tools=strict, reasoning=THINK), has_tokens)
+    grammar = Grammar(
+        tmp_path, calling(form, tools=strict, reasoning=thoughts_of(form)), has_tokens
+    )
     rng, lead = random.Random(2), "" if form.unopened == "at_start" else "One < two.\n"
     for _ in range(20):
         calls = form.write(random_calls(rng, form, PIECES[:-2]))
-        assert grammar.accepts(calls) and grammar.accepts(f"\n<think>Hm.</think>\n\n{lead}{calls}")
-    assert grammar.accepts("No call {} is needed.")
+        assert grammar.accepts(calls) and grammar.accepts(after_thought(form, lead, calls))
+    assert grammar.accepts(final(form, "No call {} is needed."))
     for name, arguments in [("note", {"size": 1}), ("note", {"text": "", "size": "x"}), ("f", {})]:
         wrong = form.write([WrittenCall(name, arguments, "abcdefghi")])
         assert not grammar.accepts(wrong) and not grammar.accepts(wrong, spelt_out=True)
@@ -330,7 +436,8 @@ def test_an_answer_may_be_calls_or_the_output_format(tmp_path, form):
     grammar = Grammar(tmp_path, calling(form), True, guided)
     call = form.write([WrittenCall("rest.now", {}, "abcdefghi")])
     assert grammar.accepts(call if call.startswith(form.opening) else form.opening + call)
-    assert grammar.accepts('{"name": null}') and not grammar.accepts("Hello")
+    assert grammar.accepts(final(form, '{"name": null}'))
+    assert not grammar.accepts(final(form, "Hello"))
 
 
 @with_and_without_tokens
@@ -349,7 +456,7 @@ def test_the_grammar_allows_ernies_tags_and_glms_line_break(tmp_path, has_tokens
     assert grammar.accepts(text) and grammar.accepts(text + PUBLISHED["hermes", 0])
 
 
-@pytest.mark.parametrize("name", ["hermes", "qwen3_coder"])
+@pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "gemma4"])
 @pytest.mark.parametrize(
     "keyword,value",
     [("pattern", r"^(?!\.)[a-z]+$"), ("pattern", r"\bcat"), ("format", "uuid4"), ("not", {})],
@@ -363,3 +470,62 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(tmp_path, nam
     assert not grammar.accepts(form.write([WrittenCall("f", {"a": "cats"}, "")]))
     with pytest.raises(InputError, match=f'{keyword}.*"strict": false'):
         Grammar(tmp_path, calling(form, "required", strict), True)
+
+
+@with_and_without_tokens
+def test_an_output_format_applies_to_the_final_channel(tmp_path, has_tokens):
+    guided, thought = GuidedDecodingParams(choice=["yes"]), f"{ANALYSIS}Hm.{NEXT}"
+    answer = AnswerFormat(None, HARMONY, channels=HARMONY.channels)
+    grammar = Grammar(tmp_path, answer, has_tokens, guided)
+    assert grammar.accepts(f"{thought}{FINAL}yes") and grammar.accepts(f"{FINAL}yes")
+    assert grammar.accepts("<|channel|>final <|constrain|>json<|message|>yes")
+    for wrong in ("yes", f"{ANALYSIS}yes", f"{thought}{FINAL}no", f"{REMARK}So.{NEXT}{FINAL}yes"):
+        assert not grammar.accepts(wrong)
+    continued = Grammar(tmp_path, replace(answer, is_continued=True), has_tokens, guided)
+    assert continued.accepts("yes") and not continued.accepts(f"{FINAL}yes")
+
+
+@with_and_without_tokens
+def test_a_forced_call_may_have_its_recipient_on_either_side(tmp_path, has_tokens):
+    answer = calling(FORMATS["openai", 0], "required", reasoning=HARMONY)
+    grammar = Grammar(tmp_path, answer, has_tokens)
+    for header in CALL_HEADERS:
+        assert grammar.accepts(f'{ANALYSIS}Hm.{NEXT}{header}{{"text": ""}}')
+        assert not grammar.accepts(header + "{}")
+    assert not grammar.accepts(f"{FINAL}No.")
+
+
+TREE = {"properties": {"kids": {"type": "array", "items": {"$ref": "#/properties/v"}}}}
+PAIR = {"prefixItems": [{"type": "null"}, {"const": "a"}], "type": "array"}
+SHAPES = [
+    (TREE, [{}, {"kids": [{}, {"kids": []}]}], [{"kids": [1]}]),
+    ({}, [None, -1.5, "", {"a b": [True, {"c": "d"}]}], []),
+    (
+        {"items": {"type": "integer"}, "minItems": 2, "maxItems": 3},
+        [[1, 2], [1] * 3],
+        [[1], [1] * 4],
+    ),
+    ({"type": "array", "maxItems": 0}, [[]], [[1]]),
+    (PAIR | {"items": False, "minItems": 1}, [[None], [None, "a"]], [[], ["a"], [None, "a", 1]]),
+    ({"enum": ["a", 1, [2], {"k": "v"}]}, ["a", 1, [2], {"k": "v"}], ["1", 2, [], {}]),
+    ({"type": ["string", "integer"], "minimum": 3, "maxLength": 1}, ["a", 3], ["ab", 2]),
+    ({"type": "object", "additionalProperties": {"type": "null"}}, [{"x": None}], [{"x": 1}]),
+    (
+        {"properties": {"c": {}, "B": {}, "a:": {}}, "required": ["B"]},
+        [{"B": 1}, {"c": 1, "B": 1, "a:": 1}],
+        [{}, {"c": 1, "a:": 1}],
+    ),
+]
+
+
+@with_and_without_tokens
+def test_gemmas_grammar_follows_nested_schemas(tmp_path, has_tokens):
+    form = FORMATS["gemma4", 0]
+    schemas = {f"f{at}": {"properties": {"v": each[0]}} for at, each in enumerate(SHAPES)}
+    tools = [function_tool(name, "", schema, strict=True) for name, schema in schemas.items()]
+    grammar = Grammar(tmp_path, answer := calling(form, "required", tools), has_tokens)
+    for name, (_, valid, invalid) in zip(schemas, SHAPES, strict=True):
+        for value in valid + invalid:
+            text = form.write([WrittenCall(name, {"v": value}, "")])
+            assert grammar.accepts(text) == (value in valid), text
+            assert parse(answer, text)[2] == [(name, {"v": value})]

@@ -47,8 +47,16 @@ def choose_reasoning_format(
         for each in sorted(candidates, key=lambda each: -len(each.tags))
         if (each.closing in source or tokenizer.added_id(each.closing) is not None)
         and all(tag in source for tag in each.answer_tags or ())
+        # Other families end their turns with the tag that ends a channel's message.
+        and (not each.channels or each.opening in source)
     )
     return next(fitting, None)
+
+
+def stop_tags(source: str) -> list[str]:
+    """The source is enough to tell, so a template that cannot run does not stop a start."""
+    stops = (each.stops for each in tool_formats())
+    return [tag for tags in stops if all(each in source for each in tags) for tag in tags]
 
 
 def _written_by_template(candidates: Sequence[ToolFormat], traits: Traits) -> ToolFormat | None:

@@ -35,7 +35,8 @@ class Lark:
     def __init__(self, added_id: Callable[[str], int | None]) -> None:
         self._added_id = added_id
         self._rules: dict[str, str] = {}  # names by definition
-        self._parts: list[Part] = []
+        self._declared: dict[str, str] = {}  # expressions by name
+        self._parts: dict[str, Part] = {}  # by their text
 
     def is_token(self, text: str) -> bool:
         return self._added_id(text) is not None
@@ -62,15 +63,24 @@ class Lark:
         return self._define("text", f"[lazy]: {self.terminal(text)} {quote(closing)}")
 
     def include(self, part: Part) -> str:
-        self._parts.append({"name": (name := f"part{len(self._parts)}"), **part})
-        return f"@{name}"
+        named = {"name": f"part{len(self._parts)}", **part}
+        return f"@{self._parts.setdefault(repr(part), named)['name']}"
 
     def json(self, schema: Schema) -> str:
         return self.include({"json_schema": schema.for_llguidance()})
 
     def finish(self, start: str) -> list[Part]:
         rules = [f"start: {start}", *(name + rule for rule, name in self._rules.items())]
-        return [{"name": "answer", "lark_grammar": "\n".join(rules)}, *self._parts]
+        rules += [f"{name}: {expression}" for name, expression in self._declared.items()]
+        return [{"name": "answer", "lark_grammar": "\n".join(rules)}, *self._parts.values()]
+
+    def declare(self) -> str:
+        """A name for a rule that may refer to itself, and so is defined later."""
+        self._declared[name := f"value{len(self._declared)}"] = ""
+        return name
+
+    def define(self, name: str, expression: str) -> None:
+        self._declared[name] = expression
 
     def rule(self, expression: str) -> str:
         return self._define("rule", f": {expression}")

@@ -1,7 +1,5 @@
 """Arguments as pairs of tags. Strings are not quoted, so only the schema tells a value's type."""
 
-import ast
-import contextlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,19 +7,10 @@ from typing import Any
 
 from fastdeploy_mtp.chat.schemas import Schema
 from fastdeploy_mtp.chat.syntax.lark import Lark, one_of, text_without
-from fastdeploy_mtp.chat.syntax.reader import Emit, Malformed, Reader, Reading, parse_json
-from fastdeploy_mtp.chat.syntax.unquoted_strings import string_expression
+from fastdeploy_mtp.chat.syntax.reader import Emit, Malformed, Reader, Reading
+from fastdeploy_mtp.chat.syntax.unquoted_strings import as_json, string_expression
 
 _SURELY_JSON = ('{"', '["', '[{"')
-_JSON_TYPES = {
-    bool: {"boolean"},
-    int: {"integer", "number"},
-    float: {"integer", "number"},
-    list: {"array"},
-    dict: {"object"},
-    type(None): {"null"},
-}
-_LITERAL_ERRORS = (SyntaxError, ValueError, TypeError, MemoryError, RecursionError)
 _OBJECT_KEYWORDS = ("type", "properties", "required", "additionalProperties")
 
 
@@ -105,7 +94,7 @@ class TaggedArguments:
         else:
             pieces: list[str] = []
             yield from self._read_text(reader, pieces.append)
-            emit(_as_json("".join(pieces), types))
+            emit(as_json("".join(pieces), types))
 
     def _read_text(self, reader: Reader, emit: Emit) -> Reading[None]:
         """The closing tag is part of the text, unless an argument or the end follows it."""
@@ -118,14 +107,3 @@ class TaggedArguments:
                 return
             emit(marker)
         raise Malformed
-
-
-def _as_json(text: str, types: set[str]) -> str:
-    """Text that is no value of the other types allowed is a string."""
-    # Templates write `True` and `['a']` as Python does, and the models have learnt that.
-    for parse in (parse_json, ast.literal_eval):
-        with contextlib.suppress(Malformed, *_LITERAL_ERRORS):
-            value = parse(text.strip())
-            if (found := _JSON_TYPES.get(type(value), set())) & (types or found):
-                return json.dumps(value, ensure_ascii=False, allow_nan=False)
-    return json.dumps(text, ensure_ascii=False)

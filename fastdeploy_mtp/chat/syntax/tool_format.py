@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from fastdeploy_mtp.chat.schemas import Schema
 from fastdeploy_mtp.chat.syntax.calls import JsonCall, NamedCall
+from fastdeploy_mtp.chat.syntax.channels import AddressedCall, Channels
 from fastdeploy_mtp.chat.syntax.lark import Lark, one_of, tags_in
 from fastdeploy_mtp.chat.tools import Tool
 
@@ -35,21 +36,29 @@ class ToolFormat:
     """Calls are written as: opening, padding, call, separator, call, padding, closing."""
 
     opening: str
-    call: JsonCall | NamedCall
+    call: JsonCall | NamedCall | AddressedCall
     closing: str = ""
     separator: str | None = ""  # None if a turn has only one call
     padding: str = ""
     is_listed: bool = False  # The calls are in square brackets.
     # Where a call counts even without its opening
     unopened: Literal["nowhere", "at_start", "anywhere"] = "nowhere"
+    stops: tuple[str, ...] = ()  # tokens that end an answer, which not every config lists as EOS
     # For templates that leave out tools or results
     instructions: str = _INSTRUCTIONS
     result: str = "The call returned: {content}"
     bypasses_template: bool = False  # Tools, calls and results all become ordinary messages.
 
     @property
+    def channels(self) -> Channels | None:
+        """If a call is a message of its own, and not a part of the text."""
+        return self.call.channels if isinstance(self.call, AddressedCall) else None
+
+    @property
     def markers(self) -> list[str]:
         """What begins a call in the middle of text."""
+        if isinstance(self.call, AddressedCall):
+            return []
         return [self.opening, *([self.call.start.strip()] if self.unopened == "anywhere" else [])]
 
     @property

@@ -1,11 +1,24 @@
-"""Turns a string's JSON schema into a regular expression for its text, without quotes."""
+"""Text without quotes: the regular expression for a string's schema, and the value of such text."""
 
+import ast
+import contextlib
+import json
 import re
 
 from fastdeploy_mtp.chat.schemas import Schema
 from fastdeploy_mtp.chat.syntax.lark import ANY_TEXT, one_of, quote
+from fastdeploy_mtp.chat.syntax.reader import Malformed, parse_json
 
-_KEYWORDS = ("type", "enum", "const", "pattern", "format", "minLength", "maxLength")
+_JSON_TYPES = {
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    float: {"integer", "number"},
+    list: {"array"},
+    dict: {"object"},
+    type(None): {"null"},
+}
+_LITERAL_ERRORS = (SyntaxError, ValueError, TypeError, MemoryError, RecursionError)
+STRING_KEYWORDS = ("type", "enum", "const", "pattern", "format", "minLength", "maxLength")
 _DAY = r"(0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31"
 _DATE = f"[0-9]{{4}}-({_DAY})"
 _TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
@@ -29,7 +42,7 @@ _REGEX_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]])*\]|.", re.DOTALL)
 
 def string_expression(schema: Schema) -> str:
     place = "on a string argument, with this model"
-    schema.refuse_other_keywords(_KEYWORDS, place)
+    schema.refuse_other_keywords(STRING_KEYWORDS, place)
     body, conditions = schema.body, [ANY_TEXT]
     if (values := schema.values) is not None:
         conditions.append(one_of(quote(each) for each in values if isinstance(each, str)))
@@ -44,6 +57,17 @@ def string_expression(schema: Schema) -> str:
     elif "format" in body:
         schema.cannot_enforce(f"format {body['format']!r:.80} {place}")
     return f"({' & '.join(conditions)})"
+
+
+def as_json(text: str, types: set[str]) -> str:
+    """Text that is no value of the other types allowed is a string."""
+    # Templates write `True` and `['a']` as Python does, and the models have learnt that.
+    for parse in (parse_json, ast.literal_eval):
+        with contextlib.suppress(Malformed, *_LITERAL_ERRORS):
+            value = parse(text.strip())
+            if (found := _JSON_TYPES.get(type(value), set())) & (types or found):
+                return json.dumps(value, ensure_ascii=False, allow_nan=False)
+    return json.dumps(text, ensure_ascii=False)
 
 
 def _regex(pattern: str) -> str:
