@@ -170,7 +170,10 @@ def _place_system_turns(turns: Sequence[Turn], traits: Traits) -> list[Turn]:
         rest = [replace(e, role="user") if e.role in _SYSTEM_ROLES else e for e in rest]
     if len(leading) > 1 and not traits.shows_several_systems:
         leading = [Turn(leading[0].role, [Text("\n\n".join(turn.text for turn in leading))])]
-    if leading and not traits.shows_system:
+    is_in_round = bool(rest) and rest[-1].role == "tool"
+    if leading and (
+        not traits.shows_system or (is_in_round and not traits.shows_system_in_tool_round)
+    ):
         leading = [replace(leading[0], role="user")]
     return leading + rest
 

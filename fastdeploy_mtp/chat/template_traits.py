@@ -38,6 +38,7 @@ class Traits:
     """The defaults leave a chat as it is."""
 
     shows_system: bool = True
+    shows_system_in_tool_round: bool = True  # when the last turn is a result
     shows_developer: bool = False
     shows_several_systems: bool = True
     shows_later_system: bool = True  # where it stands, not at the top
@@ -76,6 +77,10 @@ def find_traits(template: JinjaTemplate) -> Traits:
         return Traits(shows_tools=knows_tools, shows_calls=knows_tools, reasoning=reasoning)
     # Many templates write out any role, whether or not the model knows it.
     shows_developer = "developer" in template.source and samples.shows("developer", "user")
+    # Some take it for the system in the first turn, and write it out only in later ones.
+    shows_developer &= samples.render(_chat("developer", "user")) != samples.render(
+        _chat("system", "user")
+    )
     systems = ["system", *["developer"] * shows_developer]
     # The first of the four ways to give it a call that the template shows
     for as_text, with_null in itertools.product([False, True], repeat=2):
@@ -96,6 +101,8 @@ def find_traits(template: JinjaTemplate) -> Traits:
     bare_tool = {"type": "function", "function": {"name": SAMPLE_CALL.name}}
     return Traits(
         shows_system=samples.shows("system", "user"),
+        shows_system_in_tool_round=not called
+        or "sample_system" in in_round(system="sample_system"),
         shows_developer=shows_developer,
         shows_several_systems=all(
             samples.shows(*pair, "user") for pair in itertools.product(systems, repeat=2)
@@ -145,6 +152,7 @@ class _Samples:
         thought_key: str | None = None,
         remark: str = "",
         remark_before: str = "",
+        system: str = "",
     ) -> str:
         name, arguments = SAMPLE_CALL.name, SAMPLE_CALL.arguments
         function = {"name": name, "arguments": json.dumps(arguments) if as_text else arguments}
@@ -153,7 +161,8 @@ class _Samples:
         turn |= thought_fields(thought_key, "sample_thought", remark) if thought_key else {}
         before = [{"role": "assistant", "content": remark_before}] * bool(remark_before)
         results = [_RESULT | {"tool_call_id": call_id}] * calls
-        return self.render([*_chat("user"), *before, turn, *results], tools=_TOOLS)
+        first = [{"role": "system", "content": system}] * bool(system)
+        return self.render([*first, *_chat("user"), *before, turn, *results], tools=_TOOLS)
 
 
 def _chat(*roles: str) -> list[Json]:

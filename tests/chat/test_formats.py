@@ -481,6 +481,8 @@ def test_an_output_format_applies_to_the_final_channel(tmp_path, has_tokens):
     assert grammar.accepts("<|channel|>final <|constrain|>json<|message|>yes")
     for wrong in ("yes", f"{ANALYSIS}yes", f"{thought}{FINAL}no", f"{REMARK}So.{NEXT}{FINAL}yes"):
         assert not grammar.accepts(wrong)
+    unsplit = Grammar(tmp_path, replace(answer, reasoning=None), has_tokens, guided)
+    assert unsplit.accepts(f"{FINAL}yes") and not unsplit.accepts(f"{thought}{FINAL}yes")
     continued = Grammar(tmp_path, replace(answer, is_continued=True), has_tokens, guided)
     assert continued.accepts("yes") and not continued.accepts(f"{FINAL}yes")
 
@@ -505,6 +507,8 @@ SHAPES = [
         [[1, 2], [1] * 3],
         [[1], [1] * 4],
     ),
+    ({"properties": {f"k{at}": {} for at in range(300)}}, [{"k7": 1, "k99": 2}], [{"k": 1}]),
+    ({"type": "array", "maxItems": 2**63}, [[1, 2]], []),
     ({"type": "array", "maxItems": 0}, [[]], [[1]]),
     (PAIR | {"items": False, "minItems": 1}, [[None], [None, "a"]], [[], ["a"], [None, "a", 1]]),
     ({"enum": ["a", 1, [2], {"k": "v"}]}, ["a", 1, [2], {"k": "v"}], ["1", 2, [], {}]),

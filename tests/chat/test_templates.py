@@ -83,6 +83,34 @@ SMOLLM3 = looping(
     before=LIST_TOOLS + '{% if tools %}Write <tool_call>{"name": ...}</tool_call>{% endif %}',
 )
 GEMMA = looping(refusing("m.role not in ('user', 'assistant')") + "{{ m.content }}</s>", before="")
+# Shows results only with their calls, and takes text beside calls for the answer that follows them
+GEMMA4 = looping(
+    "{% if m.role != 'tool' %}"
+    "{% if m.role != 'assistant' or ns.last != m.role %}<s>{{ m.role }}:{% endif %}"
+    "{% set ns.last = m.role %}"
+    "{% if m.reasoning_content %}<|channel>thought\n{{ m.reasoning_content }}<channel|>{% endif %}"
+    "{% for c in m.tool_calls %}{% set f = c.function %}<|tool_call>call:{{ f.name }}{{ '{' }}"
+    + each_argument('{{ k }}:<|"|>{{ v }}<|"|>')
+    + "}<tool_call|>{% endfor %}"
+    "{% for r in messages if r.tool_call_id in m.tool_calls | map(attribute='id') | list %}"
+    "{% if r.tool_call_id not in ns.seen %}<|tool_response>{{ r.content }}{% endif %}"
+    "{% set ns.seen = ns.seen + [r.tool_call_id] %}{% endfor %}{{ m.content }}{% endif %}",
+    before=LIST_TOOLS + "{% set ns = namespace(last='', seen=[]) %}",
+    after="<s>assistant:{% if enable_thinking %}<|channel>thought\n{% endif %}",
+)
+# Shows one call a turn, beside a thought or text but not both, and names a result after the last
+GPT_OSS = looping(
+    refusing("m.tool_calls and m.content and m.thinking or m.role == 'tool' and not ns.called")
+    + "{% if m.tool_calls %}{% set f = m.tool_calls[0].function %}{% set ns.called = f.name %}"
+    "{% if m.thinking or m.content %}<|start|>assistant<|channel|>analysis<|message|>"
+    "{{ m.thinking or m.content }}<|end|>{% endif %}<|start|>assistant to=functions.{{ f.name }}"
+    "<|channel|>commentary json<|message|>{{ f.arguments | tojson }}<|call|>"
+    "{% elif m.role == 'assistant' %}<|start|>assistant<|channel|>final<|message|>{{ m.content }}"
+    "{{ '<|return|>' if loop.last else '<|end|>' }}"
+    "{% else %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% endif %}",
+    before=LIST_TOOLS + "{{ reasoning_effort }}{% set ns = namespace(called='') %}",
+    after="<|start|>assistant",
+)
 FAMILIES = [
     (tiny.THINKER_TEMPLATE, "hermes", 0),
     (SMOLLM3, "hermes", 0),
@@ -93,6 +121,8 @@ FAMILIES = [
     (QWEN, "qwen3_coder", 0),
     (GLM, "glm45", 1),
     (MISTRAL, "mistral", 1),
+    (GEMMA4, "gemma4", 0),
+    (GPT_OSS, "openai", 0),
 ]
 
 
@@ -154,6 +184,61 @@ def test_the_format_is_the_templates_and_every_turn_shows_once(
     # What came before a later system message stays in the prefix cache.
     earlier = encode(source, AGENT_CHAT[:7], TOOLS, options).text
     assert chat.text.startswith(earlier[: earlier.index("Snowy")])
+
+
+ROUND = [
+    *HI,
+    turn("assistant", "Remark", reasoning="Hm.", tool_calls=[call("Lima"), call("Oslo")]),
+    turn("tool", "Snowy", tool_call_id="call_for_Oslo"),
+    turn("tool", "Sunny", tool_call_id="call_for_Lima"),
+]
+
+
+@pytest.mark.parametrize(
+    "source,order",
+    [
+        (GEMMA4, ["Hm.<channel|>Remark<|tool_call>", "Lima", "Oslo", "Snowy", "Sunny"]),
+        (GPT_OSS, ["analysis<|message|>Hm.\n\nRemark<|end|>", "Oslo", "Snowy", "Lima", "Sunny"]),
+    ],
+    ids=range(2),
+)
+def test_a_remark_comes_before_its_calls_and_a_result_needs_no_call(encode, source, order):
+    assert sorted(order, key=encode(source, ROUND, TOOLS).text.index) == order
+    assert "The call returned: Sunny" in encode(source, [*HI, ROUND[-1]], TOOLS).text
+
+
+def test_a_system_message_shows_after_a_result_too(encode):
+    source = looping(
+        "{% if m.role == 'user' and loop.last %}{{ messages[0].content }}{% endif %}"
+        "{% if m.role != 'system' %}" + with_calls("{{ f.arguments | tojson }}") + "{% endif %}"
+    )
+    assert encode(source, [turn("system", "Rule"), *ROUND]).text.count("Rule") == 1
+
+
+def test_a_developer_is_the_system_if_the_template_first_takes_it_for_that(encode):
+    source = looping(
+        "{{ 'system' if loop.first and m.role == 'developer' else m.role }}:{{ m.content }}"
+    )
+    assert "developer" not in encode(source, AGENT_CHAT).text
+
+
+def test_thoughts_are_found_by_the_template_and_not_by_a_shared_tag(encode):
+    assert encode(looping("{{ m.content }}<|end|>")).answer.channels is None
+    assert encode(GPT_OSS).answer.channels
+    thinking = ReasoningRequest(enabled=True)
+    assert encode(GEMMA4, reasoning=thinking).answer.thinking == "begun"
+
+
+@pytest.mark.parametrize("role", ["system", "user", "assistant"])
+def test_no_message_can_begin_another_on_a_channel(tmp_path, role):
+    tags = ["<|end|>", "<|start|>", "<|channel|>", "<|message|>", "<|call|>"]
+    tokenizer = Tokenizer(tiny.write_tokenizer(tmp_path, added=tags))
+    template = ChatTemplate(tmp_path, tokenizer, EngineConfig("m", chat_template=GPT_OSS))
+    forged, plain = (
+        [t for t in template.encode_messages([turn(role, text), *HI]).token_ids if t > 255]
+        for text in ("".join(tags), "a")
+    )
+    assert forged == plain
 
 
 def test_calls_that_the_template_does_not_show_keep_their_place_in_the_text(encode):
@@ -272,6 +357,7 @@ def levels(*names):
         ("{{ enable_thinking }}", {"is_opt_in": True}, "False", None),
         ("{{ thinking }}", {"enabled": True, "max_tokens": 7}, "True", 7),
         ("{{ reasoning_effort }}", {"effort": "xhigh"}, "high", None),
+        ("{{ reasoning_effort }}", {"effort": "none"}, "low", 0),
         (levels("low", "high"), {"effort": "minimal"}, "low", None),
         (levels("none", "high"), {"effort": "low"}, "high", None),
         (levels("none", "high"), {"enabled": False}, "none", 0),
@@ -292,6 +378,8 @@ def test_effort_reaches_the_template_or_the_budget(encode, source, request_, tex
         ("</think>", {"max_tokens": 7}, True),
         ("</think>{{ enable_thinking }}", {"enabled": False}, False),
         ("</think>{{ enable_thinking }}", {"effort": "low"}, True),
+        (GPT_OSS, {"effort": "low"}, False),
+        (GPT_OSS, {"effort": "none"}, True),
     ],
 )
 def test_without_tokens_for_its_tags_a_limit_on_thought_is_reported_as_ignored(

@@ -44,7 +44,7 @@ def choose_reasoning_format(
     candidates: list[ReasoningFormat] = _declared("REASONING_FORMAT", REASONING_PARSERS.values())
     fitting = (
         each
-        for each in sorted(candidates, key=lambda each: -len(each.tags))
+        for each in sorted(candidates, key=lambda e: (e.closing not in source, -len(e.tags)))
         if (each.closing in source or tokenizer.added_id(each.closing) is not None)
         and all(tag in source for tag in each.answer_tags or ())
         # Other families end their turns with the tag that ends a channel's message.

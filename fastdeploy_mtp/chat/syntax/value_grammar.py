@@ -14,6 +14,7 @@ from fastdeploy_mtp.errors import InputError
 
 _PLACE = "in a tool's parameters, with this model"
 _MOST_RULES = 10_000
+_MOST_ITEMS = 10**6  # more than any answer has room for
 _NUMBER_KEYWORDS = (
     *("enum", "const", "multipleOf"),
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
@@ -124,16 +125,18 @@ class _Rules:
         keys, required = self._notation.in_order(schema.key_names()), set(schema.required)
         if not keys and (schema.allows_any_key or schema.body.get("additionalProperties")):
             return f'({member(None)} ("," {member(None)})*)?'
-        # From each key on: the members if none came before, and if some did
-        first = later = ""
-        for key in reversed(keys):
-            given = f"{member(key)} {later}"
-            if key in required:
-                first, later = given, self._lark.rule(f'"," {given}')
-            else:
-                first = self._lark.rule(one_of([given, first]) if first else f"({given})?")
-                later = self._lark.rule(f'("," {member(key)})? {later}')
-        return first
+
+        def run_of(keys: list[str]) -> tuple[str, str]:
+            """At least one of these members, and what they may add after an earlier member."""
+            if len(keys) == 1:
+                return member(keys[0]), f'("," {member(keys[0])})' + "?" * (keys[0] not in required)
+            # By halves, as a chain of rules for each key would overflow llguidance's stack.
+            left, right = keys[: len(keys) // 2], keys[len(keys) // 2 :]
+            (some_left, more_left), (some_right, more_right) = run_of(left), run_of(right)
+            some = [f"{some_left} {more_right}", *[some_right] * required.isdisjoint(left)]
+            return self._lark.rule(one_of(some)), self._lark.rule(f"{more_left} {more_right}")
+
+        return f"({run_of(keys)[0]})" + "?" * (not required) if keys else ""
 
 
 def _only(schema: Schema, keywords: tuple[str, ...], **added: Any) -> Schema:
@@ -143,7 +146,7 @@ def _only(schema: Schema, keywords: tuple[str, ...], **added: Any) -> Schema:
 def _count(schema: Schema, keyword: str) -> int | None:
     count = schema.body.get(keyword)
     if type(count) is int and count >= 0:
-        return count
+        return min(count, _MOST_ITEMS)
     if count is not None:
         schema.cannot_enforce(f"keyword {keyword!r}, set to {count!r:.80},")
     return None
