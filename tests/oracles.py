@@ -6,9 +6,9 @@ Verification hides a miswired drafter, so tests of speculation compare the draft
 import numpy as np
 import paddle
 
-from fastdeploy_mtp.formats.checkpoint import Checkpoint
 from fastdeploy_mtp.ipc.messages import Request, Sampling
 from fastdeploy_mtp.loader.mtp_heads import open_trained_head
+from fastdeploy_mtp.loader.paddle_layout import open_checkpoint
 from fastdeploy_mtp.models.families import read_model_config
 from fastdeploy_mtp.models.vocabulary import read_embeddings
 from fastdeploy_mtp.quantization.weights import dequantize_int8, quantize_int8
@@ -69,7 +69,9 @@ def share_of_drafts_as_trained(engine, request, model, head_folder):
     ).runner
     hidden, aux = prefill(runner, tokens), runner.target.model.aux_hidden_states
     aux = np.hstack([aux[layer].read(len(tokens)) for layer in stored.aux_layers])
-    table, lm_head = (each.astype("f4") for each in read_embeddings(Checkpoint.open(model), config))
+    table, lm_head = (
+        each.astype("f4") for each in read_embeddings(open_checkpoint(model, config), config)
+    )
     draft_ids = stored.trained.draft_token_ids()
     lm_head = dequantize_int8(*quantize_int8(lm_head[draft_ids]))
 

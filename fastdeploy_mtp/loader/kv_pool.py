@@ -24,7 +24,7 @@ def size_pools(plan: LoadPlan, capacities: Mapping[WorkerId, KVCapacity]) -> Poo
         usable = config.gpu_memory_utilization
         return any(room.bytes_of(pools) > int(room.available_bytes * usable) for room in rooms)
 
-    shares = range(sum(room.available_bytes for room in rooms))
+    shares = range(sum(room.available_bytes for room in rooms) + 1)
     pools = _pools_of(bisect_right(shares, False, key=is_too_large) - 1, plan, capacities)
     for worker, room in capacities.items():
         if (needed := room.bytes_of(pools)) > room.available_bytes:

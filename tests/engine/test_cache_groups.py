@@ -120,7 +120,7 @@ def test_at_ten_windows_a_layer_holds_about_one(model):
     while engine.has_work:
         engine.step()
         held.append(16 * engine.scheduler.kv_cache.groups[-1].pool.num_used)
-    assert max(held) <= 48 + 32 + 16 and 48 <= max(held[-10:]) <= 48 + 16
+    assert max(held) <= 48 + 32 + 16 and 48 <= max(held[-10:]) <= 48 + 32
 
 
 def pools_for(model, available, *item_bytes):

@@ -116,7 +116,7 @@ MODELS = {
 }
 WITH_MTP = ("qwen3_5", "qwen3_5_moe_text", "qwen3_next")
 # Real models have a few channels far above the rest, and Gemma's residual outgrows fp16.
-OUTLIERS, OUTLIER_FACTOR, RESIDUAL_FACTOR = [3, 29], 32, 2**14
+OUTLIERS, OUTLIER_FACTOR, RESIDUAL_FACTOR = [3, 29], 16, 2**14
 
 
 def randomize(model):
@@ -151,25 +151,26 @@ def gain_offset(norm):
 
 
 def add_outliers(model):
-    """What writes the residual is scaled up, and the norms that read it damp the two channels."""
-    is_gemma = "Gemma" in type(model).__name__
-    factors = torch.full([HIDDEN], float(RESIDUAL_FACTOR))
-    factors[OUTLIERS] *= OUTLIER_FACTOR
+    """The channels stay large through the norms, and the matrices that read them make up for it."""
+    is_gemma, table = "Gemma" in type(model).__name__, model.model.embed_tokens.weight
+    table *= 1 if is_gemma else 5
+    table[:, OUTLIERS] = table.std() * OUTLIER_FACTOR * (1 + 0.1 * torch.randn(len(table), 2))
+    table *= RESIDUAL_FACTOR
     for name, module in model.named_modules():
         word, offset = name.rpartition(".")[2], gain_offset(module)
         if is_gemma and word.startswith("post_"):
-            module.weight.copy_((module.weight + offset) * factors - offset)
+            module.weight.copy_((module.weight + offset) * RESIDUAL_FACTOR - offset)
         elif word.endswith("layernorm") or name == "model.norm":
-            module.weight.copy_((module.weight + offset) * 6 * RESIDUAL_FACTOR / factors - offset)
-        elif word == "embed_tokens":
-            module.weight *= factors
+            module.weight.copy_((module.weight + offset) * 2.5 - offset)
         elif word == "experts":
-            module.down_proj *= factors
-            module.down_proj_bias *= factors
-        elif word in ("o_proj", "out_proj", "down_proj") and not is_gemma:
-            module.weight *= factors[:, None]
-            if module.bias is not None:
-                module.bias *= factors
+            module.gate_up_proj[:, OUTLIERS] /= OUTLIER_FACTOR
+            module.down_proj *= RESIDUAL_FACTOR
+            module.down_proj_bias *= RESIDUAL_FACTOR
+        elif word in ("o_proj", "out_proj", "down_proj"):
+            for value in module.parameters():
+                value *= 1 if is_gemma else RESIDUAL_FACTOR
+        elif isinstance(module, torch.nn.Linear) or word == "router":
+            module.weight[:, OUTLIERS] /= OUTLIER_FACTOR
 
 
 def create(name):

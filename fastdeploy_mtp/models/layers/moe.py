@@ -65,10 +65,13 @@ class MixtureOfExperts:
         router = [Projection(f"{name}.gate", count)]
         router_bias = load.bias(router) if spec.has_biases else None
         self._router = backend.matrix(load.weight(router, hidden), bits=16, bias=router_bias)
-        self._router_norm = None
+        self._router_norm = self._expert_scales = None
         if spec.has_router_scales:
             gain = load.floats(f"{name}.gate.scale", hidden) * hidden**-0.5
             self._router_norm = Norm(filled_buffer(backend, gain), norm.epsilon)
+            scales = load.floats(f"{name}.gate.per_expert_scale", count).reshape(-1, 1, 1)
+            self._expert_scales = backend.matrix_stack(iter(scales), count, bits=16)
+            self._scaled_weights = space.shared("scaled expert weights", chosen)
         bias = np.zeros(count, np.float32)
         if spec.bias_name:
             shape = [1] * spec.bias_is_row + [count]
@@ -104,8 +107,11 @@ class MixtureOfExperts:
         backend.route(count, self._logits, self._bias, self._routing, chosen, self._weights)
         backend.grouped_linear(count, normed, self._gate_ups, chosen, self._inner)
         backend.grouped_linear(count, self._inner, self._downs, chosen, self._parts)
-        total = self._out.begin_sum(count)
-        backend.add_weighted(count, self._parts, self._weights, total)
+        total, weights = self._out.begin_sum(count), self._weights
+        if self._expert_scales is not None:
+            weights = self._scaled_weights
+            backend.grouped_linear(count, self._weights, self._expert_scales, chosen, weights)
+        backend.add_weighted(count, self._parts, weights, total)
         if self._shared:
             gate_up, down = self._shared
             backend.linear(count, normed, gate_up, self._shared_inner)
@@ -131,9 +137,6 @@ def _load_experts(
         return np.array(found) if found and found[0] is not None else None
 
     down_weights = (load.weight_as_stored(parts, size, kept) for parts in downs)
-    if spec.has_router_scales:
-        factors = zip(downs, load.floats(f"{name}.gate.per_expert_scale", count), strict=True)
-        down_weights = (load.weight(parts, size, kept) * factor for parts, factor in factors)
     stack, bits = load.backend.matrix_stack, load.precision.experts
     weights = (load.weight_as_stored(parts, hidden) for parts in gate_ups)
     return (
