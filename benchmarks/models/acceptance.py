@@ -5,8 +5,9 @@ Target: within a point of torch's.
 
 import argparse
 import json
-import os
 import sys
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 
 from fastdeploy_mtp import LLM, SamplingParams
@@ -17,7 +18,7 @@ def reference_counts(answer: list[int], chains: list[list[int]]) -> tuple[int, i
     accepted = drafted = at = 0
     while at < len(answer) - 1:
         chain = chains[at][: len(answer) - at - 2]
-        right = len(os.path.commonprefix([chain, answer[at + 1 :]]))
+        right = sum(takewhile(bool, map(eq, chain, answer[at + 1 :])))
         accepted, drafted, at = accepted + right, drafted + len(chain), at + right + 1
     return accepted, drafted
 
