@@ -35,8 +35,8 @@ def main() -> int:
         results = [llm.generate(each, params, use_tqdm=False)[0] for each in reference["prompts"]]
     alike = sum(each.outputs.token_ids == a for each, a in zip(results, answers, strict=True))
     accepted, drafted = map(sum, zip(*map(reference_counts, answers, chains), strict=True))
-    own = sum(each.metrics.num_accepted_tokens for each in results)
-    own /= sum(each.metrics.num_draft_tokens for each in results)
+    metrics = [each.metrics for each in results]
+    own = sum(m.num_accepted_tokens for m in metrics) / sum(m.num_draft_tokens for m in metrics)
     print(f"{alike} of {len(answers)} answers equal torch's")
     print(f"acceptance {own:.1%}, against {accepted / drafted:.1%} of {drafted:,} drafts")
     return int(abs(own - accepted / drafted) > 0.01)

@@ -83,7 +83,7 @@ def main() -> None:
     # Speed does not depend on the values, so one run of them is repeated.
     values = np.random.default_rng(0).normal(0, 0.02, 9_999_991).astype(ml_dtypes.bfloat16)
     outer: Shapes = {"model.embed_tokens.weight": (VOCAB, HIDDEN), "model.norm.weight": (HIDDEN,)}
-    files = {}
+    files: dict[str, str] = {}
     for index, shapes in enumerate([outer, *map(layer_shapes, range(LAYERS))]):
         file = f"model-{index + 1:05}-of-{LAYERS + 1:05}.safetensors"
         values = np.roll(values, 12_345)

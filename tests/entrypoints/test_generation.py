@@ -37,7 +37,7 @@ def test_ends_are_judged_token_by_token_and_drafts_shrink_at_the_context_limit(p
             result = run(llm, prompt, max_tokens=max_tokens)
             assert len(result.prompt_token_ids) == 60
             assert result.outputs == run(plain, prompt, max_tokens=4).outputs
-        with pytest.raises(InputError, match=r"64 tokens.*max_model_len 64"):
+        with pytest.raises(InputError, match=r"64 tokens \(max_model_len\).*has 64 tokens"):
             run(llm, [5] * 64)
 
 
