@@ -15,7 +15,6 @@ from fastdeploy_mtp.chat.formats import (
     choose_reasoning_format,
     choose_tool_format,
     smollm2,
-    stop_tags,
 )
 from fastdeploy_mtp.chat.jinja import JinjaTemplate, find_sources
 from fastdeploy_mtp.chat.messages import Message, read_messages
@@ -80,12 +79,6 @@ class ChatTemplate:
         tags = (self.reasoning.opening, self.reasoning.closing) if self.reasoning else ("", "")
         opening, closing = map(self._tokenizer.added_id, tags)
         return None if opening is None or closing is None else (opening, closing)
-
-    def eos_token_ids(self, listed: frozenset[int]) -> frozenset[int]:
-        """Corrects a config's: a call ends an answer, and the end of one message does not."""
-        ids = self._tokenizer.added_ids
-        stops = {ids[tag] for tag in stop_tags(self.source or "") if tag in ids}
-        return (listed | stops) - {ids.get(self._channels.end) if self._channels else None}
 
     def reads(self, variable: str) -> bool:
         return variable in self._template("default").jinja.variables

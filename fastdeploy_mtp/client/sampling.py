@@ -26,11 +26,7 @@ class SamplingBuilder:
         self._tokenizer = prompts.tokenizer
         self._token_ids = prompts.token_ids
         self._defaults = generation.defaults
-        self._eos_token_ids = frozenset(
-            each
-            for each in prompts.template.eos_token_ids(generation.eos_token_ids)
-            if each < prompts.vocab_size
-        )
+        self._eos_token_ids = generation.eos_token_ids
         self._spell = functools.lru_cache(4 * MAX_BAD_WORDS)(
             functools.partial(prompts.tokenizer.encode, add_special_tokens=False)
         )

@@ -25,7 +25,10 @@ def read_eos_token_ids(folder: Path, vocab_size: int, tokenizer: Tokenizer) -> f
     """A tokenizer may have tokens that the model lacks, and those are left out."""
     of_tokenizer = map(tokenizer.token_id, _of_tokenizer(folder, tokenizer))
     usable = (each for each in of_tokenizer if each is not None and each < vocab_size)
-    return frozenset([*_of_configs(folder, vocab_size), *usable])
+    found = {*_of_configs(folder, vocab_size), *usable}
+    if any(text in tokenizer.added_ids for text in _ENDS_AFTER_MESSAGES):
+        found -= {tokenizer.token_id("<|end|>")}
+    return frozenset(found)
 
 
 def _of_configs(folder: Path, vocab_size: int) -> Iterator[int]:
@@ -43,7 +46,5 @@ def _of_configs(folder: Path, vocab_size: int) -> Iterator[int]:
 def _of_tokenizer(folder: Path, tokenizer: Tokenizer) -> set[str]:
     ends = {text for text in _TURN_ENDS if text in tokenizer.added_ids}
     ends |= {text for text in _ENDS_IF_SPECIAL if text in tokenizer.special_ids}
-    if ends.intersection(_ENDS_AFTER_MESSAGES):
-        ends.discard("<|end|>")
     named = named_tokens(read_tokenizer_settings(folder))
     return ends | {named[name] for name in ("eos_token", "eot_token") if name in named}

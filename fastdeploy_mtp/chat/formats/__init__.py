@@ -53,12 +53,6 @@ def choose_reasoning_format(
     return next(fitting, None)
 
 
-def stop_tags(source: str) -> list[str]:
-    """The source is enough to tell, so a template that cannot run does not stop a start."""
-    stops = (each.stops for each in tool_formats())
-    return [tag for tags in stops if all(each in source for each in tags) for tag in tags]
-
-
 def _written_by_template(candidates: Sequence[ToolFormat], traits: Traits) -> ToolFormat | None:
     """Some formats differ only in white space, so an exact match comes first."""
     for simplify in (str, lambda text: "".join(text.split())):

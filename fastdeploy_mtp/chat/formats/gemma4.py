@@ -11,7 +11,6 @@ TOOL_FORMATS = [
         call=NamedCall("call:", "", DelimitedArguments('<|"|>')),
         closing="<tool_call|>",
         separator="<tool_call|><|tool_call>",
-        stops=("<|tool_response>",),
     )
 ]
 REASONING_FORMAT = ReasoningFormat("<|channel>", "<channel|>", label="thought", is_interleaved=True)

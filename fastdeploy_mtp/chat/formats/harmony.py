@@ -20,7 +20,6 @@ TOOL_FORMATS = [
         opening="",
         call=AddressedCall(_CHANNELS, namespace="functions."),
         separator=None,
-        stops=("<|call|>", "<|return|>"),
     )
 ]
 REASONING_FORMAT = ReasoningFormat(

@@ -43,7 +43,6 @@ class ToolFormat:
     is_listed: bool = False  # The calls are in square brackets.
     # Where a call counts even without its opening
     unopened: Literal["nowhere", "at_start", "anywhere"] = "nowhere"
-    stops: tuple[str, ...] = ()  # tokens that end an answer, which not every config lists as EOS
     # For templates that leave out tools or results
     instructions: str = _INSTRUCTIONS
     result: str = "The call returned: {content}"
