@@ -31,7 +31,7 @@ from fastdeploy_mtp.backend import (
     Weight,
     filled_buffer,
 )
-from fastdeploy_mtp.backend.mxfp4 import Mxfp4
+from fastdeploy_mtp.backend.blocks import BLOCK_TYPES, BadScaleError, BlockQuantized
 from fastdeploy_mtp.config import FP8, INT8, EngineConfig, refuse_unknown
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.ipc.messages import Clipping
@@ -43,7 +43,7 @@ from .sampler_inputs import SamplerInputs
 ISAS = ["plain", "avx2", "avx512"]  # in the order of enum Isa in custom_ops/cpu/isa.h
 _KV_TYPES = [None, INT8, FP8]  # in the order of enum KvType in custom_ops/common/kv_codec.h
 _COMPACT_BF16_BITS = 12  # the lossless format of custom_ops/cpu/kernels/compact.h
-_MXFP4_BITS, _STATE_STRIP = 5, 32  # as in custom_ops/cpu/kernels/kernels.h
+_BLOCK_BITS, _STATE_STRIP = 0, 32  # as in custom_ops/cpu/kernels/kernels.h
 _ARENA_BYTES = 64 << 20
 _MAX_THREADS = 1024
 
@@ -112,11 +112,21 @@ def _state_sizes(shape: StateShape) -> tuple[int, int]:
 
 def _source_of(weight: Weight) -> np.ndarray:
     """In a form of WeightSource in custom_ops/cpu/kernels/kernels.h."""
-    if isinstance(weight, Mxfp4):
-        return np.concatenate([weight.blocks, weight.exponents[..., None]], 2)
+    if isinstance(weight, BlockQuantized):
+        addresses = [each.ctypes.data + each.strides[0] * rows for each, rows in weight.pieces]
+        return np.concatenate(addresses, dtype=np.int64)
     if weight.dtype.name == "bfloat16":
         return weight.view(np.int16)
     return weight.astype(np.float32, copy=False)
+
+
+def _matrix_shape(weight: Weight, bits: int, gated: Activation | None) -> list[int]:
+    """The fields of MatrixShape in custom_ops/cpu/kernels/kernels.h."""
+    (outputs, inputs), blocks = weight.shape, [0] * 4
+    if isinstance(weight, BlockQuantized):
+        bits, number = _BLOCK_BITS, list(BLOCK_TYPES).index(weight.type.name)
+        blocks = [number, weight.type.size, weight.columns, int(weight.input_order is not None)]
+    return [outputs >> bool(gated), inputs, bits, int(bool(gated)), gated.value if gated else 0, *blocks]
 
 
 def _cache_attributes(shape: CacheShape, quant_type: str | None) -> list[int]:
@@ -176,7 +186,7 @@ class CpuBackend:
         gated: Activation | None = None,
         bias: np.ndarray | None = None,
     ) -> Packed:
-        if bits == 16:
+        if bits == 16 and isinstance(weight, np.ndarray):
             arena, weight_bytes = self._arena, self.weight_bytes
             packed = self._reserve(weight, 1, _COMPACT_BF16_BITS, gated)
             if self._pack(packed, 0, weight, bias):
@@ -198,31 +208,34 @@ class CpuBackend:
         for index, weight in enumerate(weights):
             if index == 0:
                 packed = self._reserve(weight, size, bits, gated)
+            assert packed.shape == _matrix_shape(weight, bits, gated)
             self._pack(packed, index, weight, None if biases is None else biases[index])
         return packed
 
     def _reserve(
         self, weight: Weight, stack_size: int, bits: int, gated: Activation | None
     ) -> Packed:
-        bits, is_gated = _MXFP4_BITS if isinstance(weight, Mxfp4) else bits, int(bool(gated))
-        shape = [len(weight) >> is_gated, weight.shape[1], bits, is_gated]
-        size = stack_size * self._library.fdmtp_matrix_bytes(self._isa, *shape)
+        shape = _matrix_shape(weight, bits, gated)
+        numbers = (ctypes.c_int * len(shape))(*shape)
+        size = stack_size * self._library.fdmtp_matrix_bytes(self._isa, numbers)
         # Matrices share arenas, since most are smaller than a huge page.
         if size > len(self._arena):
             self._arena = _untouched_memory(max(size, _ARENA_BYTES))
         self.weight_bytes += size
         memory, self._arena = self._arena[:size], self._arena[size + -size % 64 :]
-        return Packed(
-            SharedBuffer(memory.reshape(stack_size, -1)), [*shape, gated.value if gated else 0]
-        )
+        return Packed(SharedBuffer(memory.reshape(stack_size, -1)), shape)
 
     def _pack(self, packed: Packed, index: int, weight: Weight, bias: np.ndarray | None) -> bool:
         """Only the compact format can fail to hold the weights."""
         source = SharedBuffer(np.require(_source_of(weight), requirements=["C", "A"]))
         biases = None if bias is None else paddle.to_tensor(bias.astype(np.float32), place="cpu")
         target, fits = SharedBuffer(packed.memory.array[index]), SharedBuffer(np.zeros(1, bool))
-        tensors = target.tensor, fits.tensor, source.tensor, biases
+        order = weight.input_order if isinstance(weight, BlockQuantized) else None
+        order = None if order is None else paddle.to_tensor(order.astype(np.int32), place="cpu")
+        tensors = target.tensor, fits.tensor, source.tensor, biases, order
         run_op("fdmtp_pack_matrix", *tensors, self._isa, packed.shape)
+        if isinstance(weight, BlockQuantized) and not fits.array[0]:
+            raise BadScaleError
         return bool(fits.array[0])
 
     def kv_block_bytes(self, shape: CacheShape, quant_type: str | None = None) -> int:
@@ -309,10 +322,11 @@ class CpuBackend:
         *,
         norm: Norm | None = None,
         accumulate: bool = False,
+        first_column: int = 0,
     ) -> None:
         gain, epsilon = (norm.gain, norm.epsilon) if norm else (None, 0.0)
         buffers = [out, count, x, matrix.memory, gain]
-        self._run("fdmtp_linear", buffers, matrix.shape, epsilon, accumulate)
+        self._run("fdmtp_linear", buffers, matrix.shape, epsilon, accumulate, first_column)
 
     def grouped_linear(
         self, count: Buffer, x: Buffer, stack: Packed, chosen: Buffer, out: Buffer

@@ -30,6 +30,7 @@ from .device import Device, Framework
 from .kernels import activation as elementwise
 from .kernels import attention, experts, product, recurrent, rowwise, sampler
 from .kernels.attention import Cache, Plan
+from .kernels.weights import TILE, Weights, pack
 from .link import DeviceBuffer, Link
 from .passes import Launch, RecordedPass
 
@@ -79,10 +80,11 @@ class CudaBackend:
         bits: int,
         gated: Activation | None = None,
         bias: np.ndarray | None = None,
-    ) -> product.Weights:
-        tiles, factors = map(self._constant, product.pack(weight, bits, bool(gated), bias))
-        self.weight_bytes += tiles.size + factors.size
-        return product.Weights.of(tiles, factors, weight, gated)
+    ) -> Weights:
+        packed = pack(weight, bits, bool(gated), bias)
+        arrays = [self._constant(each) for each in packed if each is not None]
+        self.weight_bytes += sum(each.size for each in arrays)
+        return Weights.of(arrays, weight, bits, gated)
 
     def matrix_stack(
         self,
@@ -92,19 +94,16 @@ class CudaBackend:
         bits: int,
         gated: Activation | None = None,
         biases: np.ndarray | None = None,
-    ) -> product.Weights:
+    ) -> Weights:
         for index, weight in enumerate(weights):
-            packed = product.pack(
-                weight, bits, bool(gated), None if biases is None else biases[index]
-            )
+            bias = None if biases is None else biases[index]
+            packed = [each for each in pack(weight, bits, bool(gated), bias) if each is not None]
             if index == 0:
-                tiles, factors = (
-                    DeviceBuffer(self._link, (size, *a.shape), a.dtype) for a in packed
-                )
-            tiles.write_row(index, packed[0])
-            factors.write_row(index, packed[1])
-        self.weight_bytes += tiles.size + factors.size
-        return product.Weights.of(tiles, factors, weight, gated)
+                arrays = [DeviceBuffer(self._link, (size, *a.shape), a.dtype) for a in packed]
+            for array, own in zip(arrays, packed, strict=True):
+                array.write_row(index, own)
+        self.weight_bytes += sum(each.size for each in arrays)
+        return Weights.of(arrays, weight, bits, gated)
 
     def kv_block_bytes(self, shape: CacheShape, quant_type: str | None = None) -> int:
         return shape.block_size * math.prod(shape.slot) * (1 if quant_type else 2)
@@ -197,32 +196,37 @@ class CudaBackend:
 
         self._submit(Launch(start, count, list(_buffers_in(fields)), changes, most_rows))
 
-    def embed(self, count: Buffer, table: product.Weights, token_ids: Buffer, out: Buffer) -> None:
+    def embed(self, count: Buffer, table: Weights, token_ids: Buffer, out: Buffer) -> None:
         self._kernel(product.embed, count, table, token_ids, out, changes=[out])
 
     def linear(
         self,
         count: Buffer,
         x: Buffer,
-        matrix: product.Weights,
+        matrix: Weights,
         out: Buffer,
         *,
         norm: Norm | None = None,
         accumulate: bool = False,
+        first_column: int = 0,
     ) -> None:
         # A norm inside the product would be summed in an order that depends on the tile.
         rows, inputs = x.shape
-        shape = rows, matrix.tiles.shape[1] * product.TILE
+        shape = rows, inputs + -inputs % TILE
         rounded = self._scratch(("rounded", inputs), shape, ml_dtypes.bfloat16)
         gain = (norm.gain, norm.epsilon) if norm else ()
         self._kernel(rowwise.copy_rows, count, x, rounded, *gain, changes=[rounded])
+        if matrix.order is not None:
+            shape, unordered = (rows, matrix.order.shape[0]), rounded
+            rounded = self._scratch("reordered", shape, ml_dtypes.bfloat16)
+            self._kernel(rowwise.gather_columns, count, unordered, matrix.order, rounded, changes=[rounded])
         workspace = self._scratch("parts", product.WORKSPACE_SHAPE, "float32")
         arrivals = self._scratch("arrivals", product.ARRIVALS_SHAPE, "int32")
-        arguments = count, rounded, matrix, out, workspace, arrivals, accumulate
+        arguments = count, rounded, matrix, out, workspace, arrivals, accumulate, first_column
         self._kernel(product.multiply, *arguments, changes=[out])
 
     def grouped_linear(
-        self, count: Buffer, x: Buffer, stack: product.Weights, chosen: Buffer, out: Buffer
+        self, count: Buffer, x: Buffer, stack: Weights, chosen: Buffer, out: Buffer
     ) -> None:
         members = self._scratch("members", (stack.tiles.shape[0], x.shape[0]), "int32")
         sizes = self._scratch("num_members", stack.tiles.shape[:1], "int32")

@@ -179,7 +179,7 @@ class PortableBackend:
         if not (size := _size(count)):
             return
         ids = token_ids.leading(size)
-        rows = table.values.gather(ids).astype("float32")
+        rows = table.widened("float32", ids)
         out.tensor = rows if table.scales is None else rows * table.scales.gather(ids).unsqueeze(1)
 
     def linear(
@@ -191,12 +191,19 @@ class PortableBackend:
         *,
         norm: Norm | None = None,
         accumulate: bool = False,
+        first_column: int = 0,
     ) -> None:
         if not (size := _size(count)):
             return
         rows = _normalize(x.leading(size), norm) if norm else x.leading(size)
         result = self._apply(matrix, rows)
-        out.tensor = result + out.leading(size) if accumulate else result
+        if not accumulate and result.shape[1] == out.shape[1]:
+            out.tensor = result
+            return
+        before, end = out.leading(size), first_column + result.shape[1]
+        result = result + before[:, first_column:end] if accumulate else result
+        parts = before[:, :first_column], result, before[:, end:]
+        out.tensor = paddle.concat([each for each in parts if each.shape[1]], 1)
 
     def _apply(self, matrix: Weights, rows: paddle.Tensor) -> paddle.Tensor:
         dtype = self.product_dtype

@@ -7,13 +7,15 @@
 namespace fdmtp {
 namespace {
 
-MatrixShape matrix_shape(const Ints& v) { return {v[0], v[1], v[2], v[3] != 0, Activation(v[4])}; }
+MatrixShape matrix_shape(const Ints& numbers) { return shape_from(numbers.data()); }
 
-// bf16 arrives as int16.
+// bf16 arrives as int16, and the addresses of rows of blocks as int64.
 void PackMatrix(Tensor& packed, const Tensor& fits, const Tensor& values,
-                const OptionalTensor& bias, int isa, const Ints& shape) {
+                const OptionalTensor& bias, const OptionalTensor& order, int isa,
+                const Ints& shape) {
   const WeightSource source = {values.data(), values.dtype() == paddle::DataType::INT16,
-                               bias ? bias->data<float>() : nullptr};
+                               bias ? bias->data<float>() : nullptr,
+                               order ? order->data<int32_t>() : nullptr};
   launch(isa, [source, shape = matrix_shape(shape), packed = packed.data<uint8_t>(),
                fits = writable<bool>(fits)](Cpu cpu) {
     *fits = pack_matrix(cpu, shape, source, packed);
@@ -29,11 +31,16 @@ void Embed(Tensor& out, const Tensor& count, const Tensor& weights, const Tensor
 }
 
 void Linear(Tensor& out, const Tensor& count, const Tensor& x, const Tensor& weights,
-            const OptionalTensor& gain, int isa, const Ints& shape, float epsilon,
-            bool accumulate) {
+            const OptionalTensor& gain, int isa, const Ints& shape, float epsilon, bool accumulate,
+            int first_column) {
   const Norm norm = {gain ? gain->data<float>() : nullptr, epsilon};
-  const Product product = {matrix_shape(shape), weights.data<uint8_t>(), nullptr, out.data<float>(),
-                           accumulate};
+  const Product product = {matrix_shape(shape),
+                           weights.data<uint8_t>(),
+                           nullptr,
+                           out.data<float>() + first_column,
+                           accumulate,
+                           nullptr,
+                           int(out.shape()[1])};
   launch(isa, [count = count.data<int32_t>(), x = x.data<float>(), norm, product](Cpu cpu) {
     linear(cpu, *count, x, norm, product);
   });
@@ -141,7 +148,8 @@ void MtpNormConcat(Tensor& out, const Tensor& count, const Tensor& embeddings,
 }  // namespace
 }  // namespace fdmtp
 
-FDMTP_IN_PLACE_OP(fdmtp_pack_matrix, "fits", "values", paddle::Optional("bias"))
+FDMTP_IN_PLACE_OP(fdmtp_pack_matrix, "fits", "values", paddle::Optional("bias"),
+                  paddle::Optional("order"))
     .Attrs({"isa: int", "shape: std::vector<int>"})
     .SetKernelFn(PD_KERNEL(fdmtp::PackMatrix));
 
@@ -150,7 +158,8 @@ FDMTP_IN_PLACE_OP(fdmtp_embed, "count", "weights", "ids")
     .SetKernelFn(PD_KERNEL(fdmtp::Embed));
 
 FDMTP_IN_PLACE_OP(fdmtp_linear, "count", "x", "weights", paddle::Optional("gain"))
-    .Attrs({"isa: int", "shape: std::vector<int>", "epsilon: float", "accumulate: bool"})
+    .Attrs({"isa: int", "shape: std::vector<int>", "epsilon: float", "accumulate: bool",
+            "first_column: int"})
     .SetKernelFn(PD_KERNEL(fdmtp::Linear));
 
 FDMTP_IN_PLACE_OP(fdmtp_grouped_linear, "count", "x", "weights", "chosen")

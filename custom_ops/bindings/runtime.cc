@@ -45,8 +45,8 @@ void fdmtp_set_threads(int threads) {
   pool = std::make_unique<ThreadPool>(threads);
 }
 
-size_t fdmtp_matrix_bytes(int isa, int outputs, int inputs, int bits, bool gated) {
-  return find_kernels(isa)->matrix_layout({outputs, inputs, bits, gated}).bytes;
+size_t fdmtp_matrix_bytes(int isa, const int* shape) {
+  return find_kernels(isa)->matrix_layout(shape_from(shape)).bytes;
 }
 
 size_t fdmtp_kv_block_bytes(KvType type, int kv_heads, int head_dim, int block_size,

@@ -25,6 +25,10 @@ using OptionalTensor = paddle::optional<Tensor>;
 // graph, `work` holds raw pointers and reads its row count through one, so a replay sees new data.
 void launch(int isa, std::function<void(Cpu)> work);
 
+inline MatrixShape shape_from(const int* v) {
+  return {v[0], v[1], v[2], v[3] != 0, Activation(v[4]), BlockType(v[5]), v[6], v[7], v[8] != 0};
+}
+
 inline void check_launch(const char* error) { PD_CHECK(!error, "CUDA failed: ", error); }
 
 // An op may declare only some of the tensors it writes as in place.

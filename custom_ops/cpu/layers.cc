@@ -91,7 +91,8 @@ void linear(Cpu cpu, int rows, const float* x, Norm norm, Product product) {
   cpu.pool.for_each(chunks_of(rows, block) * layout.panels, [&](int chunk) {
     const int first_row = chunk / layout.panels * block;
     cpu.kernels.multiply_panel(product, chunk % layout.panels, first_row,
-                               std::min(block, rows - first_row));
+                               std::min(block, rows - first_row),
+                               chunk_scratch.get<uint8_t>(layout.scratch_bytes));
   });
 }
 
@@ -130,7 +131,8 @@ void grouped_linear(Cpu cpu, int rows, const float* x, Choices choices, Product 
     const Block block = blocks[chunk / layout.panels];
     Product own = product;
     own.weights += block.matrix * layout.bytes;
-    cpu.kernels.multiply_panel(own, chunk % layout.panels, block.first, block.size);
+    cpu.kernels.multiply_panel(own, chunk % layout.panels, block.first, block.size,
+                               chunk_scratch.get<uint8_t>(layout.scratch_bytes));
   });
 }
 

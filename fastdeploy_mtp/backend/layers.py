@@ -72,7 +72,7 @@ class MaskInputs(NamedTuple):
 
 class LayerOps(Protocol):
     def embed(self, count: Buffer, table: Matrix, token_ids: Buffer, out: Buffer) -> None:
-        """The table has at least 8 bits."""
+        """The table came in blocks, or has at least 8 bits."""
 
     def linear(
         self,
@@ -83,8 +83,12 @@ class LayerOps(Protocol):
         *,
         norm: Norm | None = None,
         accumulate: bool = False,
+        first_column: int = 0,
     ) -> None:
-        """norm(x) times the matrix, plus its bias. A gated matrix applies its activation."""
+        """norm(x) times the matrix, plus its bias. A gated matrix applies its activation.
+
+        `out` may be wider than the result. Its other columns are kept.
+        """
 
     def grouped_linear(
         self, count: Buffer, x: Buffer, stack: MatrixStack, chosen: Buffer, out: Buffer

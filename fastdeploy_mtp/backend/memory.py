@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fastdeploy_mtp.backend.mxfp4 import Mxfp4
+from fastdeploy_mtp.backend.blocks import BlockQuantized
 from fastdeploy_mtp.config import FP8, INT8
 from fastdeploy_mtp.ipc.messages import Clipping
 
@@ -17,7 +17,7 @@ KV_BOUNDS = {INT8: 127, FP8: 448}
 Matrix = Any
 MatrixStack = Any
 KVCache = Any
-Weight = np.ndarray | Mxfp4  # [outputs, inputs]
+Weight = np.ndarray | BlockQuantized  # [outputs, inputs]
 
 
 class Activation(Enum):
@@ -104,7 +104,7 @@ class Memory(Protocol):
         gated: Activation | None = None,
         bias: np.ndarray | None = None,
     ) -> Matrix:
-        """Packs weights in 16, 8 or 4 bits; MXFP4 keeps its codes. Gate rows come first."""
+        """Packs weights in 16, 8 or 4 bits, or keeps the codes of blocks. Gate rows come first."""
 
     def matrix_stack(
         self,

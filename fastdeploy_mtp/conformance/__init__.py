@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from fastdeploy_mtp.backend import Backend
 from fastdeploy_mtp.conformance import (
     attention,
+    blocks,
     bookkeeping,
     experts,
     kv_cache,
@@ -20,6 +21,7 @@ from fastdeploy_mtp.errors import InputError
 
 CHECKS = [
     *layers.CHECKS,
+    *blocks.CHECKS,
     *experts.CHECKS,
     *kv_cache.CHECKS,
     *attention.CHECKS,

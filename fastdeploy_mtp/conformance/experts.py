@@ -4,7 +4,8 @@ import ml_dtypes
 import numpy as np
 
 from fastdeploy_mtp.backend import Activation, Backend, MatrixStack, Routing
-from fastdeploy_mtp.backend.mxfp4 import MXFP4_GROUP, MXFP4_LEVELS, Mxfp4
+from fastdeploy_mtp.backend.block_codes import dequantize
+from fastdeploy_mtp.conformance.blocks import random_blocks
 from fastdeploy_mtp.conformance.support import (
     KINDS,
     Check,
@@ -84,31 +85,21 @@ def grouped_products(backend: Backend, bits: int) -> None:
         expect_error_below(actual, expected.reshape(rows, -1), bound)
 
 
-def mxfp4_products(backend: Backend) -> None:
-    """With biases, and with groups whose scales lie far apart."""
+def grouped_blocks(backend: Backend) -> None:
+    """With biases, as gpt-oss has, and with each matrix's own order of inputs, as GPTQ has."""
     rng = np.random.default_rng(0)
-    for rows, activation, outputs, groups in [
-        (1, None, 37, 3),
-        (40, Activation.SWIGLU_OAI, 70, 22),
-    ]:
-        shape = 4, outputs * (2 if activation else 1), groups
-        codes, exponents = rng.integers(0, 16, (*shape, MXFP4_GROUP)), rng.integers(112, 124, shape)
-        blocks = (codes[..., ::2] | codes[..., 1::2] << 4).astype(np.uint8)
-        weights = (MXFP4_LEVELS[codes] * 2.0 ** (exponents[..., None] - 127)).reshape(
-            *shape[:2], -1
-        )
-        biases, chosen = rng.normal(size=shape[:2]), _choices(rng, rows, 4, 2)
-        x = rng.normal(size=(rows, 1, groups * MXFP4_GROUP))
-        expected = (weights[chosen] @ x[..., None])[..., 0] + biases[chosen]
+    for name, rows, activation in [("UINT4", 1, None), ("MXFP4_PAIRS", 40, Activation.SWIGLU_OAI)]:
+        weights = [random_blocks(rng, name, 74, 384, is_reordered=not activation) for _ in range(4)]
+        biases, chosen = rng.normal(size=(4, 74)), _choices(rng, rows, 4, 2)
+        x, values = rng.normal(size=(rows, 1, 384)), np.array([dequantize(w) for w in weights])
+        expected = (values[chosen] @ x[..., None])[..., 0] + biases[chosen]
         if activation:
             expected = activated(activation, *np.split(expected, 2, -1))
-        before, packed = backend.weight_bytes, map(Mxfp4, blocks, exponents.astype(np.uint8))
-        stack = backend.matrix_stack(packed, 4, bits=16, gated=activation, biases=biases)
-        together = _multiply(backend, x, stack, chosen, outputs)
+        stack = backend.matrix_stack(iter(weights), 4, bits=16, gated=activation, biases=biases)
+        together = _multiply(backend, x, stack, chosen, outputs := expected.shape[2])
         expect_error_below(together, expected.reshape(rows, -1), 0.015)
         if backend.exact:
             expect_equal(_multiply(backend, x[-1:], stack, chosen[-1:], outputs), together[-1:])
-    expect_equal(backend.weight_bytes - before < weights.size, True)  # They stay packed.
 
 
 def grouped_alone_and_together(backend: Backend) -> None:
@@ -140,6 +131,6 @@ CHECKS = [
         for bits in KINDS
     ),
     Check("exact: grouped products in any batch", grouped_alone_and_together, is_exactness=True),
-    Check("experts: MXFP4 products", mxfp4_products),
+    Check("experts: grouped products of blocks", grouped_blocks),
     Check("experts: weighted sums", weighted_sums),
 ]

@@ -16,13 +16,13 @@ def quantize_int8(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def quantize_int4(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Bytes of two codes, low half first, and a float32 scale for each group of a row.
+    """A code in each byte, and a float32 scale for each group of a row.
 
     A weight is (code - 8) times its scale. Rows are padded with zeros to whole groups.
     """
     padded = np.pad(weight, ((0, 0), (0, -weight.shape[1] % INT4_GROUP)))
     groups = padded.reshape(len(weight), -1, INT4_GROUP)
-    pairs = np.empty((len(weight), padded.shape[1] // 2), np.uint8)
+    codes = np.empty(padded.shape, np.uint8)
     scales = np.empty(groups.shape[:2], np.float32)
     for start in range(0, len(weight), _ROWS_AT_ONCE):
         rows = slice(start, start + _ROWS_AT_ONCE)
@@ -31,9 +31,8 @@ def quantize_int4(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         high, low = np.maximum(part.max(2), 1e-30), part.min(2)
         levels = np.rint(part * (-8 / np.where(high > -low, high, low))[..., None]).clip(max=7)
         scales[rows] = (levels * part).sum(2) / np.maximum((levels * levels).sum(2), 1)
-        codes = (levels + 8).astype(np.uint8).reshape(len(part), -1)
-        pairs[rows] = codes[:, ::2] | codes[:, 1::2] << 4
-    return pairs, scales
+        codes[rows] = (levels + 8).reshape(len(part), -1)
+    return codes, scales
 
 
 def dequantize_int8(values: np.ndarray, scales: np.ndarray) -> np.ndarray:

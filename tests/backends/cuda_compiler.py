@@ -26,7 +26,7 @@ from fastdeploy_mtp.backend import (
     StateRows,
     StateShape,
 )
-from fastdeploy_mtp.backend.mxfp4 import Mxfp4
+from fastdeploy_mtp.conformance.blocks import random_blocks
 from fastdeploy_mtp.config import FP8, INT8
 from fastdeploy_mtp.conformance.kv_cache import random_scales
 from fastdeploy_mtp.models.rows import Limits, make_rows
@@ -65,6 +65,10 @@ def use_every_op(backend):
         backend.linear(count, x, matrix, floats(matrix.outputs), norm=norm if gated else None)
         if bits > 4:
             backend.embed(count, matrix, rows.token_ids, x)
+    for name in ("Q5_K", "Q6_K", "IQ4_XS", "UINT4", "E4M3"):
+        blocks = random_blocks(np.random.default_rng(0), name, 256, HIDDEN, name == "UINT4")
+        backend.linear(count, x, matrix := backend.matrix(blocks, bits=16), floats(256))
+        backend.embed(count, matrix, rows.token_ids, x)
     backend.gather_rows(count, x, rows.slots, x)
     backend.mtp_norm_concat(count, x, norm, x, rows.slots, norm, floats(2 * HIDDEN))
     # The last is a trained head's.
@@ -117,7 +121,7 @@ def use_ops_of_qwen_gemma_and_gpt_oss(backend, rows, floats):
         cache = backend.kv_cache(CacheShape(kv_heads, dim, 64), 1)
         sinks = backend.buffer((heads,), "float32") if has_sinks else None
         backend.attention(rows, floats(heads * dim), cache, floats(heads * dim), sinks)
-    expert = Mxfp4(np.zeros((256, 90, 16), np.uint8), np.zeros((256, 90), np.uint8))
+    expert = random_blocks(np.random.default_rng(0), "MXFP4_PAIRS", 256, 2880)
     options = {"bits": 16, "gated": Activation.SWIGLU_OAI, "biases": np.zeros((4, 256))}
     stack, chosen = (
         backend.matrix_stack([expert] * 4, 4, **options),

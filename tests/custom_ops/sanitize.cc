@@ -83,15 +83,31 @@ Floats products(Cpu cpu, Random& random) {
   return out;
 }
 
-Floats mxfp4_products(Cpu cpu, Random& random) {
-  const MatrixShape shape = {random.from(1, 70), 32 * random.from(1, 5), kMxfp4Bits,
-                             random.from(0, 1) == 1};
-  const int rows = random.from(1, 20);
-  Bytes groups((shape.outputs << shape.gated) * shape.inputs / 32 * 17);
-  for (uint8_t& byte : groups) byte = random.from(110, 130);
+Floats block_products(Cpu cpu, Random& random) {
+  constexpr int kBytes[] = {18, 20, 22, 24, 34, 144, 176, 210, 18, 136, 17, 17, 68, 132, 132};
+  const auto type = BlockType(random.from(kQ4_0, kFloat8));
+  const int size = type >= kUint4 ? 128 : kBytes[type] > 100 ? 256 : 32, blocks = random.from(1, 3);
+  MatrixShape shape = {random.from(1, 70),
+                       size * blocks - random.from(0, 31),
+                       kBlockBits,
+                       random.from(0, 1) == 1,
+                       kSilu,
+                       type,
+                       size,
+                       size * blocks,
+                       random.from(0, 1) == 1};
+  Bytes stored((shape.outputs << shape.gated) * blocks * kBytes[type]);
+  for (uint8_t& byte : stored) byte = random.from(1, 50);
+  std::vector<const uint8_t*> stored_rows;
+  for (size_t at = 0; at < stored.size(); at += blocks * kBytes[type])
+    stored_rows.push_back(&stored[at]);
+  Ints order(shape.columns);
+  for (int32_t& input : order) input = random.from(-1, shape.inputs - 1);
   Bytes packed(cpu.kernels.matrix_layout(shape).bytes);
-  pack_matrix(cpu, shape, {groups.data(), false, nullptr}, packed.data());
+  pack_matrix(cpu, shape, {stored_rows.data(), false, nullptr, order.data()}, packed.data());
+  const int32_t rows = random.from(1, 40), id = shape.outputs / 2;
   Floats x = random.floats(rows * shape.inputs), out(rows * shape.outputs);
+  embed(cpu, 1, shape, packed.data(), &id, x.data());
   linear(cpu, rows, x.data(), {}, {shape, packed.data(), nullptr, out.data()});
   return out;
 }
@@ -225,7 +241,7 @@ int main() {
     const Kernels* kernels = find_kernels(isa);
     for (int seed = 0; kernels && seed < kSeeds; ++seed) {
       for (const Case body :
-           {products, mxfp4_products, recurrence, norms, attention_over_a_tree, sampling}) {
+           {products, block_products, recurrence, norms, attention_over_a_tree, sampling}) {
         const Floats alone = run(body, *kernels, 1, seed), shared = run(body, *kernels, many, seed);
         ++cases;
         if (std::memcmp(alone.data(), shared.data(), alone.size() * sizeof(float))) {

@@ -6,7 +6,8 @@ import triton.language as tl
 from fastdeploy_mtp.backend import Routing
 
 from . import EXACT, Array
-from .product import TILE, Weights, activate, load_tiles
+from .product import activate
+from .weights import TILE, Weights, load_tiles
 
 _TILE = tl.constexpr(TILE)
 _SCANNED_PAIRS, _ADDED_COLUMNS = 1024, 1024
@@ -107,18 +108,20 @@ def _multiply_grouped(
     x: tl.tensor,
     tiles: tl.tensor,
     factors: tl.tensor,
+    order: tl.tensor,
     chosen: tl.tensor,
     members: tl.tensor,
     sizes: tl.tensor,
     out: tl.tensor,
     capacity: tl.tensor,
     by_pair: tl.tensor,
+    input_tiles: tl.constexpr,
     width: tl.constexpr,
     out_width: tl.constexpr,
     per_row: tl.constexpr,
     pairs_per_input: tl.constexpr,
     activation: tl.constexpr,
-    is_mxfp4: tl.constexpr,
+    coding: tl.constexpr,
     tile_rows: tl.constexpr,
 ) -> None:
     matrix, panel, lanes = tl.program_id(0), tl.program_id(1), tl.arange(0, _TILE)
@@ -129,19 +132,21 @@ def _multiply_grouped(
         matrix = tl.load(chosen + matrix)
         if tl.load(members + matrix * capacity) != tl.program_id(0):
             return
-    input_tiles: tl.constexpr = (width + _TILE - 1) // _TILE
     first_tile = (matrix * tl.num_programs(1) + panel).to(tl.int64) * input_tiles
     factors += matrix * 2 * tl.num_programs(1) * _TILE
     size = tl.load(sizes + matrix)
     for first in range(0, size, tile_rows):
         places = first + tl.arange(0, tile_rows)
         pairs = tl.load(members + matrix * capacity + tl.minimum(places, size - 1)).to(tl.int64)
-        rows = x + (pairs // pairs_per_input)[None, :] * width + lanes[:, None]
+        rows = x + (pairs // pairs_per_input)[None, :] * width
         total = tl.zeros((_TILE, tile_rows), tl.float32)
         for tile in range(input_tiles):
-            left = load_tiles(tiles, first_tile + tile, lanes, is_mxfp4)
-            right = tl.load(rows + tile * _TILE, (lanes + tile * _TILE < width)[:, None], 0.0)
-            total = tl.dot(left, right.to(tl.bfloat16), total)
+            left = load_tiles(tiles, first_tile + tile, lanes, coding)
+            inputs = (tile * _TILE + lanes)[:, None]
+            if order is not None:
+                inputs = tl.load(order + matrix * input_tiles * _TILE + inputs)
+            right = tl.load(rows + inputs, (inputs >= 0) & (inputs < width), 0.0)
+            total = tl.dot(left.to(tl.bfloat16), right.to(tl.bfloat16), total)
         result, outputs = activate(total, factors, activation)
         inside = (places < size)[:, None] & (outputs < out_width)[None, :]
         tl.store(out + pairs[:, None] * out_width + outputs[None, :], result, inside)
@@ -161,8 +166,8 @@ def multiply(
     (matrices, capacity), per_row = members.shape, chosen.shape[1]
     _list_members[(matrices,)](count, chosen, members, sizes, capacity, per_row, _SCANNED_PAIRS)
     pairs, pairs_per_input = rows * per_row, per_row if x.shape[1] == stack.inputs else 1
-    buffers = count, x, stack.tiles, stack.factors, chosen, members, sizes, out
-    shape = stack.inputs, stack.outputs, per_row, pairs_per_input, stack.activation, stack.is_mxfp4
+    buffers = count, x, stack.tiles, stack.factors, stack.order, chosen, members, sizes, out
+    shape = stack.tiles.shape[2], stack.inputs, stack.outputs, per_row, pairs_per_input, stack.activation, stack.coding
     tile_rows = 16 if pairs <= 16 * matrices else TILE
     _multiply_grouped[(min(pairs, matrices), stack.tiles.shape[1])](
         *buffers, capacity, int(pairs < matrices), *shape, tile_rows, num_stages=4, **EXACT

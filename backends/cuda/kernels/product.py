@@ -4,118 +4,16 @@ The weights are the left operand, so the rows change only the width of the tenso
 The inputs are cut into parts that depend on the matrix alone, and the parts are added in order.
 """
 
-from typing import NamedTuple
-
-import ml_dtypes
-import numpy as np
 import triton
 import triton.language as tl
 
-from fastdeploy_mtp.backend import Activation, Weight
-from fastdeploy_mtp.backend.mxfp4 import Mxfp4
-from fastdeploy_mtp.quantization.weights import quantize_int4, quantize_int8
-
 from . import EXACT, Array
 from .activation import gated
+from .weights import TILE, WIDEST, Weights, load_tiles
 
-TILE = 64  # Weights are stored as contiguous squares of this many outputs and inputs.
 _TILE = tl.constexpr(TILE)
-# A 4-bit tile holds its codes, and then two fp16 scales for each output.
-_INT4_TILE_BYTES = tl.constexpr(TILE * (TILE // 2 + 4))
-_WIDEST = 2 * TILE
 _ENOUGH_PROGRAMS, _MOST_PARTS, _LEAST_TILES_PER_PART = 256, 8, 4
 WORKSPACE_SHAPE, ARRIVALS_SHAPE = (2 * _ENOUGH_PROGRAMS, TILE, TILE), (_ENOUGH_PROGRAMS,)
-
-
-class Weights(NamedTuple):
-    """In a stack, the tiles and factors have one more axis in front."""
-
-    tiles: Array  # [output tiles, input tiles, ...] of bf16, int8, or uint8 for 4 bits
-    factors: Array  # float32: each output's scale, then each output's bias
-    outputs: int
-    inputs: int
-    activation: int | None  # the value of a gated matrix's Activation
-    is_mxfp4: bool
-
-    @classmethod
-    def of(
-        cls, tiles: Array, factors: Array, weight: Weight, gated: Activation | None
-    ) -> "Weights":
-        outputs, inputs = weight.shape
-        activation = gated.value if gated else None
-        return cls(
-            tiles, factors, outputs >> bool(gated), inputs, activation, isinstance(weight, Mxfp4)
-        )
-
-
-def pack(
-    weight: Weight, bits: int, is_gated: bool, bias: np.ndarray | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """The tiles and factors. A gate is put next to its up row, so that one program holds both."""
-    order = np.arange(len(weight)).reshape(2, -1).T.ravel() if is_gated else slice(None)
-    outputs, inputs = weight.shape
-    height, width = outputs + -outputs % _WIDEST, inputs + -inputs % TILE
-
-    def padded(values: np.ndarray) -> np.ndarray:
-        return np.pad(
-            values[order],
-            ((0, height - outputs), (0, (width - inputs) * values.shape[1] // inputs)),
-        )
-
-    def tiled(values: np.ndarray) -> np.ndarray:
-        shape = height // TILE, TILE, width // TILE, -1
-        return np.ascontiguousarray(values.reshape(shape).swapaxes(1, 2))
-
-    factors = np.zeros((2, height), np.float32)
-    if isinstance(weight, Mxfp4) or bits == 4:
-        pairs, scales = (
-            (padded(weight.pairs), padded(weight.scales))
-            if isinstance(weight, Mxfp4)
-            else quantize_int4(padded(weight))
-        )
-        factors[0] = np.maximum(np.abs(scales).max(1), 1e-30)
-        parts = tiled(pairs), tiled((scales / factors[0, :, None]).astype(np.float16))
-        tiles = np.concatenate([p.view(np.uint8).reshape(*p.shape[:2], -1) for p in parts], 2)
-    elif bits == 8:
-        values, factors[0] = quantize_int8(padded(weight))
-        tiles = tiled(values)
-    else:
-        tiles, factors[0] = tiled(padded(weight).astype(ml_dtypes.bfloat16)), 1
-    if bias is not None:
-        factors[1, : len(weight)] = bias[order]
-    return tiles, factors
-
-
-@triton.jit
-def load_tiles(
-    tiles: tl.tensor, indices: tl.tensor, lanes: tl.tensor, is_mxfp4: tl.constexpr
-) -> tl.tensor:
-    """Row i of the bf16 result is row lanes[i] of tile indices[i]."""
-    if tiles.dtype.element_ty == tl.uint8:
-        size: tl.constexpr = lanes.shape[0]
-        firsts = tiles + indices * _INT4_TILE_BYTES
-        pairs = tl.load(
-            (firsts + lanes * (_TILE // 2))[:, None] + tl.arange(0, _TILE // 2)[None, :]
-        )
-        scales = (firsts + _TILE * _TILE // 2).to(tl.pointer_type(tl.float16)) + lanes * 2
-        scales = tl.load(scales[:, None] + tl.arange(0, 2)[None, :]).to(tl.float32)
-        codes = tl.reshape(tl.join(pairs & 15, pairs >> 4), (size, 2, _TILE // 2))
-        if is_mxfp4:  # Moved to the ends of an fp16's fields, a code is 2^14 times too small.
-            halves = (codes.to(tl.uint16) & 8) << 12 | (codes.to(tl.uint16) & 7) << 9
-            levels = halves.to(tl.float16, bitcast=True).to(tl.float32) * 16384
-        else:
-            levels = codes.to(tl.float32) - 8
-        values = tl.reshape(levels * scales[:, :, None], (size, _TILE))
-    else:
-        firsts = tiles + indices * (_TILE * _TILE) + lanes * _TILE
-        values = tl.load(firsts[:, None] + tl.arange(0, _TILE)[None, :])
-    return values.to(tl.bfloat16)
-
-
-@triton.jit
-def _offsets(outputs: tl.tensor, inputs: tl.tensor, input_tiles: tl.tensor) -> tl.tensor:
-    tile = (outputs // _TILE).to(tl.int64) * input_tiles + inputs // _TILE
-    return tile * (_TILE * _TILE) + outputs % _TILE * _TILE + inputs % _TILE
 
 
 @triton.jit
@@ -126,13 +24,13 @@ def _part(
     part: tl.tensor,
     part_tiles: tl.tensor,
     input_tiles: tl.tensor,
-    is_mxfp4: tl.constexpr,
+    coding: tl.constexpr,
 ) -> tl.tensor:
     total = tl.zeros((outputs.shape[0], x.shape[1]), tl.float32)
     first_tiles = (outputs // _TILE).to(tl.int64) * input_tiles
     for tile in range(part * part_tiles, tl.minimum((part + 1) * part_tiles, input_tiles)):
-        left = load_tiles(tiles, first_tiles + tile, outputs % _TILE, is_mxfp4)
-        total = tl.dot(left, tl.load(x + tile * _TILE), total)
+        left = load_tiles(tiles, first_tiles + tile, outputs % _TILE, coding)
+        total = tl.dot(left.to(tl.bfloat16), tl.load(x + tile * _TILE), total)
     return total
 
 
@@ -160,11 +58,13 @@ def _multiply(
     workspace: tl.tensor,
     arrivals: tl.tensor,
     out_width: tl.tensor,
+    first_column: tl.tensor,
+    num_outputs: tl.tensor,
     input_tiles: tl.tensor,
     parts: tl.tensor,
     accumulate: tl.tensor,
     activation: tl.constexpr,
-    is_mxfp4: tl.constexpr,
+    coding: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_outputs: tl.constexpr,
 ) -> None:
@@ -180,10 +80,10 @@ def _multiply(
     if tile_outputs > _TILE:
         total = tl.zeros((tile_outputs, tile_rows), tl.float32)
         for part in range(parts):
-            total += _part(tiles, outputs, x, part, part_tiles, input_tiles, is_mxfp4)
+            total += _part(tiles, outputs, x, part, part_tiles, input_tiles, coding)
     else:
         # Few rows leave processors idle, so each part has a program, and the last to end adds up.
-        total = _part(tiles, outputs, x, tl.program_id(2), part_tiles, input_tiles, is_mxfp4)
+        total = _part(tiles, outputs, x, tl.program_id(2), part_tiles, input_tiles, coding)
         if parts > 1:
             size: tl.constexpr = _TILE * tile_rows
             shared = workspace + panel * parts * size
@@ -198,8 +98,8 @@ def _multiply(
                 total += tl.load(shared + part * size, cache_modifier=".cg")
 
     result, columns = activate(total, factors, activation)
-    out += rows[:, None].to(tl.int64) * out_width + columns[None, :]
-    inside = (rows < num_rows)[:, None] & (columns < out_width)[None, :]
+    out += rows[:, None].to(tl.int64) * out_width + first_column + columns[None, :]
+    inside = (rows < num_rows)[:, None] & (columns < num_outputs)[None, :]
     if accumulate != 0:
         result += tl.load(out, inside)
     tl.store(out, result, inside)
@@ -214,6 +114,7 @@ def multiply(
     workspace: Array,
     arrivals: Array,
     accumulate: bool,
+    first_column: int,
 ) -> None:
     """`x` is bf16, padded with zeros to whole tiles. `arrivals` starts and ends as zeros."""
     output_tiles, input_tiles = weights.tiles.shape[:2]
@@ -223,11 +124,11 @@ def multiply(
         grid = 1, output_tiles, parts
         shape = {"tile_rows": 16 if rows <= 16 else TILE, "tile_outputs": TILE, "num_stages": 5}
     else:
-        grid = triton.cdiv(rows, _WIDEST), output_tiles // 2, 1
-        shape = {"tile_rows": _WIDEST, "tile_outputs": _WIDEST, "num_warps": 8, "num_stages": 3}
+        grid = triton.cdiv(rows, WIDEST), output_tiles // 2, 1
+        shape = {"tile_rows": WIDEST, "tile_outputs": WIDEST, "num_warps": 8, "num_stages": 3}
     buffers = count, x, weights.tiles, weights.factors, out, workspace, arrivals
-    sizes = weights.outputs, input_tiles, parts, int(accumulate)
-    _multiply[grid](*buffers, *sizes, weights.activation, weights.is_mxfp4, **shape, **EXACT)
+    sizes = out.shape[1], first_column, weights.outputs, input_tiles, parts, int(accumulate)
+    _multiply[grid](*buffers, *sizes, weights.activation, weights.coding, **shape, **EXACT)
 
 
 @triton.jit
@@ -235,21 +136,25 @@ def _embed(
     count: tl.tensor,
     tiles: tl.tensor,
     scales: tl.tensor,
+    order: tl.tensor,
     token_ids: tl.tensor,
     out: tl.tensor,
-    width: tl.constexpr,
-    block: tl.constexpr,
+    width: tl.tensor,
+    coding: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0)
+    row, tile = tl.program_id(0), tl.program_id(1)
     if row >= tl.load(count):
         return
-    token, inputs = tl.load(token_ids + row), tl.arange(0, block)
-    values = tl.load(tiles + _offsets(token, inputs, (width + _TILE - 1) // _TILE), inputs < width)
-    values = values.to(tl.float32) * tl.load(scales + token)
-    tl.store(out + row * width + inputs, values, inputs < width)
+    token = tl.load(token_ids + row + tl.arange(0, 1))
+    index = (token // _TILE).to(tl.int64) * tl.num_programs(1) + tile
+    values = load_tiles(tiles, index, token % _TILE, coding).to(tl.float32)
+    inputs = tile * _TILE + tl.arange(0, _TILE)[None, :]
+    if order is not None:
+        inputs = tl.load(order + inputs)
+    values *= tl.load(scales + token)[:, None]
+    tl.store(out + row * width + inputs, values, (inputs >= 0) & (inputs < width))
 
 
 def embed(rows: int, count: Array, table: Weights, token_ids: Array, out: Array) -> None:
-    width = out.shape[1]
-    buffers = count, table.tiles, table.factors, token_ids, out
-    _embed[(rows,)](*buffers, width, triton.next_power_of_2(width), **EXACT)
+    buffers = count, table.tiles, table.factors, table.order, token_ids, out
+    _embed[rows, table.tiles.shape[1]](*buffers, out.shape[1], table.coding, num_warps=1, **EXACT)

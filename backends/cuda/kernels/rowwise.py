@@ -58,6 +58,24 @@ def copy_rows(
 
 
 @triton.jit
+def _gather_columns(
+    count: tl.tensor, x: tl.tensor, order: tl.tensor, out: tl.tensor, x_width: tl.tensor, width: tl.tensor, block: tl.constexpr
+) -> None:
+    row, columns = tl.program_id(0), tl.program_id(1) * block + tl.arange(0, block)
+    if row >= tl.load(count):
+        return
+    sources = tl.load(order + columns, columns < width, -1)
+    values = tl.load(x + row * x_width + sources, sources >= 0, 0.0)
+    tl.store(out + row * width + columns, values, columns < width)
+
+
+def gather_columns(rows: int, count: Array, x: Array, order: Array, out: Array) -> None:
+    """A column whose order is -1 gets 0."""
+    grid = rows, triton.cdiv(out.shape[1], _HEAD_VALUES)
+    _gather_columns[grid](count, x, order, out, x.shape[1], out.shape[1], _HEAD_VALUES)
+
+
+@triton.jit
 def _scatter_rows(
     count: tl.tensor,
     x: tl.tensor,

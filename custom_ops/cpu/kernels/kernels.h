@@ -23,8 +23,27 @@ constexpr int kLatentTile = 48;
 constexpr int kMaxTileRows = 12;
 // A recurrent state is stored and updated in strips of this many columns, which fit the L1 cache.
 constexpr int kStateStrip = 32;
-// What MatrixShape::bits holds for MXFP4.
-constexpr int kMxfp4Bits = 5;
+// What MatrixShape::bits holds for weights that come quantised in blocks.
+constexpr int kBlockBits = 0;
+
+// In the order of BLOCK_TYPES in backend/blocks.py, which describes them.
+enum BlockType {
+  kQ4_0,
+  kQ4_1,
+  kQ5_0,
+  kQ5_1,
+  kQ8_0,
+  kQ4_K,
+  kQ5_K,
+  kQ6_K,
+  kIq4Nl,
+  kIq4Xs,
+  kMxfp4,
+  kMxfp4Pairs,
+  kUint4,
+  kUint8,
+  kFloat8
+};
 
 // In the order of Activation in backend/memory.py.
 enum Activation { kSilu, kGeluTanh, kSwigluOai, kSigmoid };
@@ -32,15 +51,21 @@ enum Activation { kSilu, kGeluTanh, kSwigluOai, kSigmoid };
 struct MatrixShape {
   int outputs;  // after gating: a gated matrix is built from twice as many rows
   int inputs;
-  int bits;  // of a weight: 16, 12 (compact.h), 8, 4 or kMxfp4Bits
+  int bits;  // of a weight: 16, 12 (compact.h), 8, 4 or kBlockBits
   bool gated;
   Activation activation = kSilu;
+  // Only for kBlockBits
+  BlockType block_type = kQ4_0;
+  int block_size = 0;
+  int columns = 0;            // that are stored: whole blocks
+  bool is_reordered = false;  // Each column names its input, or -1 for none.
 };
 
 struct WeightSource {
   const void* values;  // row-major; a gated matrix has all gate rows, then all up rows
-  bool bfloat16;       // otherwise float, or for MXFP4 its groups
+  bool bfloat16;       // otherwise float, or for kBlockBits a pointer to each row's blocks
   const float* bias;   // may be null
+  const int32_t* input_order = nullptr;
 };
 
 // How one instruction set lays out a matrix and the rows that multiply it.
@@ -50,6 +75,7 @@ struct MatrixLayout {
   size_t prepared_row_bytes;
   int tile_rows;
   size_t bytes;
+  size_t scratch_bytes;  // that multiply_panel needs
 };
 
 struct Product {
@@ -59,6 +85,7 @@ struct Product {
   float* out;
   bool accumulate;
   const int32_t* out_rows;  // where each prepared row's result goes; null keeps their order
+  int out_width = 0;        // if that is more than the matrix's outputs
 };
 
 // One layer's cache. kv_layout.h says where things are in it.
@@ -110,12 +137,13 @@ struct Kernels {
   MatrixLayout (*matrix_layout)(MatrixShape);
   // Comes before the panels are packed. `scratch` holds two rows.
   void (*begin_matrix)(MatrixShape, WeightSource, float* scratch, uint8_t* weights);
-  // Fails only with 12 bits, if the weights or the instruction set do not suit them.
+  // Fails if the weights or the instruction set do not suit 12 bits, or if a block's scale is not
+  // finite.
   bool (*pack_panel)(MatrixShape, WeightSource, int panel, float* scratch, uint8_t* weights);
   void (*unpack_row)(MatrixShape, const uint8_t* weights, int row, float* out);
   // `padded_row` holds `inputs` values and has room for the padding.
   void (*prepare_row)(MatrixShape, const uint8_t* weights, float* padded_row, uint8_t* prepared);
-  void (*multiply_panel)(const Product&, int panel, int first_row, int rows);
+  void (*multiply_panel)(const Product&, int panel, int first_row, int rows, uint8_t* scratch);
 
   void (*rms_norm)(const float* x, const float* gain, float epsilon, int size, float* out);
   void (*rope)(float* x, int heads, int head_dim, int rotated, const float* cos_sin);

@@ -1,6 +1,7 @@
 // Writes weights in the format of panel.h, and reads them back.
 #pragma once
 
+#include "block_packing.h"
 #include "panel.h"
 
 namespace fdmtp::FDMTP_ISA {
@@ -53,13 +54,7 @@ inline void begin_matrix(MatrixShape shape, WeightSource source, float* scratch,
   uint8_t* end = weights + end_of_panels(shape);
   if (shape.bits == 4) balance_inputs(shape, source, scratch, reinterpret_cast<float*>(end));
   if (shape.bits == 12) reinterpret_cast<ExceptionList*>(end)->size = 0;
-}
-
-// The source's row that a lane holds, or -1 for padding.
-FDMTP_INLINE int64_t row_of_lane(MatrixShape shape, int panel, int lane) {
-  const int output = panel * panel_outputs(shape) + lane % panel_outputs(shape);
-  if (output >= shape.outputs) return -1;
-  return output + (shape.gated && lane >= kLanes ? shape.outputs : 0);
+  if (shape.is_reordered) std::memcpy(end, source.input_order, shape.columns * sizeof(int32_t));
 }
 
 // Fills the padded `row` with a lane's weights, and returns its bias.
@@ -100,36 +95,10 @@ inline bool pack_compact_panel(MatrixShape shape, WeightSource source, int panel
   return true;
 }
 
-inline void pack_mxfp4_panel(MatrixShape shape, WeightSource source, int panel, uint8_t* weights) {
-  const size_t panel_bytes = matrix_layout(shape).panel_bytes;
-  uint8_t* packed = weights + panel * panel_bytes;
-  std::memset(packed, 0, panel_bytes);
-  auto* header = reinterpret_cast<PanelHeader*>(packed);
-  const int groups = shape.inputs / kMxfp4GroupSize;
-  for (int lane = 0; lane < kPanelLanes; ++lane) {
-    const int64_t row = row_of_lane(shape, panel, lane);
-    if (row < 0) continue;
-    header->scales[lane] = 0.5f;  // The levels are doubled.
-    header->biases[lane] = source.bias ? source.bias[row] : 0.0f;
-    const Mxfp4Group* group = static_cast<const Mxfp4Group*>(source.values) + row * groups;
-    for (int g = 0; g < groups; ++g, ++group) {
-      uint8_t* first = packed + sizeof(PanelHeader) + g / 2 * kInt4GroupBytes;
-      first[g % 2 * kPanelLanes + lane] = group->exponent;
-      uint8_t* column =
-          first + kInt4ScaleBytes + g % 2 * kMxfp4GroupSize * kLanes + 4 * (lane % kLanes);
-      for (int i = 0; i < kMxfp4GroupSize / 2; i += 2, column += kStepBytes / 2) {
-        const uint32_t pairs = group->codes[i] | group->codes[i + 1] << 16;
-        const uint32_t four = (pairs | pairs << 4) & 0x0f0f0f0f;
-        store(column, load<uint32_t>(column) | four << (lane < kLanes ? 0 : 4));
-      }
-    }
-  }
-}
-
 inline bool pack_panel(MatrixShape shape, WeightSource source, int panel, float* row,
                        uint8_t* weights) {
   if (shape.bits == 12) return pack_compact_panel(shape, source, panel, row, weights);
-  if (shape.bits == kMxfp4Bits) return pack_mxfp4_panel(shape, source, panel, weights), true;
+  if (shape.bits == kBlockBits) return pack_block_panel(shape, source, panel, weights);
   uint8_t* packed = weights + panel * matrix_layout(shape).panel_bytes;
   auto* header = reinterpret_cast<PanelHeader*>(packed);
   const int inputs = padded_inputs(shape);
@@ -165,8 +134,9 @@ inline bool pack_panel(MatrixShape shape, WeightSource source, int panel, float*
   return true;
 }
 
-// Reads one row of 8 bits or more back, so that tied embeddings need no second copy of the matrix.
+// Reads one row back, unless it is of 4 bits, so that tied embeddings need no second copy.
 inline void unpack_row(MatrixShape shape, const uint8_t* weights, int row, float* out) {
+  if (shape.bits == kBlockBits) return unpack_block_row(shape, weights, row, out);
   const uint8_t* packed = weights + row / kPanelLanes * matrix_layout(shape).panel_bytes;
   const int lane = row % kPanelLanes;
   const uint8_t* column = packed + sizeof(PanelHeader) + 4 * lane;

@@ -8,18 +8,15 @@
 // In a gated matrix the first vector holds gate rows and the second the matching up rows.
 #pragma once
 
+#include "blocks.h"
 #include "compact.h"
 #include "int4.h"
 #include "kernels.h"
-#include "mxfp4.h"
 #include "simd.h"
 
 namespace fdmtp::FDMTP_ISA {
 
-constexpr int kPanelLanes = 2 * kLanes;
-constexpr int kStepBytes = 4 * kPanelLanes;
-// A 4-bit group is an fp16 scale per lane, and then steps of half the size. With MXFP4 the scales'
-// place holds an exponent per lane for the first half of the group, and then one for the second.
+// A 4-bit group is an fp16 scale per lane, and then steps of half the size.
 constexpr int kInt4ScaleBytes = 2 * kPanelLanes;
 constexpr int kInt4GroupBytes = kInt4ScaleBytes + kGroupSize * kPanelLanes / 2;
 
@@ -33,7 +30,10 @@ template <int kSize>
 struct QuantizedGroup {
   int8_t values[kSize];
   float scale;
-  int32_t offset;  // cancels the 128 added to each weight
+  union {
+    int32_t offset;     // cancels the 128 added to each weight
+    float negated_sum;  // instead, for weights in blocks: what their minima multiply
+  };
 };
 
 // The Walsh-Hadamard transform. Applied to both sides of an int8 product, it only multiplies the
@@ -64,7 +64,12 @@ FDMTP_INLINE void rotate_group(float* group) {
 FDMTP_INLINE int padded_inputs(MatrixShape shape) { return round_up(shape.inputs, kInputPadding); }
 FDMTP_INLINE int panel_outputs(MatrixShape shape) { return shape.gated ? kLanes : kPanelLanes; }
 
-FDMTP_INLINE int code_bits(MatrixShape shape) { return shape.bits == kMxfp4Bits ? 4 : shape.bits; }
+// The source's row that a lane holds, or -1 for padding.
+FDMTP_INLINE int64_t row_of_lane(MatrixShape shape, int panel, int lane) {
+  const int output = panel * panel_outputs(shape) + lane % panel_outputs(shape);
+  if (output >= shape.outputs) return -1;
+  return output + (shape.gated && lane >= kLanes ? shape.outputs : 0);
+}
 
 FDMTP_INLINE size_t header_bytes(MatrixShape shape) {
   return sizeof(PanelHeader) + (shape.bits == 12 ? sizeof(ExceptionRange) : 0);
@@ -76,35 +81,57 @@ FDMTP_INLINE size_t most_exceptions(MatrixShape shape) {
 }
 
 // After its panels, a 4-bit matrix has a factor for each input, by which its weights were divided.
-// A 12-bit one has an ExceptionList.
+// A 12-bit one has an ExceptionList, and one in blocks may have an order of its inputs.
 struct ExceptionList {
   int64_t size;
   Exception entries[];
 };
 
+// An odd number of cache lines spreads a tile's rows over the cache's sets.
+FDMTP_INLINE size_t spread(int row_bytes) { return round_up(row_bytes, 64) | 64; }
+
+FDMTP_INLINE MatrixLayout block_layout(MatrixShape shape, int panels) {
+  const BlockFormat format = format_of(shape.block_type);
+  const size_t groups = shape.columns / kCodesInGroup,
+               scales = groups * scales_in_group(format.bits);
+  const size_t headers = shape.columns / shape.block_size * format.header_bytes * kPanelLanes;
+  const size_t panel_bytes = sizeof(PanelHeader) + headers + groups * group_bytes(format.bits);
+  const size_t order_bytes = shape.is_reordered * shape.columns * sizeof(int32_t);
+  const bool is_float = shape.block_type == kFloat8;
+  return {panels,
+          panel_bytes,
+          spread(is_float ? 4 * shape.columns : shape.columns + 8 * scales),
+          is_float ? kFloatTileRows : kInt8TileRows,
+          panels * panel_bytes + order_bytes,
+          groups * group_bytes(8) + scales * 2 * kStepBytes};
+}
+
 inline MatrixLayout matrix_layout(MatrixShape shape) {
+  const int panels = round_up(shape.outputs, panel_outputs(shape)) / panel_outputs(shape);
+  if (shape.bits == kBlockBits) return block_layout(shape, panels);
   const int inputs = padded_inputs(shape);
   const size_t groups = inputs / kGroupSize;
   const bool is_float = shape.bits > 8;
-  const int quantized_bytes =
-      shape.bits == kMxfp4Bits ? inputs / kMxfp4GroupSize * sizeof(QuantizedGroup<kMxfp4GroupSize>)
-                               : groups * sizeof(QuantizedGroup<kGroupSize>);
-  const int row_bytes = is_float ? inputs * (kHasBf16Dot ? 2 : 4) : quantized_bytes;
+  const int row_bytes =
+      is_float ? inputs * (kHasBf16Dot ? 2 : 4) : groups * sizeof(QuantizedGroup<kGroupSize>);
   const int group_bytes =
-      code_bits(shape) == 4 ? kInt4GroupBytes : kGroupSize * kPanelLanes * shape.bits / 8;
-  const int panels = round_up(shape.outputs, panel_outputs(shape)) / panel_outputs(shape);
+      shape.bits == 4 ? kInt4GroupBytes : kGroupSize * kPanelLanes * shape.bits / 8;
   const size_t panel_bytes = header_bytes(shape) + groups * group_bytes;
   size_t bytes = panels * panel_bytes;
   if (shape.bits == 4) bytes += inputs * sizeof(float);
   if (shape.bits == 12) bytes += sizeof(ExceptionList) + most_exceptions(shape) * sizeof(Exception);
-  // An odd number of cache lines spreads a tile's rows over the cache's sets.
-  return {panels, panel_bytes, size_t(round_up(row_bytes, 64) | 64),
-          is_float ? kFloatTileRows : kInt8TileRows, bytes};
+  return {panels, panel_bytes, spread(row_bytes), is_float ? kFloatTileRows : kInt8TileRows, bytes,
+          0};
 }
 
 FDMTP_INLINE size_t end_of_panels(MatrixShape shape) {
   const MatrixLayout layout = matrix_layout(shape);
   return layout.panels * layout.panel_bytes;
+}
+
+FDMTP_INLINE const int32_t* input_order(MatrixShape shape, const uint8_t* weights) {
+  if (!shape.is_reordered) return nullptr;
+  return reinterpret_cast<const int32_t*>(weights + end_of_panels(shape));
 }
 
 }  // namespace fdmtp::FDMTP_ISA

@@ -3,63 +3,26 @@
 #pragma once
 
 #include "activation.h"
-#include "panel.h"
+#include "block_product.h"
+#include "tile.h"
 
 namespace fdmtp::FDMTP_ISA {
 
-// How far ahead a lone tile prefetches, as measured on Zen 4 and 5, or for AVX2 on Zen 3.
-FDMTP_INLINE int prefetch_distance([[maybe_unused]] int bits, [[maybe_unused]] int rows) {
-#ifdef FDMTP_ISA_AVX512
-  // With little arithmetic for each byte, Zen 4's own prefetcher is the faster. Zen 5's is not.
-  const int light_rows = bits == 4 ? 0 : bits == 8 ? 3 : 2;
-  return rows <= light_rows && __builtin_cpu_is("amdfam19h") ? 256 : 8192;
-#else
-  return 3072;
-#endif
-}
-
-template <int kSize>
-void quantize_group(const float* x, QuantizedGroup<kSize>* group) {
-  F32 peaks = {};
-  for (int i = 0; i < kSize; i += kLanes) {
-    const F32 values = load<F32>(x + i);
-    peaks = max(peaks, abs(values));
-    if constexpr (kPairSumsSaturate) {
-      // Two neighbours that round to a sum within 128 cannot overflow 16 bits against weights of
-      // up to 255. This costs a third of a bit and saves a sign operation per product.
-      peaks = max(peaks, abs(values + swap_lanes(values, 1)));
-    }
-  }
-  const float peak = max(max_lane(peaks), 1e-30f), inverse = 127 / peak;
-  int32_t rounded[kSize];
-  I32 sums = {};
-  for (int i = 0; i < kSize; i += kLanes) {
-    const I32 values = round_to_int(load<F32>(x + i) * inverse);
-    store(rounded + i, values);
-    sums += values;
-  }
-  for (int i = 0; i < kSize; ++i) group->values[i] = rounded[i];
-  group->scale = peak / 127;
-  group->offset = uint32_t(sum_lanes((U32)sums)) * uint32_t(-128);
-}
+constexpr int kTilesWorthExpanding = 4;
 
 inline void prepare_row(MatrixShape shape, const uint8_t* weights, float* row, uint8_t* prepared) {
+  if (shape.bits == kBlockBits) return prepare_block_row(shape, weights, row, prepared);
   const int inputs = padded_inputs(shape);
   for (int i = shape.inputs; i < inputs; ++i) row[i] = 0.0f;
   if (shape.bits == 4) {
     const auto* factors = reinterpret_cast<const float*>(weights + end_of_panels(shape));
     for (int i = 0; i < inputs; ++i) row[i] *= factors[i];
   }
-  if (shape.bits == kMxfp4Bits) {  // Its weights cannot be rotated without losing their codes.
-    auto* group = reinterpret_cast<QuantizedGroup<kMxfp4GroupSize>*>(prepared);
-    for (int i = 0; i < inputs; i += kMxfp4GroupSize) quantize_group(row + i, group++);
-    return;
-  }
   if (shape.bits <= 8) {
     auto* group = reinterpret_cast<QuantizedGroup<kGroupSize>*>(prepared);
-    for (int i = 0; i < inputs; i += kGroupSize) {
+    for (int i = 0; i < inputs; i += kGroupSize, ++group) {
       rotate_group(row + i);
-      quantize_group(row + i, group++);
+      group->offset = uint32_t(quantize_group(row + i, group)) * uint32_t(-128);
     }
     return;
   }
@@ -68,23 +31,6 @@ inline void prepare_row(MatrixShape shape, const uint8_t* weights, float* row, u
 #else
   std::memcpy(prepared, row, inputs * sizeof(float));
 #endif
-}
-
-struct Tile {
-  const uint8_t* weights;
-  const uint8_t* rows;
-  size_t row_bytes;
-  int inputs;
-  const uint8_t* ahead;  // where to start prefetching
-  int ahead_per_step;
-};
-
-// Several rows need the first-level cache for themselves, so their weights wait in the second.
-template <int kRows, int kBytes>
-FDMTP_INLINE void prefetch_weights(const uint8_t* first) {
-  FDMTP_UNROLL
-  for (int line = 0; line < kBytes; line += 64)
-    __builtin_prefetch(first + line, 0, kRows > 1 ? 2 : 3);
 }
 
 template <int kRows>
@@ -167,21 +113,16 @@ void multiply_compact(const Tile& tile, const Exception* exceptions, F32 (*total
 }
 #endif
 
-template <int kRows, int kFormat>
+template <int kRows, int kBits>
 void multiply_integers(const Tile& tile, F32 (*totals)[2]) {
-  constexpr bool kIsMxfp4 = kFormat == kMxfp4Bits;
-  constexpr int kBits = kIsMxfp4 ? 4 : kFormat, kSize = kIsMxfp4 ? kMxfp4GroupSize : kGroupSize;
-  using Group = QuantizedGroup<kSize>;
+  using Group = QuantizedGroup<kGroupSize>;
   FDMTP_UNROLL
   for (int r = 0; r < kRows; ++r) totals[r][0] = totals[r][1] = F32{};
   const uint8_t *step = tile.weights, *ahead = tile.ahead;
-  const I32 levels = kIsMxfp4 ? byte_table<stored_mxfp4_level>() : byte_table<stored_level>();
-  const uint8_t* weight_scales = step;
-  for (int g = 0; g < tile.inputs / kSize; ++g) {
-    if (kIsMxfp4 && g % 2) {
-      weight_scales += kPanelLanes;
-    } else if constexpr (kBits == 4) {
-      weight_scales = step;
+  const I32 levels = byte_table<stored_level>();
+  for (int g = 0; g < tile.inputs / kGroupSize; ++g) {
+    [[maybe_unused]] const uint8_t* weight_scales = step;
+    if constexpr (kBits == 4) {
       prefetch_weights<kRows, kInt4ScaleBytes>(ahead);
       step += kInt4ScaleBytes, ahead += tile.ahead_per_step;
     }
@@ -194,7 +135,7 @@ void multiply_integers(const Tile& tile, F32 (*totals)[2]) {
     }
     // Unrolled further, loads and prefetches bunch up, and memory stops overlapping arithmetic.
 #pragma GCC unroll 2
-    for (int i = 0; i < kSize; i += 4, ahead += tile.ahead_per_step) {
+    for (int i = 0; i < kGroupSize; i += 4, ahead += tile.ahead_per_step) {
       I32 left = load<I32>(step), right;
       if constexpr (kBits == 4) {
         prefetch_weights<kRows, kStepBytes / 2>(ahead);
@@ -217,8 +158,7 @@ void multiply_integers(const Tile& tile, F32 (*totals)[2]) {
       FDMTP_UNROLL
       for (int side = 0; side < 2; ++side) {
         F32 scale = splat(groups[r]->scale);
-        if constexpr (kFormat == 4) scale *= load_half(weight_scales + side * 2 * kLanes);
-        if constexpr (kIsMxfp4) scale *= load_powers_of_two(weight_scales + side * kLanes);
+        if constexpr (kBits == 4) scale *= load_half(weight_scales + side * 2 * kLanes);
         totals[r][side] = fma(to_float(sums[r][side]), scale, totals[r][side]);
       }
     }
@@ -229,21 +169,27 @@ FDMTP_INLINE void emit(F32 value, float* out, int count, bool accumulate) {
   store_some(out, accumulate ? value + load_some(out, count) : value, count);
 }
 
-inline void multiply_panel(const Product& product, int panel, int first_row, int rows) {
+inline void multiply_panel(const Product& product, int panel, int first_row, int rows,
+                           uint8_t* scratch) {
   const MatrixShape shape = product.shape;
   const MatrixLayout layout = matrix_layout(shape);
   const uint8_t* packed = product.weights + panel * layout.panel_bytes;
   // One tile waits on memory and wants its own next lines. Several each fetch a share of the next
   // panel, so that memory is busy throughout.
   const int tiles = round_up(rows, layout.tile_rows) / layout.tile_rows;
-  const int step_bytes = shape.bits == 16 ? kStepBytes : kStepBytes * code_bits(shape) / 8;
-  Tile tile = {
-      packed + header_bytes(shape),
-      nullptr,
-      layout.prepared_row_bytes,
-      padded_inputs(shape),
-      packed + (tiles > 1 ? layout.panel_bytes : prefetch_distance(code_bits(shape), rows)),
-      round_up(step_bytes, tiles) / tiles};
+  const bool has_blocks = shape.bits == kBlockBits;
+  const int bits = has_blocks ? format_of(shape.block_type).bits : shape.bits;
+  const int step_bytes = has_blocks   ? layout.panel_bytes * 4 / shape.columns
+                         : bits == 16 ? kStepBytes
+                                      : kStepBytes * bits / 8;
+  Tile tile = {packed + header_bytes(shape),
+               nullptr,
+               layout.prepared_row_bytes,
+               has_blocks ? shape.columns : padded_inputs(shape),
+               packed + (tiles > 1 ? layout.panel_bytes : prefetch_distance(bits, rows)),
+               round_up(step_bytes, tiles) / tiles};
+  const bool is_expanded = has_blocks && bits < 8 && tiles >= kTilesWorthExpanding;
+  if (is_expanded) expand_panel(shape, tile.weights, scratch), tile.weights = scratch;
   const auto* header = reinterpret_cast<const PanelHeader*>(packed);
   const int first_output = panel * panel_outputs(shape), outputs = shape.outputs - first_output;
 
@@ -255,9 +201,12 @@ inline void multiply_panel(const Product& product, int panel, int first_row, int
     if (shape.bits == 4) {
       with_constant<kInt8TileRows>(height,
                                    [&](auto n) { multiply_integers<n.value, 4>(tile, totals); });
-    } else if (shape.bits == kMxfp4Bits) {
+    } else if (has_blocks && shape.block_type == kFloat8) {
+      with_constant<kFloatTileRows>(
+          height, [&](auto n) { multiply_e4m3<n.value>(tile, shape.block_size, totals); });
+    } else if (has_blocks) {
       with_constant<kInt8TileRows>(
-          height, [&](auto n) { multiply_integers<n.value, kMxfp4Bits>(tile, totals); });
+          height, [&](auto n) { multiply_block_tile<n.value>(shape, tile, is_expanded, totals); });
     } else if (shape.bits == 8) {
       with_constant<kInt8TileRows>(height,
                                    [&](auto n) { multiply_integers<n.value, 8>(tile, totals); });
@@ -278,7 +227,7 @@ inline void multiply_panel(const Product& product, int panel, int first_row, int
       const F32 right =
           fma(totals[r][1], load<F32>(header->scales + kLanes), load<F32>(header->biases + kLanes));
       const size_t out_row = product.out_rows ? product.out_rows[row + r] : row + r;
-      float* out = product.out + out_row * shape.outputs + first_output;
+      float* out = product.out + out_row * max(shape.outputs, product.out_width) + first_output;
       if (shape.gated) {
         emit(activate(shape.activation, left, right), out, outputs, product.accumulate);
       } else {

@@ -17,6 +17,7 @@
 #endif
 
 #define FDMTP_INLINE inline __attribute__((always_inline))
+#define FDMTP_LAMBDA __attribute__((always_inline))
 #define FDMTP_UNROLL _Pragma("GCC unroll 16")
 
 namespace fdmtp::FDMTP_ISA {
@@ -130,6 +131,7 @@ FDMTP_INLINE float from_bfloat16(uint16_t value) {
 //   fma(a, b, c)       a * b + c
 //   any(mask)          whether a lane is set
 //   load_half(p)       kLanes fp16 values as floats
+//   load_bytes(p)      kLanes signed bytes as integers
 //   load_e4m3(p)       kLanes FP8 values as floats, divided by kE4m3Shift
 //   to_half(x)         one finite float in fp16's range, rounded to nearest even
 //   dot4(sum, u, s)    per lane, sum + the products of four unsigned and four signed bytes
@@ -148,6 +150,9 @@ constexpr bool kPairSumsSaturate = false;
 FDMTP_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 FDMTP_INLINE bool any(I32 mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
 FDMTP_INLINE F32 load_half(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+FDMTP_INLINE I32 load_bytes(const void* from) {
+  return (I32)_mm512_cvtepi8_epi32(load<__m128i>(from));
+}
 FDMTP_INLINE F32 load_e4m3(const void* from) {
   const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load<__m128i>(from)), 7);
   return _mm512_cvtph_ps(shifted & _mm256_set1_epi16(kE4m3InHalf));
@@ -186,6 +191,12 @@ constexpr bool kPairSumsSaturate = true;
 FDMTP_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 FDMTP_INLINE bool any(I32 mask) { return _mm256_movemask_ps((__m256)mask); }
 FDMTP_INLINE F32 load_half(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+FDMTP_INLINE I32 load_bytes(const void* from) {
+  return (I32)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+}
+FDMTP_INLINE I16 pair_sums(I32 u, I32 s) {
+  return (I16)_mm256_maddubs_epi16((__m256i)u, (__m256i)s);
+}
 FDMTP_INLINE F32 load_e4m3(const void* from) {
   const __m128i codes = _mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(from)));
   return _mm256_cvtph_ps(_mm_slli_epi16(codes, 7) & _mm_set1_epi16(kE4m3InHalf));
@@ -199,9 +210,7 @@ FDMTP_INLINE I32 dot2(I32 sum, I16 a, I16 b) {
   asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));
   return sum;
 }
-FDMTP_INLINE I32 dot4(I32 sum, I32 u, I32 s) {
-  return dot2(sum, (I16)_mm256_maddubs_epi16((__m256i)u, (__m256i)s), I16{} + 1);
-}
+FDMTP_INLINE I32 dot4(I32 sum, I32 u, I32 s) { return dot2(sum, pair_sums(u, s), I16{} + 1); }
 FDMTP_INLINE I32 look_up(I32 table, I32 codes) {
   return (I32)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes);
 }
@@ -222,9 +231,13 @@ FDMTP_INLINE F32 load_half(const void* from) {
   return from_half(U32{halves[0], halves[1], halves[2], halves[3]});
 }
 
+FDMTP_INLINE I32 load_bytes(const void* from) {
+  const auto* bytes = static_cast<const int8_t*>(from);
+  return I32{bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
 FDMTP_INLINE F32 load_e4m3(const void* from) {
-  const auto* codes = static_cast<const int8_t*>(from);
-  return from_half((U32)I32{codes[0], codes[1], codes[2], codes[3]} << 7 & kE4m3InHalf);
+  return from_half((U32)load_bytes(from) << 7 & kE4m3InHalf);
 }
 
 FDMTP_INLINE I16 narrow(I32 a, I32 b) {
@@ -259,6 +272,28 @@ FDMTP_INLINE I32 dot4(I32 sum, I32 u, I32 s) {
          ((I32)((U32)high << 16) >> 16);
 }
 
+#endif
+
+// A run of dot4. `kFitsInt16` says that so does each lane's sum over all even or all odd pairs.
+template <bool kFitsInt16>
+struct ByteSums {
+  I32 sums;
+  FDMTP_INLINE void add(I32 u, I32 s, bool is_first) { sums = dot4(is_first ? I32{} : sums, u, s); }
+  FDMTP_INLINE I32 total() const { return sums; }
+};
+
+#ifdef FDMTP_ISA_AVX2
+template <>
+struct ByteSums<true> {
+  I16 sums;
+  FDMTP_INLINE void add(I32 u, I32 s, bool is_first) {
+    if (is_first) return void(sums = pair_sums(u, s));
+    asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(pair_sums(u, s)));  // as in dot2
+  }
+  FDMTP_INLINE I32 total() const {
+    return (I32)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
+  }
+};
 #endif
 
 #ifdef FDMTP_HAS_BF16_DOT
