@@ -20,12 +20,18 @@ def size_pools(plan: LoadPlan, capacities: Mapping[WorkerId, KVCapacity]) -> Poo
     config, rooms = plan.config, capacities.values()
 
     def is_too_large(share: int) -> bool:
-        pools = _pools_of(share, plan, capacities)
+        pools = _pools_of(share, least_blocks, plan, capacities)
         usable = config.gpu_memory_utilization
         return any(room.bytes_of(pools) > int(room.available_bytes * usable) for room in rooms)
 
+    # A context that was asked for comes before equal shares. The default one must not, since it
+    # is often so long that the other pools would serve one request at a time.
+    least_blocks = -(-(config.max_model_len or 1) // config.block_size)
+    if is_too_large(0):
+        least_blocks = 1
     shares = range(sum(room.available_bytes for room in rooms) + 1)
-    pools = _pools_of(bisect_right(shares, False, key=is_too_large) - 1, plan, capacities)
+    share = bisect_right(shares, False, key=is_too_large) - 1
+    pools = _pools_of(share, least_blocks, plan, capacities)
     for worker, room in capacities.items():
         if (needed := room.bytes_of(pools)) > room.available_bytes:
             where = f" for {worker}" * (len(capacities) > 1)
@@ -37,7 +43,9 @@ def size_pools(plan: LoadPlan, capacities: Mapping[WorkerId, KVCapacity]) -> Poo
     return pools
 
 
-def _pools_of(share: int, plan: LoadPlan, capacities: Mapping[WorkerId, KVCapacity]) -> Pools:
+def _pools_of(
+    share: int, least_blocks: int, plan: LoadPlan, capacities: Mapping[WorkerId, KVCapacity]
+) -> Pools:
     config, limits, rooms = plan.config, plan.limits, capacities.values()
     block_bytes = sum(room.block_bytes for room in rooms)
     window_block_bytes = sum(room.window_block_bytes for room in rooms)
@@ -46,7 +54,7 @@ def _pools_of(share: int, plan: LoadPlan, capacities: Mapping[WorkerId, KVCapaci
         return min(max(least, share // item_bytes), most) if item_bytes else most
 
     usable = config.max_num_seqs * -(-limits.context // config.block_size)
-    pools = Pools(config.num_gpu_blocks_override or count(block_bytes, 1, usable))
+    pools = Pools(config.num_gpu_blocks_override or count(block_bytes, least_blocks, usable))
     if limits.window:
         for_one_request = -(-(limits.window + limits.tokens) // config.block_size) + 1
         if not (block_bytes or config.num_gpu_blocks_override):

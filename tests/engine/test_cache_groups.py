@@ -123,8 +123,9 @@ def test_at_ten_windows_a_layer_holds_about_one(model):
     assert max(held) <= 48 + 32 + 16 and 48 <= max(held[-10:]) <= 48 + 32
 
 
-def pools_for(model, available, *item_bytes):
-    plan = LoadPlan(EngineConfig(str(model), gpu_memory_utilization=1.0, max_num_batched_tokens=64))
+def pools_for(model, available, *item_bytes, **options):
+    options |= {"gpu_memory_utilization": 1.0, "max_num_batched_tokens": 64}
+    plan = LoadPlan(EngineConfig(str(model), **options))
     return size_pools(plan, {DRIVER: KVCapacity(available, *item_bytes)})
 
 
@@ -137,3 +138,14 @@ def test_pools_share_the_memory_and_leave_what_they_cannot_use(tmp_path):
     # With a window in every layer, room for one window serves the whole context.
     assert pools_for(windowed, 30, 0, 10).blocks * 64 >= 512
     assert pools_for(windowed, 20, 0, 10).blocks == 2
+
+
+def test_a_context_that_was_asked_for_comes_before_equal_shares(tmp_path):
+    hybrid, windowed = (tiny.copy_saved_model(tmp_path, name) for name in ("qwen3_5", "gpt_oss"))
+    pools = pools_for(windowed, 120, 10, 10, max_model_len=512)
+    assert (pools.blocks, pools.window_blocks) == (8, 4)
+    pools = pools_for(hybrid, 120, 10, 0, 10, max_model_len=512)
+    assert (pools.blocks, pools.states) == (8, 4)
+    # Not the default context, nor one that cannot fit anyway.
+    assert pools_for(hybrid, 120, 10, 0, 10).states == 6
+    assert pools_for(hybrid, 80, 10, 0, 10, max_model_len=512).states == 4
