@@ -159,7 +159,9 @@ class SpeculativeConfig:
 
 @dataclass(frozen=True)
 class EngineConfig:
-    model: str = field(metadata={"help": "a Hugging Face model name, or a model's folder"})
+    model: str = field(
+        metadata={"help": "a Hugging Face model name, or the folder of a model or a LoRA adapter"}
+    )
     backend: str = option(
         "auto",
         "cpu, cuda, xpu, portable or a plug-in; auto is what Paddle was built for",
@@ -218,10 +220,15 @@ class EngineConfig:
         "mp", "mp starts the workers on this machine, ray on a Ray cluster"
     )
     link_timeout: float = option(10.0, "seconds after which a silent worker counts as lost")
+    base_model: str | None = option(
+        None, "the base of the LoRA adapter that model names (default: the one in its config)"
+    )
 
     def __post_init__(self) -> None:
         if not self.model.strip():
             raise InputError("model is empty; give a Hugging Face name or a folder")
+        if self.base_model is not None and not self.base_model.strip():
+            raise InputError("base_model is empty; give a Hugging Face name or a folder")
         for name, value in vars(self).items():
             if type(value) is int and value < 1:
                 raise InputError(f"{name} must be at least 1, not {value}")

@@ -52,14 +52,19 @@ class _Template:
 
 class ChatTemplate:
     def __init__(
-        self, folder: Path, tokenizer: Tokenizer, config: EngineConfig | None = None
+        self,
+        folder: Path,
+        tokenizer: Tokenizer,
+        config: EngineConfig | None = None,
+        template_folder: Path | None = None,
     ) -> None:
-        self._folder, self._tokenizer = folder, tokenizer
+        """`template_folder` has the template, if the tokenizer's `folder` does not."""
+        self._folder, self._tokenizer = template_folder or folder, tokenizer
         self._config = config = config or EngineConfig(str(folder))
-        settings = read_tokenizer_settings(folder)
-        self._sources = find_sources(folder, settings, config.chat_template)
+        settings = read_tokenizer_settings(self._folder)
+        self._sources = find_sources(self._folder, settings, config.chat_template)
         self._templates: dict[str, _Template] = {}
-        self._named_tokens = named_tokens(settings)
+        self._named_tokens = named_tokens(read_tokenizer_settings(folder))
         self._default_kwargs = self._checked_kwargs(config.default_chat_template_kwargs or {})
         self.source = self._sources.get("default")
         self.eos_token_id = tokenizer.special_ids.get(self._named_tokens.get("eos_token", ""))

@@ -21,9 +21,8 @@ from fastdeploy_mtp.client.sampling import SamplingBuilder
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.errors import EngineError
 from fastdeploy_mtp.ipc.messages import Delta, Request
-from fastdeploy_mtp.loader.hub import locate
 from fastdeploy_mtp.loader.model_files import with_local_folders
-from fastdeploy_mtp.models.families import read_model_config
+from fastdeploy_mtp.loader.model_source import find_model
 from fastdeploy_mtp.sampling_params import SamplingParams
 from fastdeploy_mtp.text.generation_config import read_generation_config
 
@@ -93,13 +92,15 @@ def _absolute(path: str | None) -> str | None:
 class EngineClient:
     def __init__(self, config: EngineConfig, recovery: Recovery | None = None) -> None:
         # A model that would be refused is refused before its weights are downloaded.
-        folder = locate(config.model, weights=False)
-        model = read_model_config(folder)
-        self.prompts = PromptBuilder(folder, model, config)
+        source = find_model(config, weights=False)
+        model = source.read_config()
+        self.prompts = PromptBuilder(source.tokenizer_folder, model, config, source.template_folder)
         if (size := self.prompts.tokenizer.size) > model.vocab_size:
             message = "The tokenizer has %d tokens, but the model only %d. Is it this model's?"
             logger.warning(message, size, model.vocab_size)
-        generation = read_generation_config(folder, model.vocab_size, self.prompts.tokenizer)
+        generation = read_generation_config(
+            source.generation_folder, model.vocab_size, self.prompts.tokenizer
+        )
         self._sampling = SamplingBuilder(self.prompts, generation)
         local = with_local_folders(config)
         speculative = local.speculative_config

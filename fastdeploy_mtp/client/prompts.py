@@ -46,9 +46,15 @@ class Truncation(NamedTuple):
 
 
 class PromptBuilder:
-    def __init__(self, folder: Path, model: ModelConfig, config: EngineConfig) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        model: ModelConfig,
+        config: EngineConfig,
+        template_folder: Path | None = None,
+    ) -> None:
         self.tokenizer = Tokenizer(folder)
-        self.template = ChatTemplate(folder, self.tokenizer, config)
+        self.template = ChatTemplate(folder, self.tokenizer, config, template_folder)
         self.vocab_size = model.vocab_size
         self.max_model_len = config.max_model_len or model.max_position_embeddings
         self._max_step_rows = config.max_num_batched_tokens

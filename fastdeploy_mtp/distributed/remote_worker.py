@@ -65,7 +65,10 @@ def as_seen_here(config: EngineConfig) -> EngineConfig:
     speculative = dataclasses.replace(
         speculative, model=speculative.model and find(speculative.model)
     )
-    return dataclasses.replace(config, model=find(config.model), speculative_config=speculative)
+    base = config.base_model and find(config.base_model)
+    return dataclasses.replace(
+        config, model=find(config.model), base_model=base, speculative_config=speculative
+    )
 
 
 def serve(driver: Channel) -> None:

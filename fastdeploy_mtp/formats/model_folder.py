@@ -7,6 +7,7 @@ from typing import Any
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.formats.text_files import read_json
 
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 FASTDEPLOY_SCALES = "kv_cache_scale.json"
 MODEL_CARD = "README.md"
 MODELOPT_CONFIG = "hf_quant_config.json"
@@ -36,8 +37,20 @@ def weight_files(folder: Path) -> list[Path]:
     return listed or _loose_weight_files(folder)
 
 
+def has_own_weights(folder: Path) -> bool:
+    return (folder / "config.json").exists() and bool(weight_files(folder))
+
+
+def holds_adapter(folder: Path) -> bool:
+    """An adapter's config alone, beside a model's weights, is left over from merging."""
+    return (folder / ADAPTER_CONFIG).exists() and (
+        any(folder.glob("adapter_model.*")) or not has_own_weights(folder)
+    )
+
+
 def _loose_weight_files(folder: Path) -> list[Path]:
-    found = [path for path in folder.glob("*.safetensors") if path.name != PROBE_FILE]
+    others = PROBE_FILE, ADAPTER_WEIGHTS
+    found = [path for path in folder.glob("*.safetensors") if path.name not in others]
     return sorted(found or folder.glob("model*.pdparams"))
 
 

@@ -9,19 +9,23 @@ from pathlib import Path
 
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.formats.model_folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
     FASTDEPLOY_SCALES,
     MODEL_CARD,
     MODELOPT_CONFIG,
     MTP_FOLDER,
     PROBE_FILE,
     TOKENIZER_FILES,
+    holds_adapter,
     listed_weight_files,
 )
 from fastdeploy_mtp.formats.text_files import read_json
+from fastdeploy_mtp.loader.remote_weights import RemoteWeights
 
 _SETTINGS_FILES = [
     "config.json",
-    "adapter_config.json",
+    ADAPTER_CONFIG,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -43,7 +47,14 @@ _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 Check = Callable[[Path], None]
 
 
-def locate(model: str, *, weights: bool = True, check: Check | None = None) -> Path:
+def locate(
+    model: str,
+    *,
+    weights: bool = True,
+    check: Check | None = None,
+    revision: str | None = None,
+    may_be_adapter: bool = False,
+) -> Path:
     """The folder for a path or a hub name, downloading what is missing.
 
     `check` is given the folder before the weights are downloaded into it, and may refuse them.
@@ -56,13 +67,10 @@ def locate(model: str, *, weights: bool = True, check: Check | None = None) -> P
     if not folder.is_dir():
         if model.count("/") > 1 or model.startswith((".", "/", "~")):
             raise InputError(f"the folder {model} does not exist")
-        folder = _download(model, weights, check)
+        folder = _download(model, weights, check, revision)
     has_config = (folder / "config.json").exists()
-    has_own_weights = has_config and any(
-        each for form in ("safetensors", "pdparams") for each in folder.glob(f"model*.{form}*")
-    )
-    if (folder / "adapter_config.json").exists() and not has_own_weights:
-        raise InputError(f"{model} is a LoRA adapter. Merge it into its base model first")
+    if not may_be_adapter and holds_adapter(folder):
+        raise InputError(f"{model} holds a LoRA adapter, which only `model` may name")
     if not has_config and any(folder.glob("*.gguf")):
         raise InputError(f"{model}: {_GGUF_ADVICE}")
     return folder.absolute()
@@ -75,6 +83,8 @@ def hub_name(folder: Path) -> str | None:
 
 
 def _is_complete(folder: Path) -> bool:
+    if (folder / ADAPTER_CONFIG).exists():  # Its weights are downloaded last.
+        return all(map(Path.exists, [folder / ADAPTER_WEIGHTS, *listed_weight_files(folder)]))
     for each in [folder, *folder.glob(f"{MTP_FOLDER}/")]:
         if not (files := listed_weight_files(each)) or not all(map(Path.exists, files)):
             return False
@@ -83,11 +93,14 @@ def _is_complete(folder: Path) -> bool:
     return bool(config) and (is_head or any((folder / name).exists() for name in TOKENIZER_FILES))
 
 
-def _download(model: str, weights: bool, check: Check | None) -> Path:
+def _download(model: str, weights: bool, check: Check | None, revision: str | None) -> Path:
     from huggingface_hub import snapshot_download
 
     download = functools.partial(
-        snapshot_download, model, cache_dir=os.environ.get("FD_MODEL_CACHE") or None
+        snapshot_download,
+        model,
+        revision=revision,
+        cache_dir=os.environ.get("FD_MODEL_CACHE") or None,
     )
     try:
         # A complete copy starts at once, and starts offline.
@@ -103,14 +116,20 @@ def _download(model: str, weights: bool, check: Check | None) -> Path:
         # The older forms are often published beside the newer.
         if not (folder / "tokenizer.json").exists():
             download(allow_patterns=_OLDER_TOKENIZER_FILES)
-    if not weights:
+    # Only an adapter's weights tell its vocabulary's size, and whether its base is beside it.
+    is_adapter = (folder / ADAPTER_CONFIG).exists()
+    if not weights and not is_adapter:
         return folder
+    if is_adapter and not RemoteWeights(model, folder).stored_bytes:
+        check = None  # Some trainers save a config.json that describes no weights here.
     if check and (folder / "config.json").exists():
         check(folder)
     with _explaining_failure(model):
         download(allow_patterns=_SAFETENSORS)
         if not any(folder.glob("*.safetensors")):
             download(allow_patterns=_PDPARAMS)
+        if is_adapter:
+            download(allow_patterns=[ADAPTER_WEIGHTS])
     return folder
 
 

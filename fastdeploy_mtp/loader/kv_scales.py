@@ -59,6 +59,8 @@ def _calibrate_command(config: EngineConfig, quant_type: str) -> str:
         "--kv-cache-quant-type",
         quant_type,
     ]
+    if base := config.base_model:
+        words += ["--base-model", hub_name(Path(base)) or base]
     if head := config.speculative_config.model:
         words += ["--speculative-config", msgspec.json.encode({"model": head}).decode()]
     if config.max_model_len:

@@ -7,16 +7,23 @@ from pathlib import Path
 
 from fastdeploy_mtp.config import EngineConfig, SpeculativeConfig
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.formats.model_folder import PROBE_FILE, shards_holding_only
+from fastdeploy_mtp.formats.lora_adapter import LoraAdapter
+from fastdeploy_mtp.formats.model_folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    PROBE_FILE,
+    shards_holding_only,
+)
 from fastdeploy_mtp.formats.trained_head import is_trained_head
 from fastdeploy_mtp.loader.assistants import is_assistant, open_assistant
-from fastdeploy_mtp.loader.before_download import check_before_download
 from fastdeploy_mtp.loader.bundled_heads import (
     find_head_of_base,
     find_head_of_same_shape,
     means_bundled,
 )
 from fastdeploy_mtp.loader.hub import hub_name, locate
+from fastdeploy_mtp.loader.lora_merge import merge_adapter
+from fastdeploy_mtp.loader.model_source import find_model
 from fastdeploy_mtp.loader.mtp_heads import (
     find_bundled_head,
     find_native_head,
@@ -25,6 +32,7 @@ from fastdeploy_mtp.loader.mtp_heads import (
     take_mtp_tensors,
 )
 from fastdeploy_mtp.loader.paddle_layout import open_checkpoint
+from fastdeploy_mtp.models.config import ModelConfig
 from fastdeploy_mtp.models.families import read_model_config
 from fastdeploy_mtp.models.mtp_head import HeadSource
 from fastdeploy_mtp.models.probe import Probe, read_probes
@@ -39,29 +47,45 @@ def with_local_folders(config: EngineConfig) -> EngineConfig:
     speculative = config.speculative_config
     if speculative.model and not means_bundled(speculative.model):
         speculative = dataclasses.replace(speculative, model=str(locate(speculative.model)))
-    model = str(_locate_model(config))
-    return dataclasses.replace(config, model=model, speculative_config=speculative)
+    source = find_model(config)
+    base = str(source.base) if source.base != source.folder else None
+    return dataclasses.replace(
+        config, model=str(source.folder), base_model=base, speculative_config=speculative
+    )
 
 
-def _locate_model(config: EngineConfig) -> Path:
-    return locate(config.model, check=functools.partial(check_before_download, config))
+def _name_of(folder: Path) -> str:
+    return hub_name(folder) or folder.resolve().name
 
 
 class ModelFiles:
     def __init__(self, config: EngineConfig) -> None:
-        self.folder = folder = _locate_model(config)
-        self.name = hub_name(folder) or folder.resolve().name  # what a stored file calls the model
-        self.config = read_model_config(folder)
+        self.source = source = find_model(config)
+        self.folder = folder = source.base
+        self.name = _name_of(source.folder)  # what a stored file calls the model
+        self.config = self._base_config = read_model_config(folder)
         self._speculative = speculative = config.speculative_config
         self.checkpoint = open_checkpoint(folder, self.config, self._unused_shards())
         self._mtp_tensors = take_mtp_tensors(self.checkpoint, self.config)
+        self._base = self.checkpoint
+        if source.adapter:
+            self._merge(source.adapter)
         self._probe_warnings: list[str] = []
         self._is_head_of_base = False
         self.head = self._find_head(speculative) if speculative.uses_head else None
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return self.checkpoint.fingerprint()
+        adapter = self.source.adapter
+        return adapter.fingerprint(self._base_fingerprint) if adapter else self._base_fingerprint
+
+    @functools.cached_property
+    def _base_fingerprint(self) -> str:
+        return self._base.fingerprint()
+
+    def describe_adapter(self) -> str:
+        """Words to go before a description of the weights."""
+        return f"LoRA adapter merged into {_name_of(self.folder)}, " * bool(self.source.adapter)
 
     def describe_head(self) -> str:
         if self._speculative.model and not means_bundled(self._speculative.model):
@@ -74,8 +98,9 @@ class ModelFiles:
         if not layers or not speculative.may_prune:
             return {}
         beside = self.head.checkpoint.folder if self.head else self.folder
-        if self._is_head_of_base and (self.folder / PROBE_FILE).exists():
-            beside = self.folder  # That one was fitted for these weights.
+        own = self.source.folder_with([PROBE_FILE])
+        if self._is_head_of_base and (own / PROBE_FILE).exists():
+            beside = own  # That one was fitted for these weights.
         path = Path(speculative.probe) if speculative.probe else beside
         path = path / PROBE_FILE if path.is_dir() else path
         if not path.exists() and not speculative.probe:
@@ -99,6 +124,8 @@ class ModelFiles:
 
     def head_warnings(self) -> Iterator[str]:
         yield from self._probe_warnings
+        if not self.source.adapter and (self.folder / ADAPTER_CONFIG).exists():
+            yield f"{self.folder} has {ADAPTER_CONFIG} but no {ADAPTER_WEIGHTS} to merge."
         head, config = self.head, self.config
         trained = head and head.trained
         if trained and trained.config.base_fingerprint != self.fingerprint:
@@ -112,6 +139,18 @@ class ModelFiles:
                 'transformers. To use the original model\'s, name that as "model" in '
                 "speculative_config."
             )
+
+    def _merge(self, adapter: LoraAdapter) -> None:
+        whole = dataclasses.replace(self._base, tensors=self._base.tensors | self._mtp_tensors)
+        self.checkpoint, self.config = merge_adapter(adapter, whole, self.source.read_config())
+        self._mtp_tensors = take_mtp_tensors(self.checkpoint, self.config)
+        adapter.check_values()
+
+    @property
+    def _config_for_bundled(self) -> ModelConfig:
+        """The base's head serves a vocabulary that has grown, but never drafts the new tokens."""
+        has_grown = self.config.vocab_size > self._base_config.vocab_size
+        return self._base_config if has_grown else self.config
 
     def _unused_shards(self) -> set[Path]:
         """Those that hold only the model's MTP layer, unless that will draft."""
@@ -130,17 +169,20 @@ class ModelFiles:
         return set()
 
     def _find_bundled_head(self) -> Path | None:
-        if own := find_bundled_head(self.config, lambda: self.fingerprint):
+        if self.config.vocab_size < self._base_config.vocab_size:
+            return None
+        if own := find_bundled_head(self.config, lambda: self._base_fingerprint):
+            self._is_head_of_base = bool(self.source.adapter)
             return own
-        of_base = find_head_of_base(self.folder, self.config)
+        of_base = find_head_of_base(self.folder, self._config_for_bundled)
         self._is_head_of_base = bool(of_base)
         return of_base
 
     def _find_head(self, speculative: SpeculativeConfig) -> HeadSource | None:
         """The named one, or else the model's own, or else a bundled one."""
         if means_bundled(speculative.model):
-            folder = self._find_bundled_head() or find_head_of_same_shape(self.config)
-            return open_trained_head(folder, self.config)
+            folder = self._find_bundled_head() or find_head_of_same_shape(self._config_for_bundled)
+            return open_trained_head(folder, self._config_for_bundled)
         if speculative.model:
             folder = locate(speculative.model)
             if is_assistant(folder):
@@ -151,7 +193,7 @@ class ModelFiles:
         if native := find_native_head(self.checkpoint, self._mtp_tensors, self.config):
             return native
         if bundled := self._find_bundled_head():
-            return open_trained_head(bundled, self.config)
+            return open_trained_head(bundled, self._config_for_bundled)
         if speculative.method == "mtp":
             raise InputError(
                 "these weights hold no MTP layer, and no head is bundled for them. Make one with "

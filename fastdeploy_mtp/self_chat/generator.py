@@ -81,13 +81,15 @@ class SelfChat:
 
         The states are right only without speculation.
         """
-        folder, model = files.folder, files.config
+        source, model = files.source, files.config
         self.chats_begun = chats_begun
         self._for_training = for_training
         self._request_ids = itertools.count()
-        self._tokenizer = Tokenizer(folder)
-        self._template = ChatTemplate(folder, self._tokenizer)
-        self._eos = read_generation_config(folder, model.vocab_size, self._tokenizer).eos_token_ids
+        self._tokenizer = Tokenizer(folder := source.tokenizer_folder)
+        self._template = ChatTemplate(folder, self._tokenizer, None, source.template_folder)
+        self._eos = read_generation_config(
+            source.generation_folder, model.vocab_size, self._tokenizer
+        ).eos_token_ids
         self._words = self._find_words()
         self._turns: dict[int, _Turn] = {}
 

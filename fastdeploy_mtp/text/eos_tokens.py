@@ -23,7 +23,7 @@ _ENDS_AFTER_MESSAGES = ("<|return|>", "<|flush|>")
 
 def read_eos_token_ids(folder: Path, vocab_size: int, tokenizer: Tokenizer) -> frozenset[int]:
     """A tokenizer may have tokens that the model lacks, and those are left out."""
-    of_tokenizer = map(tokenizer.token_id, _of_tokenizer(folder, tokenizer))
+    of_tokenizer = map(tokenizer.token_id, _of_tokenizer(tokenizer))
     usable = (each for each in of_tokenizer if each is not None and each < vocab_size)
     found = {*_of_configs(folder, vocab_size), *usable}
     if any(text in tokenizer.added_ids for text in _ENDS_AFTER_MESSAGES):
@@ -43,8 +43,8 @@ def _of_configs(folder: Path, vocab_size: int) -> Iterator[int]:
             yield token_id
 
 
-def _of_tokenizer(folder: Path, tokenizer: Tokenizer) -> set[str]:
+def _of_tokenizer(tokenizer: Tokenizer) -> set[str]:
     ends = {text for text in _TURN_ENDS if text in tokenizer.added_ids}
     ends |= {text for text in _ENDS_IF_SPECIAL if text in tokenizer.special_ids}
-    named = named_tokens(read_tokenizer_settings(folder))
+    named = named_tokens(read_tokenizer_settings(tokenizer.folder))
     return ends | {named[name] for name in ("eos_token", "eot_token") if name in named}

@@ -13,6 +13,7 @@ from fastdeploy_mtp.formats.tokenizer import find_tokenizer, read_tokenizer
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
+        self.folder = folder
         self._path, self._source = find_tokenizer(folder), read_tokenizer(folder)
         self._tokenizer = self._load()
         added = self._tokenizer.get_added_tokens_decoder()

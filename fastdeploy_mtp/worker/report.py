@@ -26,7 +26,8 @@ def report_ready(
         )
     cache = f"{scales.quant_type or 'unquantised'} KV cache"
     cache += f" with scales from {scales.source}" if scales.quant_type else ""
-    parts = backend.description, str(plan.precision), cache, _speculation(plan, runner), *notes
+    weights = f"{plan.files.describe_adapter()}{plan.precision}"
+    parts = backend.description, weights, cache, _speculation(plan, runner), *notes
     parts += tuple(_long_rope(plan))
     summary = (
         f"{', '.join(parts)}. Memory: weights {' + '.join(map(mebibytes, weight_bytes))}, buffers "

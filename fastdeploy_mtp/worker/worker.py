@@ -54,7 +54,9 @@ def create_runner(loader: ModelLoader, target: Target, pools: Pools) -> ModelRun
         ProposerContext(speculative, backend, limits, outputs, loader.head)
     )
     drafter = Drafter(proposers, model.config.vocab_size) if proposers else None
-    matchers = Matchers(plan.files.folder, model.config.vocab_size, limits.sequences)
+    matchers = Matchers(
+        plan.files.source.tokenizer_folder, model.config.vocab_size, limits.sequences
+    )
     runner = ModelRunner(backend, target, sampler, drafter, matchers, limits, pools)
 
     if backend.checks_first_runs:

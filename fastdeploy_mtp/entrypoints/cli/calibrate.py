@@ -9,7 +9,14 @@ from fastdeploy_mtp.config import INT8, KV_QUANT_TYPES, EngineConfig
 from fastdeploy_mtp.entrypoints.flags import DEVICE_OPTIONS, add_engine_flags, given
 from fastdeploy_mtp.errors import InputError
 
-_OPTIONS = ["model", *DEVICE_OPTIONS, "quantization", "speculative_config", "max_model_len"]
+_OPTIONS = [
+    "model",
+    "base_model",
+    *DEVICE_OPTIONS,
+    "quantization",
+    "speculative_config",
+    "max_model_len",
+]
 
 
 def add_calibrate_flags(parser: argparse.ArgumentParser) -> None:
