@@ -57,6 +57,9 @@ def load_base(name):
     is_multimodal = hasattr(AutoConfig.from_pretrained(folder), "vision_config")
     kind = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
     model = kind.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+    for module in model.modules():
+        if hasattr(module, "embed_scale"):  # As it is when the model runs in bf16.
+            module.embed_scale = module.embed_scale.bfloat16().float()
     if "resized" in name:
         model.resize_token_embeddings(RESIZED, mean_resizing=False)
     return model
