@@ -126,7 +126,14 @@ def _matrix_shape(weight: Weight, bits: int, gated: Activation | None) -> list[i
     if isinstance(weight, BlockQuantized):
         bits, number = _BLOCK_BITS, list(BLOCK_TYPES).index(weight.type.name)
         blocks = [number, weight.type.size, weight.columns, int(weight.input_order is not None)]
-    return [outputs >> bool(gated), inputs, bits, int(bool(gated)), gated.value if gated else 0, *blocks]
+    return [
+        outputs >> bool(gated),
+        inputs,
+        bits,
+        int(bool(gated)),
+        gated.value if gated else 0,
+        *blocks,
+    ]
 
 
 def _cache_attributes(shape: CacheShape, quant_type: str | None) -> list[int]:

@@ -219,7 +219,9 @@ class CudaBackend:
         if matrix.order is not None:
             shape, unordered = (rows, matrix.order.shape[0]), rounded
             rounded = self._scratch("reordered", shape, ml_dtypes.bfloat16)
-            self._kernel(rowwise.gather_columns, count, unordered, matrix.order, rounded, changes=[rounded])
+            self._kernel(
+                rowwise.gather_columns, count, unordered, matrix.order, rounded, changes=[rounded]
+            )
         workspace = self._scratch("parts", product.WORKSPACE_SHAPE, "float32")
         arrivals = self._scratch("arrivals", product.ARRIVALS_SHAPE, "int32")
         arguments = count, rounded, matrix, out, workspace, arrivals, accumulate, first_column

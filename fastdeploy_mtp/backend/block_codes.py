@@ -1,4 +1,4 @@
-"""Takes blocks apart with NumPy. The `cpu` back end does the same natively, which is far quicker."""
+"""Takes blocks apart with NumPy. The `cpu` back end does the same natively, and far quicker."""
 
 from typing import NamedTuple
 

@@ -35,7 +35,11 @@ _FIXED = [
 ]
 # These are a float32 scale whose lowest byte is the zero point instead, and then any multiple of 32
 # codes in order, a byte's low half first. with_scales() makes them.
-_SIZED = [BlockType("UINT4", 32, 20, 4), BlockType("UINT8", 32, 36, 8), BlockType("E4M3", 32, 36, 8)]
+_SIZED = [
+    BlockType("UINT4", 32, 20, 4),
+    BlockType("UINT8", 32, 36, 8),
+    BlockType("E4M3", 32, 36, 8),
+]
 BLOCK_TYPES = {each.name: each for each in _FIXED + _SIZED}
 
 
@@ -93,18 +97,20 @@ class BlockQuantized:
         order = np.where((order >= start) & (order < stop), order - start, -1)
         (size, num_bytes), used = self.type[1:3], np.flatnonzero(order >= 0)
         first, end = used[0] // size, used[-1] // size + 1
-        pieces = [Piece(each[:, first * num_bytes : end * num_bytes], rows) for each, rows in self.pieces]
+        if self.input_order is not None:  # Matrices of one stack must stay alike in width.
+            return replace(self, inputs=stop - start, input_order=order)
+        pieces = [
+            Piece(each[:, first * num_bytes : end * num_bytes], rows) for each, rows in self.pieces
+        ]
         order = order[first * size : end * size]
         is_plain = np.array_equal(order[: stop - start], np.arange(stop - start))
         return BlockQuantized(self.type, pieces, stop - start, None if is_plain else order)
 
-    def stacks_with(self, other: "BlockQuantized") -> bool:
-        orders = [np.array([]) if w.input_order is None else w.input_order for w in (self, other)]
-        return (self.type, self.columns) == (other.type, other.columns) and np.array_equal(*orders)
 
-
-def with_scales(name: str, codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray | int = 0) -> tuple[BlockType, np.ndarray]:
-    """Blocks of a sized type, from uint8 [rows, bytes] of codes and [rows, blocks] of the others."""
+def with_scales(
+    name: str, codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray | int = 0
+) -> tuple[BlockType, np.ndarray]:
+    """Blocks of a sized type. `codes` are uint8 [rows, bytes], and the others [rows, blocks]."""
     bits, (rows, count) = BLOCK_TYPES[name].bits, scales.shape
     if not np.isfinite(scales := scales.astype(np.float32)).all():
         raise BadScaleError

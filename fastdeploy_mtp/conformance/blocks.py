@@ -1,7 +1,5 @@
 """Products and embeddings of weights that keep their published codes."""
 
-import dataclasses
-
 import numpy as np
 
 from fastdeploy_mtp.backend import Backend, Norm
@@ -37,7 +35,9 @@ def random_blocks(
         if name.startswith("MXFP4"):
             blocks[..., 0] = rng.integers(112, 124, blocks.shape[:2])
         for at in () if name.startswith("MXFP4") else _HALVES.get(name, [0]):
-            blocks[..., at : at + 2].view(np.float16)[:] = rng.normal(0, 0.01, (*blocks.shape[:2], 1))
+            blocks[..., at : at + 2].view(np.float16)[:] = rng.normal(
+                0, 0.01, (*blocks.shape[:2], 1)
+            )
     order = rng.permutation(inputs) if is_reordered else None
     return BlockQuantized.of(kind, blocks.reshape(outputs, -1), inputs, order)
 

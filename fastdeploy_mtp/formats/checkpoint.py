@@ -10,20 +10,22 @@ from typing import ClassVar, TypeVar
 import ml_dtypes
 import numpy as np
 
+from fastdeploy_mtp.backend.blocks import BlockQuantized
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.formats.finite import check_finite
 from fastdeploy_mtp.formats.model_folder import weight_files
 from fastdeploy_mtp.formats.pdparams import list_pdparams
 from fastdeploy_mtp.formats.stored_tensor import StoredTensor, list_safetensors
+from fastdeploy_mtp.quantization.groups import from_groups
 from fastdeploy_mtp.quantization.kv_scales import is_scale_name
 from fastdeploy_mtp.quantization.weights import dequantize_fp8
 
 _FLOATS, _FP8 = ("BF16", "F16", "F32"), "F8_E4M3"
-_PACKED_SUFFIXES = (".qweight", ".weight_packed", ".quant_weight")
 # RoPE's frequencies follow from the config, and wint8 finds its own scales for activations.
 _NEEDLESS_SUFFIXES = (
     "rotary_emb.inv_freq",
     "_proj.input_scale",
+    "_proj.input_zero_point",
     "_proj.activation_scale",
     "_mqa.input_scale",
 )
@@ -58,42 +60,60 @@ class Checkpoint:
         return replace(self, tensors=kept, _read=set())
 
     def tensor(self, name: str, *shape: int, dtypes: tuple[str, ...] = _FLOATS) -> np.ndarray:
-        stored = self._find(name)
-        if stored.dtype not in dtypes:
-            raise InputError(f"{stored} is {stored.dtype}; expected {' or '.join(dtypes)}")
-        if stored.shape != shape:
-            order = -1 if stored.is_column_major else 1
-            raise InputError(
-                f"{stored} has shape {list(stored.shape[::order])}; expected {list(shape[::order])}"
-            )
-        if self.on_read and name not in self._read:
-            self.on_read(stored.size)
-        values = stored.read()
-        if name not in self._read:
+        is_new = name not in self._read
+        values = (stored := self._claim(name, shape, dtypes)).read()
+        if is_new:
             check_finite(stored, values)
-        self._read.add(name)
         return values
 
     def weight(self, name: str, outputs: int, inputs: int) -> np.ndarray:
         values = self.tensor(name, outputs, inputs, dtypes=(*_FLOATS, _FP8))
         if (stored := self.tensors[name]).dtype != _FP8:
             return values
-        outputs = stored.whole_shape[0]  # A fused tensor's scales are for all of it.
+        return dequantize_fp8(values, *self._fp8_scales(name), stored.rows)
+
+    def packed(self, name: str, outputs: int, inputs: int) -> BlockQuantized:
+        """The codes of a matrix that is FP8, or has a block format."""
+        with (stored := self.find(name)).naming_bad_scales():
+            if stored.dtype != _FP8:
+                return self._claim(name, (outputs, inputs), _FLOATS).packed()
+            codes = self.tensor(name, outputs, inputs, dtypes=(_FP8,)).view(np.uint8)
+            scales, (height, width) = self._fp8_scales(name)
+            rows = np.arange(outputs) if stored.rows is None else stored.rows
+            return from_groups("E4M3", codes, scales[rows // height], 0, np.arange(inputs) // width)
+
+    def _claim(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> StoredTensor:
+        stored = self.find(name)
+        if ("F32" if stored.is_quantized else stored.dtype) not in dtypes:
+            raise InputError(f"{stored} is {stored.dtype}; expected {' or '.join(dtypes)}")
+        if stored.shape != shape:
+            order = -1 if stored.is_column_major else 1
+            raise InputError(
+                f"{stored} has shape {list(stored.shape[::order])}; expected {list(shape[::order])}"
+            )
+        if name not in self._read:
+            self._read.add(name)
+            if self.on_read:
+                self.on_read(stored.size)
+        return stored
+
+    def _fp8_scales(self, name: str) -> tuple[np.ndarray, tuple[int, int]]:
+        """With the block that shares each. Those of a fused tensor are for all of it."""
+        outputs, inputs = self.tensors[name].whole_shape
         # Both names are for the factor that restores the weight.
         key = f"{name}_scale" if f"{name}_scale" in self.tensors else f"{name}_scale_inv"
-        shape = self._find(key).shape
+        shape = self.find(key).shape
         if self.fp8_block:
             block = self.fp8_block
             shape = -(-outputs // block[0]), -(-inputs // block[1])
-        elif self._find(key).size == 1:
+        elif self.find(key).size == 1:
             block = outputs, inputs
         else:
             block, shape = (1, inputs), (outputs, 1)[: len(shape)]
         scales = self.tensor(key, *shape).astype(np.float32)
-        scales = scales.reshape(-(-outputs // block[0]), -1)
-        return dequantize_fp8(values, scales, block, stored.rows)
+        return scales.reshape(-(-outputs // block[0]), -1), block
 
-    def _find(self, name: str) -> StoredTensor:
+    def find(self, name: str) -> StoredTensor:
         if name not in self.tensors:
             raise InputError(f"the weights in {self.folder} lack the tensor {name}")
         return self.tensors[name]
@@ -107,8 +127,13 @@ class Checkpoint:
         }
 
     def check_all_read(self) -> None:
-        if unread := self.tensors.keys() - self._read:
-            stored = self.tensors[min(unread)]
+        for name in sorted(self.tensors.keys() - self._read):
+            stored, weight = (
+                self.tensors[name],
+                self.tensors.get(name.removesuffix("bias") + "weight"),
+            )
+            if weight and weight.is_quantized and not stored.read().any():
+                continue  # AutoGPTQ gave every projection a bias.
             raise InputError(
                 f"{stored.path} holds {stored.name}, which the model in config.json does not use"
             )
@@ -141,10 +166,9 @@ def _list_tensors(
             name = stored.name
             if name in tensors:
                 raise InputError(f"{name} is in both {tensors[name].path} and {path}")
-            if name.endswith(_PACKED_SUFFIXES):
+            if name.endswith(".quant_weight"):
                 raise InputError(
-                    f"{path} holds packed weights ({name}): AWQ, GPTQ and W4A8 checkpoints "
-                    "are not supported"
+                    f"{path} holds packed weights ({name}): W4A8 checkpoints are not supported"
                 )
             if is_scale_name(name):
                 scales[name] = stored

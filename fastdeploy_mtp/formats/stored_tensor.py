@@ -1,15 +1,18 @@
 """Where a tensor lies in its file. It is mapped only while someone holds its array."""
 
+import contextlib
 import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from fastdeploy_mtp.backend.blocks import BadScaleError, BlockQuantized
 from fastdeploy_mtp.errors import InputError
 
 _STRIP_COLUMNS = 64
@@ -20,6 +23,13 @@ DTYPES = {
     **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
     **{f"{k.upper()}{8 * size}": np.dtype(f"<{k}{size}") for k in "iu" for size in (1, 2, 4, 8)},
 }
+
+
+class BlockFormat(NamedTuple):
+    """Matrices can be stacked into one if theirs are equal."""
+
+    layout: str
+    order: bytes = b""  # stands for the order of the inputs, unless that is the plain one
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +52,29 @@ class StoredTensor:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether read() makes floats out of codes."""
+        return False
+
+    @property
+    def block_format(self) -> BlockFormat | None:
+        """None unless the back ends can run its codes."""
+        return None
+
+    def packed(self) -> BlockQuantized:
+        """The codes of a tensor that has a block format."""
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def naming_bad_scales(self) -> Iterator[None]:
+        try:
+            yield
+        except BadScaleError:
+            raise InputError(
+                f"{self} has a scale that is NaN or infinite. The file is damaged"
+            ) from None
 
     def transposed(self) -> "StoredTensor":
         shape = self.whole_shape[::-1]

@@ -42,7 +42,7 @@ class ModelLoader:
         self.plan, self.backend, self._worker = plan, backend, worker
         files, hidden_size = plan.files, plan.files.config.hidden_size
         own = files.checkpoint.select(self._holds)
-        self._load = WeightLoader(backend, own, hidden_size, plan.precision, ranks)
+        self._load = WeightLoader(backend, own, hidden_size, plan.precision, ranks, plan.keeps_fp8)
         self._load_head = None
         if files.head and worker.stage == 0:
             if isinstance(files.head.spec, ModelConfig):
@@ -108,9 +108,7 @@ class ModelLoader:
         config, source, limits = plan.files.config, plan.files.head, plan.limits
         # The largest tensors come first, while there is most room to hold one twice.
         if self._worker == DRIVER:
-            vocabulary = Vocabulary(
-                self.backend, load.checkpoint, config, limits, load.precision.fine
-            )
+            vocabulary = Vocabulary(load, config, limits)
         layers = plan.stages[self._worker.stage]
         self.stack = LayerStack(load, config, limits, layers, plan.aux_layers)
         if vocabulary:

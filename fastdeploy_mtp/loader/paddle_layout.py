@@ -9,6 +9,7 @@ import numpy as np
 
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.formats.checkpoint import Checkpoint
+from fastdeploy_mtp.formats.packed_tensors import join_integers, join_mxfp4
 from fastdeploy_mtp.formats.stored_tensor import StoredTensor
 from fastdeploy_mtp.formats.tensor_layout import text_model_of
 from fastdeploy_mtp.models.config import ModelConfig
@@ -25,10 +26,10 @@ def open_checkpoint(
     """A model's tensors as transformers would name and shape them, whoever saved them."""
     checkpoint = Checkpoint.open(folder, skipped)
     checkpoint.fp8_block = config.quantization.fp8_block
-    tensors = text_model_of(checkpoint.tensors)
+    tensors = join_integers(text_model_of(checkpoint.tensors), config.quantization.integer_method)
     if _is_paddle_layout(tensors, config.hidden_size):
         tensors = dict(_from_paddle_layout(tensors, config))
-    checkpoint.tensors = config.tensor_layout.apply(tensors)
+    checkpoint.tensors = join_mxfp4(config.tensor_layout.apply(tensors))
     checkpoint.scale_tensors = text_model_of(checkpoint.scale_tensors)
     return checkpoint
 

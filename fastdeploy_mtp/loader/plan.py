@@ -16,7 +16,7 @@ from fastdeploy_mtp.models.layers.names import layer_of
 from fastdeploy_mtp.models.probe import Probe
 from fastdeploy_mtp.models.rows import Limits
 from fastdeploy_mtp.models.vocabulary import spare_table_size
-from fastdeploy_mtp.quantization.settings import resolve_quantization
+from fastdeploy_mtp.quantization.settings import BF16, requested_quantization, resolve_quantization
 
 _LONGEST_DEFAULT_CONTEXT = 1 << 20  # Tables have an entry for each position.
 
@@ -28,6 +28,7 @@ class LoadPlan:
         self.files = files = ModelFiles(config)
         quantization = resolve_quantization(config, files.config.quantization)
         self.precision = quantization.precision
+        self.keeps_fp8 = requested_quantization(config).precision == BF16
         self.scales = find_scales(config, quantization, files)
         self.limits = _limits(config, files.config)
         self.aux_layers = sorted({*aux_layers, *(files.head.aux_layers if files.head else ())})

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from fastdeploy_mtp.backend.blocks import BLOCK_TYPES
 from fastdeploy_mtp.host import mebibytes
 from fastdeploy_mtp.quantization.settings import WINT4, WINT8, Precision
 
@@ -12,8 +13,11 @@ def bytes_per_value(
     name: str, dtype: str, precision: Precision, *, in_layer: bool, float_bytes: int = 2
 ) -> float:
     """For a stored tensor. `float_bytes` is the back end's, and none has fewer than two."""
-    if dtype == "U8":
-        return 1  # Packed weights keep their size at any precision.
+    # Packed weights keep their size at any precision.
+    if block := BLOCK_TYPES.get(dtype):
+        return block.num_bytes / block.size
+    if dtype in ("U8", "I8", "I32"):
+        return 4 if dtype == "I32" else 1
     of_layer = precision.experts if ".experts." in name else precision.dense
     return _QUANTISED_BYTES.get(of_layer if in_layer else precision.fine, float_bytes)
 

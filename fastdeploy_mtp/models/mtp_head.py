@@ -86,7 +86,7 @@ class MtpHead:
 
         if source.trained:  # It drafts only the commonest tokens.
             self.token_ids = source.trained.draft_token_ids()
-            self._lm_head = backend.matrix(vocabulary.read_lm_head()[self.token_ids], bits=bits)
+            self._lm_head = vocabulary.part_of_lm_head(self.token_ids, load.precision)
         else:
             self.token_ids = np.arange(vocabulary.size, dtype=np.int32)
             self._lm_head = vocabulary.lm_head

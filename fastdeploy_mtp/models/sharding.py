@@ -40,9 +40,9 @@ class Shard:
         own = _share(group, holders[key].index(self.rank), len(holders[key]))
         return Heads(range(key * group + own.start, key * group + own.stop), range(key, key + 1))
 
-    def inner(self, size: int, least_unit: int = 1) -> slice:
+    def inner(self, size: int) -> slice:
         """Of an MLP's or an expert's channels."""
-        unit = _GROUP if size >= _GROUP * _GROUPS_PER_PART * self.size else least_unit
+        unit = _GROUP if size >= _GROUP * _GROUPS_PER_PART * self.size else 1
         units = _share(-(-size // unit), self.rank, self.size)
         return slice(units.start * unit, min(size, units.stop * unit))
 

@@ -1,11 +1,15 @@
 """The embedding and the LM head, which a target shares with its MTP head."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from fastdeploy_mtp.backend import Backend
+from fastdeploy_mtp.backend import Matrix
 from fastdeploy_mtp.formats.checkpoint import Checkpoint
 from fastdeploy_mtp.models.config import ModelConfig
+from fastdeploy_mtp.models.layers.weight_loader import Projection, WeightLoader
 from fastdeploy_mtp.models.rows import Limits
+from fastdeploy_mtp.quantization.settings import Precision
 
 EMBEDDING, LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _ROWS_COMPARED_AT_ONCE = 4096
@@ -42,18 +46,18 @@ def read_embeddings(checkpoint: Checkpoint, config: ModelConfig) -> tuple[np.nda
 
 
 class Vocabulary:
-    def __init__(
-        self,
-        backend: Backend,
-        checkpoint: Checkpoint,
-        config: ModelConfig,
-        limits: Limits,
-        bits: int,
-    ) -> None:
-        self.size, self.soft_cap = config.vocab_size, config.logit_soft_cap
-        inputs, outputs = _table_names(checkpoint, config)
-        self.read_lm_head = lambda: _read(checkpoint, config, outputs)
-        self.embedding = self.lm_head = backend.matrix(self.read_lm_head(), bits=bits)
-        if inputs != outputs:
-            self.embedding = backend.matrix(_read(checkpoint, config, inputs), bits=bits)
-        self.logits = backend.buffer((limits.sampled_tokens, self.size), "float32")
+    def __init__(self, load: WeightLoader, config: ModelConfig, limits: Limits) -> None:
+        self.size, self.soft_cap, self._load = config.vocab_size, config.logit_soft_cap, load
+        inputs, self._outputs = _table_names(load.checkpoint, config)
+        self.embedding = self.lm_head = self._table(load, self._outputs)
+        if inputs != self._outputs:
+            self.embedding = self._table(load, inputs)
+        self.logits = load.backend.buffer((limits.sampled_tokens, self.size), "float32")
+
+    def part_of_lm_head(self, token_ids: np.ndarray, precision: Precision) -> Matrix:
+        return self._table(replace(self._load, precision=precision), self._outputs, token_ids)
+
+    def _table(self, load: WeightLoader, name: str, rows: np.ndarray | None = None) -> Matrix:
+        part = Projection(name.removesuffix(".weight"), self.size)
+        part = part if rows is None else part._replace(kept=rows)
+        return load.matrix([part], load.hidden_size, is_sensitive=True)

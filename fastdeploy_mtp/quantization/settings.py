@@ -49,15 +49,23 @@ class Quantization:
     has_zero_point: bool | None = None
     scheme_type: str | None = None  # the cache type that compressed-tensors made its scales for
     fp8_block: tuple[int, int] | None = None  # the stored weights that share a scale
+    integer_method: str | None = None  # awq, gptq, gptq_v2 or compressed-tensors
 
 
 def parse_stored_quantization(settings: Mapping[str, Any]) -> Quantization:
-    """FP8 weights become wint8, which keeps their size."""
+    """Beside FP8 weights the others become wint8, as all do if they are quantised anew."""
     groups = [
         group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()
     ]
     if _names(settings) == ["MXFP4"]:
         return Quantization()  # Only experts are, and they are served as they are stored.
+    if _names(settings) in (["AWQ"], ["GPTQ"]):
+        return Quantization(integer_method=_integer_method(settings))
+    if _names(settings) == ["COMPRESSED-TENSORS"] and any(g.get("type") == "int" for g in groups):
+        _check_compressed_integers(groups, settings)
+        scheme = settings.get("kv_cache_scheme")
+        kv = _parse_kv_cache_scheme(scheme) if scheme else Quantization()
+        return replace(kv, integer_method="compressed-tensors")
     if _names(settings) in _FP8_NAMES:
         block, kv = settings.get("weight_block_size"), Quantization()
     elif _names(settings) == ["COMPRESSED-TENSORS"] and _are_plain_fp8(groups, settings):
@@ -67,6 +75,41 @@ def parse_stored_quantization(settings: Mapping[str, Any]) -> Quantization:
         return parse_quantization(settings)
     size = Annotated[int, msgspec.Meta(gt=0)]
     return replace(kv, precision=WINT8, fp8_block=msgspec.convert(block, tuple[size, size] | None))
+
+
+def _integer_method(settings: Mapping[str, Any]) -> str:
+    method = settings["quant_method"].lower()
+    bits = settings.get("bits", settings.get("w_bit", 4))
+    if bits not in ((4,) if method == "awq" else (4, 8)):
+        raise InputError(f"{method.upper()} weights of {bits} bits are not supported")
+    keys = ("version", "checkpoint_format", "format")[method == "gptq" :]
+    layout = str(next(filter(None, map(settings.get, keys)), method)).lower()
+    if layout not in (method, "gemm" if method == "awq" else "gptq_v2") or settings.get(
+        "is_marlin_format"
+    ):
+        raise InputError(f"{method.upper()} weights in the layout {layout!r} are not supported")
+    if (
+        settings.get("pack_dtype", "int32") != "int32"
+        or settings.get("adapter")
+        or settings.get("rotation")
+    ):
+        raise InputError("quantization_config's pack_dtype, adapter and rotation are not supported")
+    return "gptq_v2" if layout == "gptq_v2" else method
+
+
+def _check_compressed_integers(
+    groups: list[Mapping[str, Any]], settings: Mapping[str, Any]
+) -> None:
+    for group in groups:
+        kind = group.get("type"), group.get("num_bits"), group.get("strategy")
+        if kind[:2] not in (("int", 4), ("int", 8), ("float", 8)) or kind[2] == "block":
+            raise InputError(
+                f"compressed-tensors weights of type, bits and strategy {kind} are not supported"
+            )
+    if settings.get("transform_config"):
+        raise InputError("compressed-tensors' transform_config is not supported")
+    if (layout := settings.get("format", "")).startswith("marlin"):
+        raise InputError(f"compressed-tensors' format {layout!r} is not supported")
 
 
 def _are_plain_fp8(groups: list[Mapping[str, Any]], settings: Mapping[str, Any]) -> bool:

@@ -1,11 +1,15 @@
 """What a worker tells the engine and the user once it is ready."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from fastdeploy_mtp.backend.blocks import BLOCK_TYPES
 from fastdeploy_mtp.host import mebibytes
 from fastdeploy_mtp.ipc.messages import Ready
 from fastdeploy_mtp.loader.plan import LoadPlan
 from fastdeploy_mtp.worker.model_runner import ModelRunner
+
+_TYPE_NAMES = {"UINT4": "4-bit", "UINT8": "8-bit", "MXFP4_PAIRS": "MXFP4", "F8_E4M3": "FP8"}
 
 
 def report_ready(
@@ -17,7 +21,7 @@ def report_ready(
 ) -> Ready:
     """`kv_bytes` is summed over the workers, and `weight_bytes` has an entry for each."""
     config, scales, backend = plan.config, plan.scales, runner.backend
-    warnings = [*scales.warnings, *plan.files.head_warnings()]
+    warnings = [*scales.warnings, *plan.files.head_warnings(), *_widening(plan)]
     pool_tokens = runner.pools.blocks * config.block_size
     max_model_len = min(plan.limits.context, pool_tokens)
     if config.max_model_len and max_model_len < config.max_model_len:
@@ -40,6 +44,27 @@ def report_ready(
     return Ready(
         runner.pools, max_model_len, max_drafts, scales.quant_type, kv_bytes, summary, warnings
     )
+
+
+def _weights(plan: LoadPlan) -> str:
+    sizes: Counter[str] = Counter()
+    for tensor in plan.files.checkpoint.tensors.values():
+        if tensor.dtype in BLOCK_TYPES or (tensor.dtype == "F8_E4M3" and plan.keeps_fp8):
+            sizes[_TYPE_NAMES.get(tensor.dtype, tensor.dtype)] += tensor.size
+    if not sizes:
+        return str(plan.precision)
+    names = " and ".join(name for name, _ in sizes.most_common())
+    return f"{names} weights as published, and otherwise {plan.precision}"
+
+
+def _widening(plan: LoadPlan) -> Iterator[str]:
+    tensors = plan.files.checkpoint.tensors.values()
+    if widened := [each for each in tensors if each.is_quantized and each.dtype not in BLOCK_TYPES]:
+        yield (
+            f"The {' and '.join(sorted({each.dtype for each in widened}))} weights have no kernels "
+            f"of their own, and were widened to 8 bits. They take "
+            f"{mebibytes(sum(each.size for each in widened))}."
+        )
 
 
 def _long_rope(plan: LoadPlan) -> Iterator[str]:

@@ -26,8 +26,8 @@ from fastdeploy_mtp.backend import (
     StateRows,
     StateShape,
 )
-from fastdeploy_mtp.conformance.blocks import random_blocks
 from fastdeploy_mtp.config import FP8, INT8
+from fastdeploy_mtp.conformance.blocks import random_blocks
 from fastdeploy_mtp.conformance.kv_cache import random_scales
 from fastdeploy_mtp.models.rows import Limits, make_rows
 from fastdeploy_mtp_backends.cuda.adapter import CudaBackend

@@ -15,4 +15,6 @@ def test_blocks_are_decoded_as_gguf_decodes_them(name):
     expected = gguf.dequantize(weight.pieces[0].blocks, gguf.GGMLQuantizationType[name])
     np.testing.assert_allclose(dequantize(weight), expected, rtol=1e-6, atol=1e-6)
     rows, kept = np.array([9, 2, 1099]), slice(250, 300)
-    np.testing.assert_array_equal(dequantize(weight[rows].with_inputs(kept)), dequantize(weight)[rows, kept])
+    np.testing.assert_array_equal(
+        dequantize(weight[rows].with_inputs(kept)), dequantize(weight)[rows, kept]
+    )

@@ -167,7 +167,15 @@ def multiply(
     _list_members[(matrices,)](count, chosen, members, sizes, capacity, per_row, _SCANNED_PAIRS)
     pairs, pairs_per_input = rows * per_row, per_row if x.shape[1] == stack.inputs else 1
     buffers = count, x, stack.tiles, stack.factors, stack.order, chosen, members, sizes, out
-    shape = stack.tiles.shape[2], stack.inputs, stack.outputs, per_row, pairs_per_input, stack.activation, stack.coding
+    shape = (
+        stack.tiles.shape[2],
+        stack.inputs,
+        stack.outputs,
+        per_row,
+        pairs_per_input,
+        stack.activation,
+        stack.coding,
+    )
     tile_rows = 16 if pairs <= 16 * matrices else TILE
     _multiply_grouped[(min(pairs, matrices), stack.tiles.shape[1])](
         *buffers, capacity, int(pairs < matrices), *shape, tile_rows, num_stages=4, **EXACT

@@ -59,7 +59,13 @@ def copy_rows(
 
 @triton.jit
 def _gather_columns(
-    count: tl.tensor, x: tl.tensor, order: tl.tensor, out: tl.tensor, x_width: tl.tensor, width: tl.tensor, block: tl.constexpr
+    count: tl.tensor,
+    x: tl.tensor,
+    order: tl.tensor,
+    out: tl.tensor,
+    x_width: tl.tensor,
+    width: tl.tensor,
+    block: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0), tl.program_id(1) * block + tl.arange(0, block)
     if row >= tl.load(count):

@@ -1,5 +1,6 @@
 """How a matrix lies on the card, and how a kernel turns a tile of it into bf16."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import ml_dtypes
@@ -57,8 +58,11 @@ class Weights(NamedTuple):
     coding: Coding | None
 
     @classmethod
-    def of(cls, arrays: list[Array], weight: Weight, bits: int, gated: Activation | None) -> "Weights":
-        (outputs, inputs), (tiles, factors, order) = weight.shape, [*arrays, None][:3]
+    def of(
+        cls, arrays: Sequence[Array], weight: Weight, bits: int, gated: Activation | None
+    ) -> "Weights":
+        (outputs, inputs), (tiles, factors, *rest) = weight.shape, arrays
+        order = rest[0] if rest else None
         sizes, activation = (outputs >> bool(gated), inputs), gated.value if gated else None
         return cls(tiles, factors, order, *sizes, activation, _coding_of(weight, bits))
 
@@ -98,10 +102,17 @@ def pack(weight: Weight, bits: int, is_gated: bool, bias: np.ndarray | None) -> 
         numbers = [padded(n.repeat(repeats, 1)[:, :groups], TILE // coding.group) for n in numbers]
         factors[0] = np.maximum(np.abs(numbers).max((0, 2)), 1e-30)
         codes = padded(split.codes[:, : groups * coding.group])
-        planes = [_joined(codes & 15, 4), *([_joined(codes >> 4, coding.bits - 4)] if coding.bits > 4 else [])]
-        planes += [(each / factors[0, :, None]).astype(np.float16).view(np.uint8) for each in numbers]
+        planes = [
+            _joined(codes & 15, 4),
+            *([_joined(codes >> 4, coding.bits - 4)] if coding.bits > 4 else []),
+        ]
+        planes += [
+            (each / factors[0, :, None]).astype(np.float16).view(np.uint8) for each in numbers
+        ]
         count = codes.shape[1] // TILE
-        tiles = np.concatenate([_tiled(p, count).reshape(len(p) // TILE, count, -1) for p in planes], 2)
+        tiles = np.concatenate(
+            [_tiled(p, count).reshape(len(p) // TILE, count, -1) for p in planes], 2
+        )
     else:
         tiles = _tiled(values, values.shape[1] // TILE)
     if bias is not None:
@@ -111,11 +122,15 @@ def pack(weight: Weight, bits: int, is_gated: bool, bias: np.ndarray | None) -> 
 
 def _joined(fields: np.ndarray, bits: int) -> np.ndarray:
     """Neighbours share a byte, the first in its lowest bits."""
-    return np.bitwise_or.reduce([fields[:, at :: 8 // bits] << at * bits for at in range(8 // bits)])
+    return np.bitwise_or.reduce(
+        [fields[:, at :: 8 // bits] << at * bits for at in range(8 // bits)]
+    )
 
 
 def _tiled(values: np.ndarray, across: int) -> np.ndarray:
-    return np.ascontiguousarray(values.reshape(len(values) // TILE, TILE, across, -1).swapaxes(1, 2))
+    return np.ascontiguousarray(
+        values.reshape(len(values) // TILE, TILE, across, -1).swapaxes(1, 2)
+    )
 
 
 @triton.jit
@@ -151,7 +166,9 @@ def _levels(codes: tl.tensor, levels: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_tiles(tiles: tl.tensor, indices: tl.tensor, lanes: tl.tensor, coding: tl.constexpr) -> tl.tensor:
+def load_tiles(
+    tiles: tl.tensor, indices: tl.tensor, lanes: tl.tensor, coding: tl.constexpr
+) -> tl.tensor:
     """Row i of the result is row lanes[i] of tile indices[i]."""
     if coding is None:
         firsts = tiles + indices * (_TILE * _TILE) + lanes * _TILE

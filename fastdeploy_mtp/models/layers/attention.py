@@ -91,7 +91,7 @@ class Attention:
                 Projection(f"{name}.k_proj", spec.kv_size, order, keys),
                 Projection(f"{name}.{'k' if spec.k_eq_v else 'v'}_proj", spec.kv_size, None, keys),
             ]
-        self._to_qkv = load.matrix(parts, x.width, spec.qkv_bias)
+        self._to_qkv = load.matrices(parts, x.width, spec.qkv_bias)
         self._head_norm = _head_norm(spec, load, name, len(heads.queries), kv_heads)
         self._to_gates = self._sinks = None
         if spec.has_output_gate:
@@ -112,7 +112,8 @@ class Attention:
 
     def update_cache(self, rows: Rows) -> None:
         backend, x, cache = self._backend, self._x, self._cache
-        backend.linear(rows.count, x.states, self._to_qkv, self._qkv, norm=x.norm)
+        for matrix, first in self._to_qkv:
+            backend.linear(rows.count, x.states, matrix, self._qkv, norm=x.norm, first_column=first)
         if self._head_norm:
             backend.norm_heads(rows.count, self._qkv, self._head_norm)
         if self._spec.kv_source:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from fastdeploy_mtp.backend import Activation, Buffer, MatrixStack, Norm, Routing, filled_buffer
-from fastdeploy_mtp.backend.mxfp4 import MXFP4_GROUP
 from fastdeploy_mtp.models.layers.block_output import BlockOutput
 from fastdeploy_mtp.models.layers.decoder_layer import FeedForward
 from fastdeploy_mtp.models.layers.mlp import MlpSpec, down_proj, gate_up_proj
@@ -78,9 +77,7 @@ class MixtureOfExperts:
             bias[:] = load.checkpoint.tensor(f"{name}.{spec.bias_name}", *shape).ravel()
         self._bias = filled_buffer(backend, bias)
 
-        unit = MXFP4_GROUP if load.is_mxfp4(f"{name}.experts.0.down_proj") else 1
-        check_enough(load.shard.size, -(-size // unit), "MXFP4 groups in an expert")
-        kept = load.shard.inner(size, unit)
+        kept = load.shard.inner(size)
         self._gate_ups, self._downs = _load_experts(spec, load, name, kept)
         self._shared = self._shared_gate = None
         if spec.shared_size:
@@ -131,17 +128,7 @@ def _load_experts(
     names = [f"{name}.experts.{index}" for index in range(count)]
     gate_ups = [gate_up_proj(each, size, kept) for each in names]
     downs = [down_proj(each, hidden) for each in names]
-
-    def biases(experts: list[list[Projection]], kept_inputs: slice) -> np.ndarray | None:
-        found = [load.bias(parts, kept_inputs) for parts in experts if spec.has_biases]
-        return np.array(found) if found and found[0] is not None else None
-
-    down_weights = (load.weight_as_stored(parts, size, kept) for parts in downs)
-    stack, bits = load.backend.matrix_stack, load.precision.experts
-    weights = (load.weight_as_stored(parts, hidden) for parts in gate_ups)
     return (
-        stack(
-            weights, count, bits=bits, gated=spec.activation, biases=biases(gate_ups, slice(None))
-        ),
-        stack(down_weights, count, bits=bits, biases=biases(downs, kept)),
+        load.experts(gate_ups, hidden, spec.has_biases, spec.activation),
+        load.experts(downs, size, spec.has_biases, kept_inputs=kept),
     )

@@ -1,16 +1,15 @@
 """Reads a layer's weights from a checkpoint, cuts out this rank's part, and packs it."""
 
-import functools
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from fastdeploy_mtp.backend import Activation, Backend, Matrix, Weight
-from fastdeploy_mtp.backend.mxfp4 import MXFP4_GROUP, Mxfp4
-from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.backend import Activation, Backend, Matrix, MatrixStack, Weight
 from fastdeploy_mtp.formats.checkpoint import Checkpoint
+from fastdeploy_mtp.formats.stored_tensor import BlockFormat, StoredTensor
 from fastdeploy_mtp.models.sharding import Ranks, Shard
 from fastdeploy_mtp.quantization.settings import Precision
 
@@ -21,16 +20,26 @@ class Projection(NamedTuple):
     name: str
     outputs: int
     head_order: np.ndarray | None = None  # rearranges each head's outputs
-    kept: slice = _ALL  # this worker's outputs
+    kept: slice | np.ndarray = _ALL  # this worker's outputs
+
+    @property
+    def rows(self) -> slice | np.ndarray:
+        order = self.head_order
+        if order is None or (np.diff(order) == 1).all():
+            return self.kept
+        return np.arange(self.outputs).reshape(-1, len(order))[:, order].ravel()[self.kept]
 
 
 @dataclass(frozen=True)
 class WeightLoader:
+    """Weights that come quantised keep their codes. `precision` is for the others."""
+
     backend: Backend
     checkpoint: Checkpoint
     hidden_size: int
     precision: Precision
     ranks: Ranks | None = None
+    keeps_fp8: bool = False
 
     @property
     def shard(self) -> Shard:
@@ -42,35 +51,13 @@ class WeightLoader:
     def floats(self, name: str, *shape: int) -> np.ndarray:
         return self.checkpoint.tensor(name, *shape).astype(np.float32)
 
-    def is_mxfp4(self, name: str) -> bool:
-        return f"{name}.blocks" in self.checkpoint.tensors
-
     def weight(
         self, parts: Sequence[Projection], inputs: int, kept_inputs: slice = _ALL
     ) -> np.ndarray:
+        """As floats, however it is stored."""
         read = self.checkpoint.weight
         whole = (read(f"{part.name}.weight", part.outputs, inputs) for part in parts)
         return _stack(parts, [each[:, kept_inputs] for each in whole])
-
-    def weight_as_stored(
-        self, parts: Sequence[Projection], inputs: int, kept_inputs: slice = _ALL
-    ) -> Weight:
-        """MXFP4 stays packed, and can be cut only between its groups."""
-        if not self.is_mxfp4(parts[0].name):
-            return self.weight(parts, inputs, kept_inputs)
-        start, stop, _ = kept_inputs.indices(inputs)
-        kept, groups = slice(start // MXFP4_GROUP, stop // MXFP4_GROUP), inputs / MXFP4_GROUP
-        if not groups.is_integer():
-            raise InputError(f"{parts[0].name} is MXFP4, which cannot have {inputs} inputs")
-
-        def read(suffix: str, *group_shape: int) -> np.ndarray:
-            tensor = functools.partial(self.checkpoint.tensor, dtypes=("U8",))
-            whole = (
-                tensor(f"{p.name}.{suffix}", p.outputs, int(groups), *group_shape) for p in parts
-            )
-            return _stack(parts, [each[:, kept] for each in whole])
-
-        return Mxfp4(read("blocks", MXFP4_GROUP // 2), read("scales"))
 
     def bias(self, parts: Sequence[Projection], kept_inputs: slice = _ALL) -> np.ndarray | None:
         biases = [self.checkpoint.tensor(f"{part.name}.bias", part.outputs) for part in parts]
@@ -87,20 +74,74 @@ class WeightLoader:
         is_sensitive: bool = False,
     ) -> Matrix:
         """Stacks the projections into one matrix."""
-        return self.backend.matrix(
-            self.weight(parts, inputs, kept_inputs),
-            bits=self.precision.fine if is_sensitive else self.precision.dense,
-            gated=gated,
-            bias=self.bias(parts, kept_inputs) if bias else None,
+        bits = self._bits(parts, self.precision.fine if is_sensitive else self.precision.dense)
+        weight = self._codes_or_floats(parts, inputs, kept_inputs)
+        biases = self.bias(parts, kept_inputs) if bias else None
+        with self._stored(parts[0]).naming_bad_scales():
+            return self.backend.matrix(weight, bits=bits, gated=gated, bias=biases)
+
+    def matrices(
+        self, parts: Sequence[Projection], inputs: int, bias: bool
+    ) -> list[tuple[Matrix, int]]:
+        """One for each run of projections whose codes can be stacked, with its first output."""
+        found, first = [], 0
+        for _, run in itertools.groupby(parts, self._format):
+            found.append((self.matrix(own := list(run), inputs, bias), first))
+            first += sum(len(np.arange(part.outputs)[part.kept]) for part in own)
+        return found
+
+    def experts(
+        self,
+        experts: Sequence[Sequence[Projection]],
+        inputs: int,
+        bias: bool,
+        gated: Activation | None = None,
+        kept_inputs: slice = _ALL,
+    ) -> MatrixStack:
+        parts = [part for expert in experts for part in expert]
+        # Experts may each have an order of inputs, but must agree in all else.
+        kinds = {each and (each.layout, bool(each.order)) for each in map(self._format, parts)}
+        is_uniform = len(kinds) == 1 and all(
+            len(set(map(self._format, each))) == 1 for each in experts
         )
+        read = self._codes_or_floats if is_uniform else self.weight
+        biases = [self.bias(expert, kept_inputs) for expert in experts if bias]
+        with self._stored(parts[0]).naming_bad_scales():
+            return self.backend.matrix_stack(
+                (read(expert, inputs, kept_inputs) for expert in experts),
+                len(experts),
+                bits=self._bits(parts, self.precision.experts),
+                gated=gated,
+                biases=np.array(biases) if bias and not kept_inputs.start else None,
+            )
+
+    def _stored(self, part: Projection) -> StoredTensor:
+        return self.checkpoint.find(f"{part.name}.weight")
+
+    def _format(self, part: Projection) -> BlockFormat | None:
+        stored = self._stored(part)
+        if stored.dtype == "F8_E4M3" and self.keeps_fp8:
+            return BlockFormat(stored.dtype)
+        return stored.block_format
+
+    def _bits(self, parts: Sequence[Projection], of_floats: int) -> int:
+        """Codes that cannot be kept are widened to 8 bits."""
+        return 8 if any(self._stored(part).is_quantized for part in parts) else of_floats
+
+    def _codes_or_floats(
+        self, parts: Sequence[Projection], inputs: int, kept_inputs: slice
+    ) -> Weight:
+        formats = set(map(self._format, parts))
+        if len(formats) > 1 or None in formats:
+            return self.weight(parts, inputs, kept_inputs)
+        read = self.checkpoint.packed
+        packed = [read(f"{part.name}.weight", part.outputs, inputs)[part.rows] for part in parts]
+        pieces = [piece for each in packed for piece in each.pieces]
+        return replace(packed[0], pieces=pieces).with_inputs(kept_inputs)
 
 
-def _stack(parts: Sequence[Projection], arrays: list[np.ndarray]) -> np.ndarray:
-    for index, (_, outputs, order, kept) in enumerate(parts):
-        rows: slice | np.ndarray = kept
-        if order is not None and (np.diff(order) != 1).any():
-            rows = np.arange(outputs).reshape(-1, len(order))[:, order].ravel()[kept]
-        arrays[index] = arrays[index][rows]
+def _stack(parts: Sequence[Projection], whole: list[np.ndarray]) -> np.ndarray:
+    arrays = [array[part.rows] for part, array in zip(parts, whole, strict=True)]
     if len(arrays) == 1:
         return arrays[0]
     same_dtype = len({array.dtype for array in arrays}) == 1
