@@ -284,7 +284,7 @@ class CudaBackend:
     def causal_conv(
         self, rows: StateRows, x: Buffer, weights: Buffer, cache: recurrent.States, out: Buffer
     ) -> None:
-        arguments, updated = (rows, x, weights, cache, out), (cache.inputs, rows.states)
+        arguments, updated = (tuple(rows), x, weights, cache, out), (cache.inputs, rows.states)
         self._kernel(recurrent.causal_conv, *arguments, changes=[out], moves_into=updated)
 
     def gated_delta_rule(
@@ -296,7 +296,10 @@ class CudaBackend:
         cache: recurrent.States,
         out: Buffer,
     ) -> None:
-        arguments, updated = (rows, qkv, gates, rates, cache, out), (cache.matrices, rows.states)
+        arguments, updated = (
+            (tuple(rows), qkv, gates, rates, cache, out),
+            (cache.matrices, rows.states),
+        )
         self._kernel(recurrent.gated_delta_rule, *arguments, changes=[out], moves_into=updated)
 
     def mtp_norm_concat(

@@ -13,6 +13,7 @@ from fastdeploy_mtp.backend.blocks import BLOCK_TYPES, BlockQuantized
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.formats.stored_tensor import BlockFormat, StoredTensor
 from fastdeploy_mtp.quantization.groups import from_groups, transpose_nibbles, unpack_words
+from fastdeploy_mtp.quantization.settings import Quantization
 
 _FLOATS, _WORDS = ("BF16", "F16", "F32"), ("I32",)
 _AWQ_PLACES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # where in a word each of eight outputs is
@@ -144,10 +145,10 @@ class _Module:
 
 
 def join_integers(
-    tensors: Mapping[str, StoredTensor], method: str | None
+    tensors: Mapping[str, StoredTensor], settings: Quantization
 ) -> dict[str, StoredTensor]:
     """Bits and groups follow from each module's shapes, so modules may differ, or stay floats."""
-    joined = dict(tensors)
+    joined, method = dict(tensors), settings.integer_method
     for name, codes in tensors.items():
         module, _, word = name.rpartition(".")
         is_int8 = word == "weight" and codes.dtype == "I8" and method == "compressed-tensors"
@@ -157,8 +158,11 @@ def join_integers(
             raise InputError(
                 f"{codes} is packed, but quantization_config does not say by what method"
             )
-        join = _join_qweight if word == "qweight" else _join_compressed
-        joined[f"{module}.weight"] = join(_Module(joined, module, codes), method)
+        parts = _Module(joined, module, codes)
+        whole = (
+            _join_qweight(parts, method) if word == "qweight" else _join_compressed(parts, settings)
+        )
+        joined[f"{module}.weight"] = whole
     return joined
 
 
@@ -176,25 +180,29 @@ def _join_qweight(module: _Module, method: str) -> StoredTensor:
     return _integer_tensor(method, bits, (outputs, inputs), codes, scales, zeros, groups)
 
 
-def _join_compressed(module: _Module, method: str) -> StoredTensor:
+def _join_compressed(module: _Module, settings: Quantization) -> StoredTensor:
     if module.codes.dtype == "I8":
         bits, (outputs, inputs) = 8, module.sizes("weight")
         codes = module.take("weight", ("I8",))
     else:
         outputs, inputs = module.take("weight_shape", ("I32", "I64"), (2,)).read().tolist()
+        if min(outputs, inputs) < 1:
+            raise InputError(f"{module.codes} is said to have the shape {[outputs, inputs]}")
         shapes = [(outputs, -(-inputs // per_word)) for per_word in (8, 4)]
         codes = module.take("weight_packed", _WORDS, *shapes)
         bits = 4 if codes.shape == shapes[0] else 8
-    scales = module.take("weight_scale", _FLOATS)
-    if scales.size > 1 and (len(scales.shape) != 2 or scales.shape[0] != outputs):
-        raise InputError(f"{scales} has shape {list(scales.shape)}; expected {outputs} rows")
+    sizes = settings.group_sizes or ()
+    scale_shapes: list[tuple[int, ...]] = [(outputs, -(-inputs // (n or inputs))) for n in sizes]
+    scales = module.take("weight_scale", _FLOATS, *scale_shapes, *[(1,), ()] * (None in sizes))
     if codes.dtype == "I8":
         zeros = module.optional("weight_zero_point", ("I8",), scales.shape)
     else:
         packed_shape = -(-outputs * bits // 32), max(1, scales.size // outputs)
         zeros = module.optional("weight_zero_point", _WORDS, packed_shape)
     groups = module.optional("weight_g_idx", ("I32", "I64"), (inputs,))
-    return _integer_tensor(method, bits, (outputs, inputs), codes, scales, zeros, groups)
+    return _integer_tensor(
+        "compressed-tensors", bits, (outputs, inputs), codes, scales, zeros, groups
+    )
 
 
 def _integer_tensor(

@@ -26,7 +26,7 @@ def open_checkpoint(
     """A model's tensors as transformers would name and shape them, whoever saved them."""
     checkpoint = Checkpoint.open(folder, skipped)
     checkpoint.fp8_block = config.quantization.fp8_block
-    tensors = join_integers(text_model_of(checkpoint.tensors), config.quantization.integer_method)
+    tensors = join_integers(text_model_of(checkpoint.tensors), config.quantization)
     if _is_paddle_layout(tensors, config.hidden_size):
         tensors = dict(_from_paddle_layout(tensors, config))
     checkpoint.tensors = join_mxfp4(config.tensor_layout.apply(tensors))

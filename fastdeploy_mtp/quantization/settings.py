@@ -50,6 +50,9 @@ class Quantization:
     scheme_type: str | None = None  # the cache type that compressed-tensors made its scales for
     fp8_block: tuple[int, int] | None = None  # the stored weights that share a scale
     integer_method: str | None = None  # awq, gptq, gptq_v2 or compressed-tensors
+    group_sizes: frozenset[int | None] | None = (
+        None  # that the latter declares; None is a whole row
+    )
 
 
 def parse_stored_quantization(settings: Mapping[str, Any]) -> Quantization:
@@ -65,7 +68,10 @@ def parse_stored_quantization(settings: Mapping[str, Any]) -> Quantization:
         _check_compressed_integers(groups, settings)
         scheme = settings.get("kv_cache_scheme")
         kv = _parse_kv_cache_scheme(scheme) if scheme else Quantization()
-        return replace(kv, integer_method="compressed-tensors")
+        sizes = frozenset(
+            g.get("group_size") if g.get("strategy") == "group" else None for g in groups
+        )
+        return replace(kv, integer_method="compressed-tensors", group_sizes=sizes)
     if _names(settings) in _FP8_NAMES:
         block, kv = settings.get("weight_block_size"), Quantization()
     elif _names(settings) == ["COMPRESSED-TENSORS"] and _are_plain_fp8(groups, settings):

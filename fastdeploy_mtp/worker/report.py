@@ -30,7 +30,7 @@ def report_ready(
         )
     cache = f"{scales.quant_type or 'unquantised'} KV cache"
     cache += f" with scales from {scales.source}" if scales.quant_type else ""
-    weights = f"{plan.files.describe_adapter()}{plan.precision}"
+    weights = f"{plan.files.describe_adapter()}{_weights(plan)}"
     parts = backend.description, weights, cache, _speculation(plan, runner), *notes
     parts += tuple(_long_rope(plan))
     summary = (

@@ -142,7 +142,7 @@ def _multiply_grouped(
         total = tl.zeros((_TILE, tile_rows), tl.float32)
         for tile in range(input_tiles):
             left = load_tiles(tiles, first_tile + tile, lanes, coding)
-            inputs = (tile * _TILE + lanes)[:, None]
+            inputs = lanes[:, None] + tile * _TILE
             if order is not None:
                 inputs = tl.load(order + matrix * input_tiles * _TILE + inputs)
             right = tl.load(rows + inputs, (inputs >= 0) & (inputs < width), 0.0)

@@ -24,6 +24,13 @@ class States(NamedTuple):
 
 
 @triton.jit
+def _load_if(
+    is_wanted: tl.tensor, row: tl.tensor, columns: tl.tensor, width: tl.tensor
+) -> tl.tensor:
+    return tl.load(row, columns < tl.where(is_wanted, width, 0), 0.0)
+
+
+@triton.jit
 def _convolve(
     count: tl.tensor,
     parents: tl.tensor,
@@ -45,8 +52,8 @@ def _convolve(
     total = tl.zeros((block,), tl.float32)
     node, behind = row, row * 0  # Past the sequence's first row, `behind` counts stored inputs.
     for distance in tl.static_range(kept + 1):
-        values = tl.load(x + node * width + columns, inside & (behind == 0), 0.0)
-        values += tl.load(stored - behind * width, inside & (behind > 0) & (source >= 0), 0.0)
+        values = _load_if(behind == 0, x + node * width + columns, columns, width)
+        values += _load_if((behind > 0) & (source >= 0), stored - behind * width, columns, width)
         total += values * tl.load(weights + (kept - distance) * width + columns, inside, 0.0)
         parent = tl.load(parents + node)
         has_previous = tl.load(states + node - 1, node > 0, -1) == state
@@ -81,9 +88,11 @@ def _keep_inputs(
     old = inputs + (source.to(tl.int64) * kept + fresh) * width + columns
     new = inputs + state.to(tl.int64) * kept * width + columns
     for place in tl.static_range(kept):
-        is_fresh = place + fresh >= kept
-        values = tl.load(x + (row + 1 + place - kept) * width + columns, inside & is_fresh, 0.0)
-        values += tl.load(old + place * width, inside & ~is_fresh & (source >= 0), 0.0)
+        fresh_row = x + (row + 1 + place - kept) * width + columns
+        values = _load_if(fresh + place >= kept, fresh_row, columns, width)
+        values += _load_if(
+            (fresh + place < kept) & (source >= 0), old + place * width, columns, width
+        )
         tl.debug_barrier()  # A state may be its own source.
         tl.store(new + place * width, values, inside)
 
@@ -138,7 +147,9 @@ def _delta_rule(
     size: tl.constexpr = heads * key_dim * value_dim
     key_size: tl.constexpr = key_heads * key_dim
     stored = matrices + own.to(tl.int64) * size
-    state = tl.load(matrices + source.to(tl.int64) * size, inside & (source >= 0), 0.0)
+    state = tl.zeros((block_keys, strip), tl.float32)
+    if source >= 0:
+        state = tl.load(matrices + source.to(tl.int64) * size, inside, 0.0)
     rate, bias = tl.load(rates + head), tl.load(rates + heads + head)
     queries, columns_in_row = head // (heads // key_heads) * key_dim, head * value_dim + columns
     for row in range(first, end):

@@ -94,7 +94,7 @@ def _scatter_rows(
     if row >= tl.load(count):
         return
     place = tl.load(indices + row)
-    inside = (columns < width) & (place >= 0)
+    inside = columns < tl.where(place >= 0, width, 0)
     tl.store(out + place * width + columns, tl.load(x + row * width + columns, inside), inside)
 
 
