@@ -160,7 +160,7 @@ class SpeculativeConfig:
 @dataclass(frozen=True)
 class EngineConfig:
     model: str = field(
-        metadata={"help": "a Hugging Face model name, or the folder of a model or a LoRA adapter"}
+        metadata={"help": "a Hugging Face name, a GGUF file, or a model's or LoRA adapter's folder"}
     )
     backend: str = option(
         "auto",

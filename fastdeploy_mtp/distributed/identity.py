@@ -7,7 +7,7 @@ import msgspec
 
 from fastdeploy_mtp.backend import Backend
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.formats.text_files import read_json
+from fastdeploy_mtp.formats.model_folder import read_settings
 from fastdeploy_mtp.ipc.stage_messages import Identity
 from fastdeploy_mtp.loader.plan import LoadPlan
 
@@ -17,7 +17,7 @@ def identify(plan: LoadPlan, backend: Backend) -> Identity:
     return Identity(
         backend=backend.arithmetic,
         weights=files.fingerprint,
-        model_config=_digest(read_json(files.folder / "config.json")),
+        model_config=_digest(read_settings(files.folder, "config.json")),
         mtp_head=files.head.checkpoint.fingerprint() if files.head else "",
         kv_scales=_digest([(s.steps.tobytes(), s.zero_points.tobytes()) for s in scales]),
         probe=_digest([probe.inputs.tobytes() for probe in plan.probes.values()]),

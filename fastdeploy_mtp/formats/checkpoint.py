@@ -13,6 +13,7 @@ import numpy as np
 from fastdeploy_mtp.backend.blocks import BlockQuantized
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.formats.finite import check_finite
+from fastdeploy_mtp.formats.gguf.files import is_gguf
 from fastdeploy_mtp.formats.model_folder import weight_files
 from fastdeploy_mtp.formats.pdparams import list_pdparams
 from fastdeploy_mtp.formats.stored_tensor import StoredTensor, list_safetensors
@@ -156,8 +157,12 @@ def _list_tensors(
     folder: Path, skipped: Set[Path]
 ) -> tuple[dict[str, StoredTensor], dict[str, StoredTensor]]:
     """The weights, and the KV scales."""
+    if is_gguf(folder):
+        from fastdeploy_mtp.formats.gguf.weights import list_gguf
+
+        return list_gguf(folder), {}
     if not (paths := [folder] if folder.is_file() else weight_files(folder)):
-        raise InputError(f"{folder} holds no weights: safetensors and .pdparams files are read")
+        raise InputError(f"{folder} holds no weights: safetensors, .pdparams and GGUF are read")
     tensors: dict[str, StoredTensor] = {}
     scales = {}
     for path in (each for each in paths if each not in skipped):

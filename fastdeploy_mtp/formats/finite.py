@@ -6,13 +6,18 @@ from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.formats.stored_tensor import StoredTensor
 
 # Without the sign, the bits of every finite value are below these.
-_LEAST_NOT_FINITE = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F800000, "F8_E4M3": 0x7F}
+_LEAST_NOT_FINITE = {
+    "bfloat16": 0x7F80,
+    "float16": 0x7C00,
+    "float32": 0x7F800000,
+    "float8_e4m3fn": 0x7F,
+}
 _VALUES_AT_ONCE = 1 << 18  # The second pass then finds them in the processor's cache.
 
 
 def check_finite(stored: StoredTensor, values: np.ndarray) -> None:
     """NumPy's isfinite would convert bf16 and FP8 one by one, so this compares their bits."""
-    if not (limit := _LEAST_NOT_FINITE.get(stored.dtype)):
+    if not (limit := _LEAST_NOT_FINITE.get(values.dtype.name)):
         return
     flat, size = values.ravel(order="K"), values.itemsize
     sign = 1 << (8 * size - 1)

@@ -1,10 +1,11 @@
-"""The files in a model's folder."""
+"""The files in a model's folder. A GGUF file stands for a whole folder."""
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.formats.gguf.files import is_gguf
 from fastdeploy_mtp.formats.text_files import read_json
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -18,9 +19,23 @@ TOKENIZER_FILES = ("tokenizer.json", *SENTENCEPIECE_FILES, "vocab.json")  # by p
 _WEIGHT_FILES = ("model.safetensors", "model_state.pdparams")  # likewise
 
 
+def read_settings(folder: Path, name: str, *, required: bool = True) -> dict[str, Any]:
+    """One of the model's JSON files."""
+    if is_gguf(folder):
+        from fastdeploy_mtp.formats.gguf.settings import settings_as_in
+
+        return settings_as_in(name, folder)
+    return read_json(folder / name, required=required)
+
+
+def settings_path(folder: Path, name: str) -> Path:
+    """The file to blame for a fault in those settings."""
+    return folder if is_gguf(folder) else folder / name
+
+
 def read_config(folder: Path) -> dict[str, Any]:
     """config.json, with what ModelOpt keeps in a file of its own as `quantization_config`."""
-    settings = read_json(folder / "config.json")
+    settings = read_settings(folder, "config.json")
     declared = settings.get("quantization_config")
     if isinstance(declared, dict) and declared.get("quant_method") not in (None, "modelopt"):
         return settings

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -16,6 +16,7 @@ from fastdeploy_mtp.backend.blocks import BadScaleError, BlockQuantized
 from fastdeploy_mtp.errors import InputError
 
 _STRIP_COLUMNS = 64
+_Kind = TypeVar("_Kind", bound="StoredTensor")
 # By their names in safetensors.
 DTYPES = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
@@ -75,6 +76,10 @@ class StoredTensor:
             raise InputError(
                 f"{self} has a scale that is NaN or infinite. The file is damaged"
             ) from None
+
+    def with_rows(self: _Kind, rows: np.ndarray) -> _Kind:
+        """Picks among the rows that it has now."""
+        return replace(self, rows=rows if self.rows is None else self.rows[rows])
 
     def transposed(self) -> "StoredTensor":
         shape = self.whole_shape[::-1]

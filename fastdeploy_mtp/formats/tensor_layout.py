@@ -5,7 +5,7 @@ Nothing is read or copied. A part of a stacked or fused tensor is a view of its 
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -76,7 +76,7 @@ class TensorLayout:
                 f"{tensor} has shape {list(tensor.shape)}; expected {expected} outputs"
             )
         return {
-            f"{parent}.{part}.{kind}": replace(tensor, rows=rows)
+            f"{parent}.{part}.{kind}": tensor.with_rows(rows)
             for part, rows in fusion.rows().items()
         }
 

@@ -1,4 +1,4 @@
-"""Finds a model's folder, on disk or on the Hugging Face Hub."""
+"""Finds a model's folder or GGUF file, on disk or on the Hugging Face Hub."""
 
 import contextlib
 import functools
@@ -6,8 +6,10 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.formats.gguf.files import first_part, is_gguf, only_model_in
 from fastdeploy_mtp.formats.model_folder import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -19,8 +21,11 @@ from fastdeploy_mtp.formats.model_folder import (
     TOKENIZER_FILES,
     holds_adapter,
     listed_weight_files,
+    weight_files,
 )
 from fastdeploy_mtp.formats.text_files import read_json
+from fastdeploy_mtp.loader import gguf_hub
+from fastdeploy_mtp.loader.gguf_hub import CheckDownload, Listing
 from fastdeploy_mtp.loader.remote_weights import RemoteWeights
 
 _SETTINGS_FILES = [
@@ -39,10 +44,9 @@ _SETTINGS_FILES = [
 ]
 # A copy that an earlier release downloaded is complete without these.
 _OPTIONAL_FILES = [MODEL_CARD, MODELOPT_CONFIG]
-_SAFETENSORS = ["model*.safetensors", f"{MTP_FOLDER}*.safetensors"]
+_SAFETENSORS = ["model*.safetensors", "gptq_model*.safetensors", f"{MTP_FOLDER}*.safetensors"]
 _PDPARAMS = ["model*.pdparams", f"{MTP_FOLDER}/*.pdparams"]
 _OLDER_TOKENIZER_FILES = [*TOKENIZER_FILES, "merges.txt", "added_tokens.json"]
-_GGUF_ADVICE = "GGUF is not supported. Use the model's safetensors release"
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 Check = Callable[[Path], None]
 
@@ -54,32 +58,74 @@ def locate(
     check: Check | None = None,
     revision: str | None = None,
     may_be_adapter: bool = False,
+    check_gguf: CheckDownload | None = None,
 ) -> Path:
     """The folder for a path or a hub name, downloading what is missing.
 
     `check` is given the folder before the weights are downloaded into it, and may refuse them.
+    A GGUF model is given by its first file, and has no settings apart from its weights.
     """
     folder = Path(model).expanduser()
-    if model.lower().endswith("gguf") and not (folder / "config.json").exists():
-        raise InputError(f"{model}: {_GGUF_ADVICE}")
+    if not revision and (gguf := _locate_gguf(model, check_gguf)):
+        return gguf.absolute()
     if folder.is_file():
-        raise InputError(f"{model} is a file; give the folder that holds config.json")
+        raise InputError(f"{model} is a file, but not GGUF; give the folder that holds config.json")
     if not folder.is_dir():
         if model.count("/") > 1 or model.startswith((".", "/", "~")):
             raise InputError(f"the folder {model} does not exist")
         folder = _download(model, weights, check, revision)
-    has_config = (folder / "config.json").exists()
     if not may_be_adapter and holds_adapter(folder):
         raise InputError(f"{model} holds a LoRA adapter, which only `model` may name")
-    if not has_config and any(folder.glob("*.gguf")):
-        raise InputError(f"{model}: {_GGUF_ADVICE}")
     return folder.absolute()
 
 
 def hub_name(folder: Path) -> str | None:
     """The name of the model, if the folder is in Hugging Face's cache."""
-    cached = re.fullmatch(r".*/models--([^/]+)/snapshots/[^/]+", folder.as_posix())
-    return cached[1].replace("--", "/") if cached else None
+    pattern = r".*/models--([^/]+)/snapshots/[^/]+(?:/(.*\.(?i:gguf)))?"
+    if not (cached := re.fullmatch(pattern, folder.as_posix())):
+        return None
+    return cached[1].replace("--", "/") + (f":{cached[2]}" if cached[2] else "")
+
+
+def _locate_gguf(model: str, check: CheckDownload | None) -> Path | None:
+    """None for a model in another form, which comes first where there are both."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        has_others = (path / "config.json").exists() and weight_files(path)
+        return None if has_others else only_model_in(path)
+    if path.exists():
+        return first_part(path) if is_gguf(path) else None
+    repository, tag = gguf_hub.split_tag(model)
+    if tag is None:
+        if model.lower().endswith(".gguf"):
+            raise InputError(f"the file {model} does not exist")
+        if model.count("/") != 1 or model.startswith((".", "/", "~")) or _complete_copy(model):
+            return None
+    elif cached := gguf_hub.find_cached(repository, tag):
+        return cached
+    try:
+        with _explaining_failure(repository):
+            listing = gguf_hub.list_repository(repository)
+    except InputError:
+        # Without a tag it may be a model in another form, whose download will say what is wrong.
+        if (cached := gguf_hub.find_cached(repository, tag, loosely=True)) or tag is None:
+            return cached
+        raise
+    if tag is None and not listing.has_only_gguf:
+        return None
+    return _download_gguf(repository, listing, tag, check)
+
+
+def _download_gguf(
+    repository: str, listing: Listing, tag: str | None, check: CheckDownload | None
+) -> Path:
+    name = gguf_hub.choose(repository, listing, tag)
+    if cached := gguf_hub.find_cached(repository, name):
+        return cached
+    if check:
+        check(gguf_hub.plan_download(repository, listing.commit, name))
+    with _explaining_failure(repository):
+        return gguf_hub.download(repository, listing.commit, name)
 
 
 def _is_complete(folder: Path) -> bool:
@@ -93,22 +139,28 @@ def _is_complete(folder: Path) -> bool:
     return bool(config) and (is_head or any((folder / name).exists() for name in TOKENIZER_FILES))
 
 
-def _download(model: str, weights: bool, check: Check | None, revision: str | None) -> Path:
+def _downloader(model: str, revision: str | None) -> Callable[..., Any]:
     from huggingface_hub import snapshot_download
 
-    download = functools.partial(
-        snapshot_download,
-        model,
-        revision=revision,
-        cache_dir=os.environ.get("FD_MODEL_CACHE") or None,
-    )
-    try:
-        # A complete copy starts at once, and starts offline.
-        folder = Path(download(local_files_only=True, allow_patterns=_SETTINGS_FILES))
+    cache = os.environ.get("FD_MODEL_CACHE") or None
+    return functools.partial(snapshot_download, model, revision=revision, cache_dir=cache)
+
+
+def _complete_copy(model: str, revision: str | None = None) -> Path | None:
+    """It starts at once, and starts offline."""
+    with contextlib.suppress(OSError, ValueError):
+        folder = Path(
+            _downloader(model, revision)(local_files_only=True, allow_patterns=_SETTINGS_FILES)
+        )
         if _is_complete(folder):
             return folder
-    except (OSError, ValueError):
-        pass
+    return None
+
+
+def _download(model: str, weights: bool, check: Check | None, revision: str | None) -> Path:
+    if folder := _complete_copy(model, revision):
+        return folder
+    download = _downloader(model, revision)
     with _explaining_failure(model):
         folder = Path(download(allow_patterns=_SETTINGS_FILES + _OPTIONAL_FILES))
         # The rest must be of the same commit as the settings.

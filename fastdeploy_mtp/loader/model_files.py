@@ -18,6 +18,7 @@ from fastdeploy_mtp.formats.trained_head import is_trained_head
 from fastdeploy_mtp.loader.assistants import is_assistant, open_assistant
 from fastdeploy_mtp.loader.bundled_heads import (
     find_head_of_base,
+    find_head_of_original,
     find_head_of_same_shape,
     means_bundled,
 )
@@ -71,7 +72,7 @@ class ModelFiles:
         if source.adapter:
             self._merge(source.adapter)
         self._probe_warnings: list[str] = []
-        self._is_head_of_base = False
+        self._is_head_of_base = self._is_head_of_original = False
         self.head = self._find_head(speculative) if speculative.uses_head else None
 
     @functools.cached_property
@@ -128,7 +129,8 @@ class ModelFiles:
             yield f"{self.folder} has {ADAPTER_CONFIG} but no {ADAPTER_WEIGHTS} to merge."
         head, config = self.head, self.config
         trained = head and head.trained
-        if trained and trained.config.base_fingerprint != self.fingerprint:
+        is_copy = self._is_head_of_original
+        if trained and not is_copy and trained.config.base_fingerprint != self.fingerprint:
             yield (
                 f"The head in {trained.checkpoint.folder} was trained for other weights "
                 f"({trained.config.base_model}). Output is unchanged, but may be slower."
@@ -174,6 +176,9 @@ class ModelFiles:
         if own := find_bundled_head(self.config, lambda: self._base_fingerprint):
             self._is_head_of_base = bool(self.source.adapter)
             return own
+        if of_original := find_head_of_original(self._base, self._config_for_bundled):
+            self._is_head_of_original = True
+            return of_original
         of_base = find_head_of_base(self.folder, self._config_for_bundled)
         self._is_head_of_base = bool(of_base)
         return of_base

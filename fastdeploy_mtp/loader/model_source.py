@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from fastdeploy_mtp.formats.model_folder import (
     holds_adapter,
 )
 from fastdeploy_mtp.formats.text_files import read_json
-from fastdeploy_mtp.loader.before_download import check_before_download
+from fastdeploy_mtp.loader.before_download import check_before_download, check_gguf_download
 from fastdeploy_mtp.loader.hub import locate
 from fastdeploy_mtp.models.config import ModelConfig
 from fastdeploy_mtp.models.families import read_model_config
@@ -63,8 +63,7 @@ class ModelSource:
 
 
 def find_model(config: EngineConfig, *, weights: bool = True) -> ModelSource:
-    check = functools.partial(check_before_download, config)
-    folder = locate(config.model, weights=weights, check=check, may_be_adapter=True)
+    folder = _locator(config)(weights=weights, may_be_adapter=True)
     if not holds_adapter(folder):
         if config.base_model:
             raise InputError(f"base_model is for a LoRA adapter, and {config.model} is not one")
@@ -80,6 +79,12 @@ def find_model(config: EngineConfig, *, weights: bool = True) -> ModelSource:
         ) from None
 
 
+def _locator(config: EngineConfig) -> Callable[..., Path]:
+    check = functools.partial(check_before_download, config)
+    check_gguf = functools.partial(check_gguf_download, config)
+    return functools.partial(locate, config.model, check=check, check_gguf=check_gguf)
+
+
 def _find_base(config: EngineConfig, adapter: LoraAdapter, weights: bool) -> Path:
     named = adapter.config.base_model_name_or_path
     if not (name := config.base_model or named):
@@ -87,9 +92,10 @@ def _find_base(config: EngineConfig, adapter: LoraAdapter, weights: bool) -> Pat
     revision = adapter.config.revision if name == named else ""
     if revision not in ("", "main") and not config.base_model and Path(name).is_dir():
         raise InputError(f"it asks for revision {revision!r}, but {name} is a folder")
-    check = functools.partial(check_before_download, dataclasses.replace(config, model=name))
-    folder = locate(name, weights=weights, check=check, revision=revision or None)
+    folder = _locator(dataclasses.replace(config, model=name))(
+        weights=weights, revision=revision or None
+    )
     read_model_config(folder)
-    if weights and not has_own_weights(folder):
+    if weights and folder.is_dir() and not has_own_weights(folder):
         raise InputError(f"{folder} holds no weights")
     return folder

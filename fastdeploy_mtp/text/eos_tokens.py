@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.formats.text_files import read_json
+from fastdeploy_mtp.formats.model_folder import read_settings, settings_path
 from fastdeploy_mtp.formats.tokenizer.settings import named_tokens, read_tokenizer_settings
 from fastdeploy_mtp.text.tokenizer import Tokenizer
 
@@ -32,8 +32,8 @@ def read_eos_token_ids(folder: Path, vocab_size: int, tokenizer: Tokenizer) -> f
 
 
 def _of_configs(folder: Path, vocab_size: int) -> Iterator[int]:
-    for path in (folder / "generation_config.json", folder / "config.json"):
-        settings = read_json(path, required=False)
+    for name in ("generation_config.json", "config.json"):
+        path, settings = settings_path(folder, name), read_settings(folder, name, required=False)
         listed = settings.get("eos_token_id")
         if listed is None and isinstance(nested := settings.get("text_config"), dict):
             listed = nested.get("eos_token_id")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.formats.text_files import read_json
+from fastdeploy_mtp.formats.model_folder import read_settings, settings_path
 from fastdeploy_mtp.sampling_params import SamplingParams
 from fastdeploy_mtp.text.eos_tokens import read_eos_token_ids
 from fastdeploy_mtp.text.tokenizer import Tokenizer
@@ -17,8 +17,8 @@ class GenerationConfig:
 
 
 def read_generation_config(folder: Path, vocab_size: int, tokenizer: Tokenizer) -> GenerationConfig:
-    path = folder / "generation_config.json"
-    settings = read_json(path, required=False)
+    path = settings_path(folder, "generation_config.json")
+    settings = read_settings(folder, "generation_config.json", required=False)
     try:
         defaults = SamplingParams(
             temperature=0.0 if settings.get("do_sample") is False else settings.get("temperature"),

@@ -7,11 +7,13 @@ import pytest
 
 from fastdeploy_mtp import InputError
 from fastdeploy_mtp.config import INT8, EngineConfig
+from fastdeploy_mtp.formats.checkpoint import Checkpoint
 from fastdeploy_mtp.ipc.messages import Request, Sampling
-from fastdeploy_mtp.loader import mtp_heads, scale_sources
+from fastdeploy_mtp.loader import bundled_heads, mtp_heads, scale_sources
 from fastdeploy_mtp.loader.model_files import ModelFiles, with_local_folders
 from tests import tiny
-from tests.support import InProcess, edit_json, fixed_drafts
+from tests.gguf_files import CONFIG, write_gguf
+from tests.support import InProcess, edit_json, fixed_drafts, write_random_head
 
 BASE = "owner/Tiny-Instruct"
 
@@ -21,6 +23,13 @@ def bundled(tmp_path, tiny_head, monkeypatch):
     head = shutil.copytree(tiny_head, tmp_path / "heads" / "Tiny-Instruct")
     edit_json(head / "config.json", base_model=BASE)
     monkeypatch.setattr(mtp_heads, "BUNDLED_HEADS", head.parent)
+
+
+@pytest.fixture
+def gguf_head(tmp_path):
+    head = tmp_path / "heads" / "Tiny-Instruct"
+    write_random_head(head, tiny.write_model(tmp_path / "original", **CONFIG))
+    edit_json(head / "config.json", base_model=BASE)
 
 
 def head_of(folder, **speculative):
@@ -46,6 +55,30 @@ def test_a_folder_may_name_its_base(tmp_path, card, saved_from, is_found):
     (tuned / "README.md").write_text(card)
     assert bool(head_of(tuned)) == is_found
     assert head_of(tuned, model="bundled")
+
+
+@pytest.mark.parametrize(
+    "key,name,is_found",
+    [
+        ("general.name", "Tiny Instruct", True),
+        ("general.base_model.0.repo_url", f"https://example.org/{BASE}", True),
+        ("general.name", "Tiny", False),
+    ],
+)
+def test_a_gguf_file_may_name_its_base(tmp_path, gguf_head, key, name, is_found):
+    assert bool(head_of(write_gguf(tmp_path / "m.gguf", {key: name}))) == is_found
+
+
+def test_a_quantised_copy_is_known_by_its_norm(tmp_path, gguf_head, monkeypatch):
+    digest = bundled_heads.norm_digest(Checkpoint.open(tmp_path / "original"))
+    monkeypatch.setitem(bundled_heads._BASE_OF_NORM, digest, BASE)
+    files = ModelFiles(EngineConfig(str(write_gguf(tmp_path / "m.gguf", kind="Q4_0"))))
+    assert files.head and not list(files.head_warnings())
+
+
+def test_the_norm_of_smollm2_is_listed():
+    digest = bundled_heads.norm_digest(ModelFiles(EngineConfig(tiny.SMOLLM2)).checkpoint)
+    assert bundled_heads._BASE_OF_NORM[digest] == tiny.SMOLLM2
 
 
 def test_a_head_of_another_shape_is_not_used(tmp_path):

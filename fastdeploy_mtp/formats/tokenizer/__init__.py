@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.formats.gguf.files import is_gguf
 from fastdeploy_mtp.formats.model_folder import SENTENCEPIECE_FILES, TOKENIZER_FILES
 from fastdeploy_mtp.formats.text_files import read_text
 from fastdeploy_mtp.formats.tokenizer.through_paddlenlp import convert_with_paddlenlp
@@ -14,6 +15,8 @@ _VERSION = re.compile(r'"version"\s*:\s*"([0-9.]+)"')
 
 
 def find_tokenizer(folder: Path) -> Path:
+    if is_gguf(folder):
+        return folder
     for name in TOKENIZER_FILES:
         if (folder / name).exists():
             return folder / name
@@ -24,6 +27,10 @@ def read_tokenizer(folder: Path) -> str:
     path = find_tokenizer(folder)
     if path.name == "tokenizer.json":
         return _read_tokenizer_json(path)
+    if is_gguf(folder):
+        from fastdeploy_mtp.formats.gguf.vocabulary import convert_gguf
+
+        return convert_gguf(path)
     if path.name in SENTENCEPIECE_FILES:
         _require("sentencepiece", path)
         from fastdeploy_mtp.formats.tokenizer.sentencepiece_model import convert_sentencepiece

@@ -8,6 +8,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
 
 from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.formats.merges import merges_by_score
 from fastdeploy_mtp.formats.tokenizer.settings import (
     add_listed_tokens,
     named_tokens,
@@ -48,14 +49,7 @@ def convert_sentencepiece(path: Path) -> Tokenizer:
 
 
 def _merges(model: Any) -> list[tuple[str, str]]:
-    """SentencePiece joins whichever two neighbours make the piece with the best score."""
-    scores = {each.piece: each.score for each in model.pieces if each.type == _Kind.NORMAL}
-    return [
-        (piece[:cut], piece[cut:])
-        for piece in sorted(scores, key=scores.__getitem__, reverse=True)
-        for cut in range(len(piece) - 1, 0, -1)
-        if piece[:cut] in scores and piece[cut:] in scores
-    ]
+    return merges_by_score({p.piece: p.score for p in model.pieces if p.type == _Kind.NORMAL})
 
 
 def _normalizer(spec: Any) -> normalizers.Normalizer:

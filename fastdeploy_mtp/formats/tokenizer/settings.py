@@ -4,13 +4,14 @@ from pathlib import Path
 from typing import Any
 
 from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.formats.model_folder import read_settings
 from fastdeploy_mtp.formats.text_files import read_json
 
 
 def read_tokenizer_settings(folder: Path) -> dict[str, Any]:
     return {
-        **read_json(folder / "special_tokens_map.json", required=False),
-        **read_json(folder / "tokenizer_config.json", required=False),
+        **read_settings(folder, "special_tokens_map.json", required=False),
+        **read_settings(folder, "tokenizer_config.json", required=False),
     }
 
 

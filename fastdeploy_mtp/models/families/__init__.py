@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.formats.model_folder import read_config
+from fastdeploy_mtp.formats.model_folder import read_config, settings_path
 from fastdeploy_mtp.models.config import ModelConfig
 from fastdeploy_mtp.models.families.family import Family
 
@@ -31,7 +31,7 @@ def known_families() -> dict[str, type[Family]]:
 
 
 def read_model_config(folder: Path) -> ModelConfig:
-    path = folder / "config.json"
+    path = settings_path(folder, "config.json")
     settings = read_config(folder)
     with naming_faults_of(path):
         family = _choose_family(settings)
