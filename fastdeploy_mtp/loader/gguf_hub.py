@@ -12,7 +12,7 @@ from fastdeploy_mtp.formats.gguf.files import models_among, part_names, type_tag
 
 _DEFAULT_TAG = "Q4_K_M"  # as in llama.cpp
 _TAGGED = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*):(?P<tag>.*)")
-_OTHER_WEIGHTS = re.compile(r"model[^/]*\.(safetensors|pdparams)")
+_OTHER_WEIGHTS = re.compile(r"(adapter_)?model[^/]*\.(safetensors|pdparams)")
 
 
 class Download(NamedTuple):

@@ -91,7 +91,7 @@ def _locate_gguf(model: str, check: CheckDownload | None) -> Path | None:
     """None for a model in another form, which comes first where there are both."""
     path = Path(model).expanduser()
     if path.is_dir():
-        has_others = (path / "config.json").exists() and weight_files(path)
+        has_others = any(path.glob("*config.json")) and weight_files(path)
         return None if has_others else only_model_in(path)
     if path.exists():
         return first_part(path) if is_gguf(path) else None

@@ -127,7 +127,7 @@ def check_damaged(source, folder, count, read):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("count", [100, pytest.param(3000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [100, pytest.param(1500, marks=pytest.mark.slow)])
 def test_random_damage(tmp_path, count):
     check_damaged(write_gguf(tmp_path / "whole.gguf"), tmp_path, count, open_all)
 

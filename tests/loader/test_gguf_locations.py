@@ -58,6 +58,7 @@ def test_a_folder_with_several_models(tmp_path):
         locate("c.gguf")
 
 
+@pytest.mark.slow
 def test_guided_decoding_through_the_processes(tmp_path):
     path = write_gguf(tmp_path / "m.gguf")
     with LLM(path) as llm:

@@ -122,17 +122,12 @@ def _ernie(model: GgufModel, given: Hparams) -> Settings:
 
 
 def _ernie_moe(model: GgufModel, given: Hparams) -> Settings:
+    shared = given.expert_shared_feed_forward_length // (given.expert_feed_forward_length or 1)
     with_experts = [i for i in range(given.layers) if model.has("ffn_gate_inp.weight", i)]
     return _ernie(model, given) | {
         "moe_layer_end_index": max(with_experts, default=-1),
-        "moe_num_shared_experts": _shared_experts(model, given),
+        "moe_num_shared_experts": given.expert_shared_count or shared,  # Early files lack it.
     }
-
-
-def _shared_experts(model: GgufModel, given: Hparams) -> int:
-    """Some files do not count them."""
-    sizes = [each.shape[-1] for name, each in model.tensors.items() if "ffn_down_shexp" in name]
-    return max(sizes, default=0) // (given.expert_feed_forward_length or 1)
 
 
 def _deepseek_experts(model: GgufModel, given: Hparams) -> Settings:

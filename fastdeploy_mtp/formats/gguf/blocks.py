@@ -90,6 +90,7 @@ def _shapes(given: Hparams, index: int, block: Block) -> dict[str, tuple[int, ..
     queries, keys, value_dim = _queries(given, index), _keys(given, index), given.value_dim(index)
     value_heads, values = given.ssm_time_step_rank, given.ssm_inner_size
     channels, rotated = given.ssm_keys + values, given.rope_dimension_count or 0
+    shared = given.expert_shared_count * expert or given.expert_shared_feed_forward_length
     return {
         **dict.fromkeys(("attn_norm", "ffn_norm", "post_attention_norm"), (hidden,)),
         **dict.fromkeys(("attn_q_norm", "attn_k_norm"), (dim,)),
@@ -117,6 +118,8 @@ def _shapes(given: Hparams, index: int, block: Block) -> dict[str, tuple[int, ..
         **dict.fromkeys(("ffn_gate_exps", "ffn_up_exps"), (experts, expert, hidden)),
         "ffn_gate_up_exps": (experts, 2 * expert, hidden),
         "ffn_down_exps": (experts, hidden, expert),
+        **dict.fromkeys(("ffn_gate_shexp", "ffn_up_shexp"), (shared, hidden)),
+        "ffn_down_shexp": (hidden, shared),
     }
 
 
