@@ -40,13 +40,15 @@ sanitize: build/address/sanitize build/thread/sanitize
 # The flags that matter are those of setup.py.
 SANITIZED = $(CXX) -std=c++17 -O1 -g1 -ffp-contract=off -fno-strict-aliasing -fsanitize=$*
 AVX2 := -mavx2 -mfma -mf16c
-AVX512 := $(AVX2) $(addprefix -mavx512,f bw dq vl vnni bf16)
+AVX512 := $(AVX2) $(addprefix -mavx512,f bw dq vl)
 KERNELS := custom_ops/cpu/kernels/kernels.cc
 
 build/%/sanitize: tests/custom_ops/sanitize.cc $(OP_SOURCES)
 	mkdir -p $(@D)
 	$(SANITIZED) -DFDMTP_ISA_AVX2 $(AVX2) -c $(KERNELS) -o $(@D)/avx2.o
-	$(SANITIZED) -DFDMTP_ISA_AVX512 $(AVX512) -c $(KERNELS) -o $(@D)/avx512.o
+	$(SANITIZED) -DFDMTP_ISA_AVX512_BW $(AVX512) -c $(KERNELS) -o $(@D)/avx512_bw.o
+	$(SANITIZED) -DFDMTP_ISA_AVX512_VNNI $(AVX512) -mavx512vnni -c $(KERNELS) -o $(@D)/avx512_vnni.o
+	$(SANITIZED) -DFDMTP_ISA_AVX512 $(AVX512) -mavx512vnni -mavx512bf16 -c $(KERNELS) -o $(@D)/avx512.o
 	$(SANITIZED) -pthread $< custom_ops/cpu/*.cc $(KERNELS) $(@D)/*.o -o $@
 
 clean:

@@ -21,8 +21,13 @@ KERNELS = "custom_ops/cpu/kernels/kernels.cc"
 # compiler treated the tile that held it.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"]
 AVX2_FLAGS = ["-mavx2", "-mfma", "-mf16c"]
-AVX512_FLAGS = [f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "vnni", "bf16")]
-X86_VARIANTS = {"avx2": AVX2_FLAGS, "avx512": AVX2_FLAGS + AVX512_FLAGS}
+AVX512_FLAGS = AVX2_FLAGS + [f"-mavx512{part}" for part in ("f", "bw", "dq", "vl")]
+X86_VARIANTS = {
+    "avx2": AVX2_FLAGS,
+    "avx512_bw": AVX512_FLAGS,
+    "avx512_vnni": [*AVX512_FLAGS, "-mavx512vnni"],
+    "avx512": [*AVX512_FLAGS, "-mavx512vnni", "-mavx512bf16"],
+}
 CUDA_OPS = "custom_ops/cuda/launch.cu"
 CUDA_BINDINGS = ["cuda_ops", "update_attn_mask_offsets"]
 # Later GPUs compile the PTX.

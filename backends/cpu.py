@@ -40,7 +40,8 @@ from fastdeploy_mtp.native import run_op
 from . import ranks
 from .sampler_inputs import SamplerInputs
 
-ISAS = ["plain", "avx2", "avx512"]  # in the order of enum Isa in custom_ops/cpu/isa.h
+# In the order of enum Isa in custom_ops/cpu/isa.h. The last has VNNI and BF16.
+ISAS = ["plain", "avx2", "avx512_bw", "avx512_vnni", "avx512"]
 _KV_TYPES = [None, INT8, FP8]  # in the order of enum KvType in custom_ops/common/kv_codec.h
 _COMPACT_BF16_BITS = 12  # the lossless format of custom_ops/cpu/kernels/compact.h
 _BLOCK_BITS, _STATE_STRIP = 0, 32  # as in custom_ops/cpu/kernels/kernels.h

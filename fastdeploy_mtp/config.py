@@ -167,7 +167,8 @@ class EngineConfig:
         "cpu, cuda, xpu, portable or a plug-in; auto is what Paddle was built for",
     )
     cpu_isa: str | None = option(
-        None, "the CPU instruction set: avx512, avx2 or plain (default: the best available)"
+        None,
+        "the CPU instruction set: avx512, avx512_vnni, avx512_bw, avx2 or plain (default: the best)",
     )
     num_threads: int | None = option(None, "kernel threads (default: the usable physical cores)")
     quantization: str | None = option(

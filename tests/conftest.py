@@ -26,7 +26,15 @@ def own_cores(request):
     os.sched_setaffinity(0, CORES if is_racing else CORES[run % runs :: runs] or CORES)
 
 
-@pytest.fixture(params=["portable", *ISAS])
+# The AVX-512 sets share nearly all their code, so the quick tests take only the best of them.
+@pytest.fixture(
+    params=[
+        pytest.param(
+            each, marks=[pytest.mark.slow] * ("512_" in each and each != available_isas()[-1])
+        )
+        for each in ["portable", *ISAS]
+    ]
+)
 def device(request):
     """Engine options for each back end and instruction set."""
     if request.param == "portable":

@@ -31,7 +31,7 @@ def errors(runner, reference, mask):
 
 def tolerance(device):
     """Mean error. The cpu back end keeps KV in fp16, and AVX-512 rounds activations to bf16."""
-    return {None: 1e-4, "plain": 5e-3, "avx2": 5e-3, "avx512": 4e-2}[device.get("cpu_isa")]
+    return {None: 1e-4, "avx512": 4e-2}.get(device.get("cpu_isa"), 5e-3)
 
 
 def head_errors(engine, model, rows=range(0, 139, 6)):

@@ -5,17 +5,19 @@
 
 namespace fdmtp {
 
-enum Isa { kPlain, kAvx2, kAvx512 };
+enum Isa { kPlain, kAvx2, kAvx512Bw, kAvx512Vnni, kAvx512 };
 
 // Null if this processor cannot run them.
 inline const Kernels* find_kernels(int isa) {
 #if defined(__x86_64__)
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (isa == kAvx2 && has_avx2) return &avx2::kKernels;
-  if (isa == kAvx512 && has_avx2 && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-      __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bf16"))
-    return &avx512::kKernels;
+  const bool has_bw = has_avx2 && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  const bool has_vnni = has_bw && __builtin_cpu_supports("avx512vnni");
+  if (isa == kAvx512Bw && has_bw) return &avx512_bw::kKernels;
+  if (isa == kAvx512Vnni && has_vnni) return &avx512_vnni::kKernels;
+  if (isa == kAvx512 && has_vnni && __builtin_cpu_supports("avx512bf16")) return &avx512::kKernels;
 #endif
   return isa == kPlain ? &plain::kKernels : nullptr;
 }

@@ -61,7 +61,7 @@ def calibrate(
     config = dataclasses.replace(config, kv_cache_quant_type="none", block_size=_BLOCK_SIZE)
     with _folder_beside(output) as folder:
         texts = write_texts(config, files, prompts, context)
-        scales, reference = _fit(config, texts, recipe, context)
+        scales, reference = _fit(config, texts, recipe, context, bool(files.config.window))
         calibration = Calibration(
             files.name,
             files.fingerprint,
@@ -127,11 +127,14 @@ def _with_progress(phase: str, texts: list[Text]) -> Iterator[Text]:
 
 
 def _fit(
-    config: EngineConfig, texts: Texts, recipe: Recipe, context: int
+    config: EngineConfig, texts: Texts, recipe: Recipe, context: int, has_window: bool
 ) -> tuple[dict[str, Any], list[np.ndarray]]:
     """Returns the named scales, and the 16-bit cache's states for the held-out texts."""
     first_blocks = np.cumsum([0, *map(_blocks_for, texts.fitted)]).tolist()
-    worker = _load(config, max(first_blocks[-1], *map(_blocks_for, texts.held_out)))
+    num_blocks = max(first_blocks[-1], *map(_blocks_for, texts.held_out))
+    # Layers with a window must keep every token too, and their pool is sized by the seats.
+    seats = num_blocks if has_window else config.max_num_seqs
+    worker = _load(dataclasses.replace(config, max_num_seqs=seats), num_blocks)
     runner = worker.runner
     if runner.pools.window and runner.pools.window_blocks < runner.pools.blocks:
         raise InputError("the texts' K and V do not fit in memory. Lower --max-model-len")

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from operator import attrgetter
 
+from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.engine.block_pool import BlockPool
 from fastdeploy_mtp.engine.request import BlockTable, RequestState
 
@@ -10,8 +11,9 @@ from fastdeploy_mtp.engine.request import BlockTable, RequestState
 class BlockManager:
     table_of: Callable[[RequestState], BlockTable] = attrgetter("blocks")
 
-    def __init__(self, num_blocks: int, block_size: int) -> None:
-        self.pool, self._block_size = BlockPool(num_blocks), block_size
+    def __init__(self, num_blocks: int, config: EngineConfig) -> None:
+        self.pool, self._block_size = BlockPool(num_blocks), config.block_size
+        self._enable_prefix_caching = config.enable_prefix_caching
 
     def longest_hit(self, state: RequestState, most: int) -> int:
         """The most blocks, up to `most`, after which the request could go on from the cache."""
@@ -46,17 +48,11 @@ class BlockManager:
             self.pool.release(ids[needed:])
             del ids[needed:]
 
-    def cache_blocks(self, state: RequestState, start: int) -> None:
+    def advance(self, state: RequestState, start: int) -> None:
         """Adds to the prefix cache the blocks that the tokens from `start` on have filled."""
         for index in range(start // self._block_size, state.num_computed // self._block_size):
-            if key := state.block_key(index):
+            if self._enable_prefix_caching and (key := state.block_key(index)):
                 self.pool.publish(self.table_of(state).ids[index], key)
-
-    def free_skipped_blocks(self, state: RequestState) -> None:
-        table = self.table_of(state)
-        while table.first_held < self._first_seen(state.num_computed):
-            self.pool.release([table.ids[table.first_held]])
-            table.first_held += 1
 
     def free(self, state: RequestState) -> None:
         table = self.table_of(state)
@@ -84,9 +80,20 @@ class BlockManager:
 class SlidingWindowManager(BlockManager):
     table_of = attrgetter("window_blocks")
 
-    def __init__(self, num_blocks: int, block_size: int, window: int, step_tokens: int) -> None:
-        super().__init__(num_blocks, block_size)
-        self._window, self._step_tokens = window, step_tokens
+    def __init__(self, num_blocks: int, config: EngineConfig, window: int) -> None:
+        super().__init__(num_blocks, config)
+        self._window, self._step_tokens = window, config.max_num_batched_tokens
+
+    def advance(self, state: RequestState, start: int) -> None:
+        """Blocks that no hit is likely to need must not push out other chats' last windows."""
+        super().advance(state, start)
+        table, size = self.table_of(state), self._block_size
+        for index in range(table.first_held, self._first_seen(state.num_computed)):
+            is_needed = any(
+                self._first_seen(end) <= index < end // size for end in state.likely_hits
+            )
+            self.pool.release([table.ids[index]], evict_first=not is_needed)
+            table.first_held = index + 1
 
     def longest_hit(self, state: RequestState, most: int) -> int:
         hit = index = most

@@ -36,7 +36,7 @@ class BlockPool:
             self._idle_cached.pop(block, None)
             self._holders[block] += 1
 
-    def release(self, blocks: Sequence[int]) -> None:
+    def release(self, blocks: Sequence[int], evict_first: bool = False) -> None:
         # The end of a prefix is evicted before its start, without which it is useless.
         for block in reversed(blocks):
             self._holders[block] -= 1
@@ -44,6 +44,7 @@ class BlockPool:
                 continue
             if block in self._key_of_block:
                 self._idle_cached[block] = None
+                self._idle_cached.move_to_end(block, last=not evict_first)
             else:
                 self._empty.append(block)
 

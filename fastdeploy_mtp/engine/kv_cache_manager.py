@@ -6,38 +6,41 @@ from fastdeploy_mtp.engine.request import RequestState
 from fastdeploy_mtp.engine.state_manager import StateManager
 from fastdeploy_mtp.ipc.messages import Pools
 
+# A chat template may drop a prompt's last tokens, such as an opened thought, in the next turn.
+_UNSETTLED_TOKENS = 8
+
 
 class KVCacheManager:
     """Layers that cache alike form a group, and share one block table or state number."""
 
     def __init__(self, config: EngineConfig, pools: Pools) -> None:
-        self._block_size = size = config.block_size
+        self._block_size = config.block_size
         self._enable_prefix_caching = config.enable_prefix_caching
-        self.full = BlockManager(pools.blocks, size)
-        self._paged = [self.full]
+        self._full = BlockManager(pools.blocks, config)
+        self._paged = [self._full]
         if pools.window:
-            tokens = config.max_num_batched_tokens
-            self._paged += [SlidingWindowManager(pools.window_blocks, size, pools.window, tokens)]
-        self._states = StateManager(pools.states, size) if pools.states else None
+            self._paged.append(SlidingWindowManager(pools.window_blocks, config, pools.window))
         self.groups: list[BlockManager | StateManager] = [*self._paged]
-        self.groups += [self._states] if self._states else []
+        if pools.states:
+            self.groups.append(StateManager(pools.states, config.block_size))
 
     @property
     def num_used_blocks(self) -> int:
-        return self.full.pool.num_used
+        """As if the pool for full attention were as full as the fullest."""
+        pools, size = (group.pool for group in self.groups), self._full.pool.num_blocks
+        return max(-(-pool.num_used * size // pool.num_blocks) for pool in pools)
 
     def admit(self, state: RequestState) -> bool:
         """Gives it room to prefill and skips the cached tokens, or else changes nothing."""
         most = 0 if state.is_scoring_prompt else len(state.token_ids) // self._block_size
-        shared = self.full.longest_hit(state, most)
+        shared = self._full.longest_hit(state, most)
         hit = self._common_hit(state, shared)
         if not all(group.can_admit(state, hit) for group in self.groups):
             return False
+        state.likely_hits = self._likely_hits(state, shared) if self._enable_prefix_caching else []
         for group in self.groups:
             group.admit(state, hit)
         state.num_computed = hit * self._block_size
-        if self._states and self._enable_prefix_caching:
-            self._states.plan_snapshots(state, shared)
         return True
 
     def allocate_slots(self, state: RequestState, num_tokens: int) -> int:
@@ -55,12 +58,8 @@ class KVCacheManager:
 
     def advance(self, state: RequestState, start: int) -> None:
         """The tokens from `start` on have been computed."""
-        for group in self._paged:
-            if self._enable_prefix_caching:
-                group.cache_blocks(state, start)
-            group.free_skipped_blocks(state)
-        if self._states:
-            self._states.advance(state)
+        for group in self.groups:
+            group.advance(state, start)
 
     def free(self, state: RequestState) -> None:
         for group in self.groups:
@@ -70,6 +69,12 @@ class KVCacheManager:
     def reset_prefix_cache(self) -> None:
         for group in self.groups:
             group.pool.forget_prefixes()
+
+    def _likely_hits(self, state: RequestState, shared_blocks: int) -> list[int]:
+        """Where the request leaves the text of earlier ones, and the end of its prompt."""
+        settled = (len(state.request.prompt_token_ids) - _UNSETTLED_TOKENS) // self._block_size
+        lengths = {blocks * self._block_size for blocks in (shared_blocks, settled) if blocks > 0}
+        return sorted(each for each in lengths if state.cut_at_or_before(each) == each)
 
     def _common_hit(self, state: RequestState, hit: int) -> int:
         """A length that one group can go on from may not suit the next, so this goes round."""

@@ -33,7 +33,8 @@ class RequestState:
         self.num_cached_tokens = 0
         self.blocks, self.window_blocks = BlockTable(), BlockTable()
         self.source_state = self.recurrent_state = NO_STATE  # as in Run
-        self.snapshot_lengths: list[int] = []  # at which that state is still to be kept, rising
+        self.likely_hits: list[int] = []  # the lengths at which later requests may well go on
+        self.snapshot_lengths: list[int] = []  # those at which its state is still to be kept
         self.arrived = time.monotonic()
         self.rank = request.sampling.priority, next(_arrivals)  # its place in a queue
         self.seconds_queued = 0.0

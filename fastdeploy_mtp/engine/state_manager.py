@@ -7,9 +7,6 @@ from fastdeploy_mtp.engine.block_pool import BlockPool
 from fastdeploy_mtp.engine.request import RequestState
 from fastdeploy_mtp.ipc.messages import NO_STATE
 
-# A chat template may drop a prompt's last tokens, such as an opened thought, in the next turn.
-_UNSETTLED_TOKENS = 8
-
 
 class StateManager:
     def __init__(self, num_states: int, block_size: int) -> None:
@@ -33,20 +30,11 @@ class StateManager:
         self.pool.share(snapshot := self._snapshot(state, hit))
         [state.source_state] = snapshot or [NO_STATE]
         state.recurrent_state = self.pool.allocate()
-
-    def plan_snapshots(self, state: RequestState, shared_blocks: int) -> None:
-        """Where the request leaves the text of earlier ones, and at the end of its prompt."""
-        settled = len(state.request.prompt_token_ids) - _UNSETTLED_TOKENS
-        lengths = {each * self._block_size for each in (shared_blocks, settled // self._block_size)}
-        state.snapshot_lengths = sorted(
-            each
-            for each in lengths
-            if each > state.num_computed and state.cut_at_or_before(each) == each
-        )
+        state.snapshot_lengths = [end for end in state.likely_hits if end > hit * self._block_size]
         if state.snapshot_lengths:
             self._with_snapshots_due.add(state)
 
-    def advance(self, state: RequestState) -> None:
+    def advance(self, state: RequestState, start: int) -> None:
         """Nothing is copied for a snapshot: the request goes on from it, into another state."""
         if state.source_state not in (NO_STATE, state.recurrent_state):
             self.pool.release([state.source_state])

@@ -10,6 +10,7 @@ from fastdeploy_mtp.loader.plan import LoadPlan
 
 _LEAST_STATES = 2  # a request's own, and the snapshot that it goes on from
 _SPARE_STATES = 8
+_WINDOWS_PER_SEAT = 3  # a request's own, and two for prefix hits
 
 
 def size_pools(plan: LoadPlan, capacities: Mapping[WorkerId, KVCapacity]) -> Pools:
@@ -61,8 +62,12 @@ def _pools_of(
             # Every layer has the window. Any context is possible once one window fits.
             fitting = count(window_block_bytes, 1, usable)
             pools.blocks = usable if fitting >= for_one_request else fitting
-        pools.window = limits.window
-        pools.window_blocks = count(window_block_bytes, for_one_request, pools.blocks)
+        in_window = -(-limits.window // config.block_size) + 1
+        pools.window, most = (
+            limits.window,
+            for_one_request + _WINDOWS_PER_SEAT * config.max_num_seqs * in_window,
+        )
+        pools.window_blocks = count(window_block_bytes, for_one_request, min(pools.blocks, most))
     if limits.has_states:
         most = 2 * config.max_num_seqs + _SPARE_STATES
         pools.states = count(sum(room.state_bytes for room in rooms), _LEAST_STATES, most)

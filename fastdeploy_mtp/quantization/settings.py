@@ -139,8 +139,8 @@ def parse_quantization(settings: Mapping[str, Any]) -> Quantization:
         return parsed
     methods = ", ".join(dict.fromkeys(_names(settings))) or "an unnamed method"
     raise InputError(
-        f"weights quantised with {methods} are not supported. Use the unquantised model, with "
-        "quantization wint8 for 8-bit weights or wint4 for 4-bit"
+        f"weights quantised with {methods} are not supported. Use a GGUF, AWQ or GPTQ release, "
+        "or the unquantised model with quantization wint8 or wint4"
     )
 
 

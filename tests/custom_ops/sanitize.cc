@@ -237,7 +237,7 @@ int main() {
   using namespace fdmtp;
   const int many = 2 * std::thread::hardware_concurrency() + 1;
   int cases = 0, failures = 0;
-  for (const int isa : {kPlain, kAvx2, kAvx512}) {
+  for (const int isa : {kPlain, kAvx2, kAvx512Bw, kAvx512Vnni, kAvx512}) {
     const Kernels* kernels = find_kernels(isa);
     for (int seed = 0; kernels && seed < kSeeds; ++seed) {
       for (const Case body :

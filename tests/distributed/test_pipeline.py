@@ -157,7 +157,7 @@ def test_real_weights_through_all_processes_with_the_bundled_probe(plain):
     rows = len(result.prompt_token_ids) + 39 - accepted + drafted - traffic.pruned_drafts
     assert traffic.sent_bytes == pytest.approx(rows * 4 * 576 * 4, rel=0.05)
     # AVX-512 holds a bf16 weight in 12 bits.
-    sizes = "109 MiB + 99 MiB" if "avx512" in summary else "139 MiB + 129 MiB"
+    sizes = "109 MiB + 99 MiB" if "(avx512," in summary else "139 MiB + 129 MiB"
     assert "stages of 11 + 19 layers" in summary and f"weights {sizes}" in summary
 
 

@@ -85,6 +85,15 @@ def test_a_second_turn_goes_on_from_the_first_prompt(model):
     assert cached(engine, 1) == 192 and cached(engine, 2) >= 288
 
 
+@pytest.mark.parametrize("family", ["gemma3"])
+def test_a_long_prompt_leaves_other_chats_their_last_window(model):
+    engine = InProcess(model, block_size=16, max_num_seqs=2, max_num_batched_tokens=16)
+    assert 16 * engine.ready.pools.window_blocks < len(TEXT) < 16 * engine.ready.pools.blocks
+    for index, prompt in enumerate([TEXT[300:], TEXT, [*TEXT[300:], 1]]):
+        engine.finish(Request(index, prompt, Sampling(2)))
+    assert cached(engine, 2) == 96
+
+
 @pytest.mark.parametrize("family", ["qwen3_5"])
 def test_a_shared_system_prompt_gets_a_snapshot_where_the_chats_part(model):
     engine = InProcess(model, block_size=16)

@@ -121,13 +121,12 @@ def test_smollm2_as_newer_software_or_a_windows_editor_saves_it(tmp_path, plain)
 @pytest.mark.parametrize(
     "changes,named",
     [
-        ({"quantization_config": {"quant_method": "awq"}}, "AWQ"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "GPTQ"),
+        ({"quantization_config": {"quant_method": "awq", "bits": 3}}, "AWQ"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "BITSANDBYTES"),
         ({"quantization_config": {"quantization": "mix_quant", "moe_quant_type": "w4a8"}}, "W4A8"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "yarn' needs a factor"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "dynamic"),
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
-        ({"use_sliding_window": True}, "use_sliding_window"),
         ({"hidden_size": "drop"}, "hidden_size"),
         ({"vocab_size": "many"}, "vocab_size"),
     ],

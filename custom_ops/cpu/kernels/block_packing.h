@@ -16,10 +16,14 @@ FDMTP_INLINE int source_bytes(MatrixShape shape) {
 template <BlockType kType>
 FDMTP_INLINE void decode_codes(const uint8_t* __restrict block, int g, uint8_t* __restrict codes) {
   const auto halves = [&](const uint8_t* bytes) {
-    for (int i = 0; i < 16; ++i) codes[i] = bytes[i] & 15, codes[16 + i] = bytes[i] >> 4;
+    for (int i = 0; i < 32; i += 4)
+      store(codes + i, load<uint32_t>(bytes + i % 16) >> i / 16 * 4 & 0x0f0f0f0f);
   };
   const auto pairs = [&](const uint8_t* bytes) {
-    for (int i = 0; i < 16; ++i) codes[2 * i] = bytes[i] & 15, codes[2 * i + 1] = bytes[i] >> 4;
+    for (int i = 0; i < 16; i += 2) {
+      const uint32_t two = bytes[i] | bytes[i + 1] << 16;
+      store(codes + 2 * i, (two | two << 4) & 0x0f0f0f0f);
+    }
   };
   // Adds some bits of each of 32 bytes to the codes.
   const auto add = [&](const uint8_t* bytes, int from, uint64_t mask, int to) {

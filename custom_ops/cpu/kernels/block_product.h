@@ -105,26 +105,26 @@ void multiply_e4m3(const Tile& tile, int block_size, F32 (*totals)[2]) {
   }
 }
 
-// With many tiles, a panel's codes become bytes and its scales floats just once. No bit changes.
+// Codes of five and six bits are slow to join. With many tiles, they become bytes and their scales
+// floats just once. No bit of the result changes.
 inline void expand_panel(MatrixShape shape, const uint8_t* blocks, uint8_t* out) {
   const BlockFormat format = format_of(shape.block_type);
-  const I32 table = level_table(format.levels);
-  with_codes(format, [&](auto bits, auto has_table) {
-    constexpr int kScales = scales_in_group(bits.value);
-    const auto expand = [&](const uint8_t* header, int g, const uint8_t* codes) FDMTP_LAMBDA {
-      for (int part = 0; part < kScales; ++part, out += 2 * kStepBytes) {
-        for (int side = 0; side < 2; ++side) {
-          const auto [scale, minimum] = read_scales(format, header, g * kScales + part, side);
-          store(out + side * sizeof(F32), scale);
-          store(out + side * sizeof(F32) + kStepBytes, minimum);
-        }
+  const auto expand = [&](const uint8_t* header, int g, const uint8_t* codes) FDMTP_LAMBDA {
+    const int count = scales_in_group(format.bits);
+    for (int part = 0; part < count; ++part, out += 2 * kStepBytes) {
+      for (int side = 0; side < 2; ++side) {
+        const auto [scale, minimum] = read_scales(format, header, g * count + part, side);
+        store(out + side * sizeof(F32), scale);
+        store(out + side * sizeof(F32) + kStepBytes, minimum);
       }
-      FDMTP_UNROLL
-      for (int i = 0; i < 2 * kStepsInGroup; ++i, out += sizeof(I32))
-        store(out, read_levels<bits.value, has_table.value>(codes, i / 2, i % 2, table));
-    };
-    for_each_group(format, shape.block_size, shape.columns, blocks, expand);
-  });
+    }
+    FDMTP_UNROLL
+    for (int i = 0; i < 2 * kStepsInGroup; ++i, out += sizeof(I32)) {
+      store(out, format.bits == 5 ? read_levels<5, false>(codes, i / 2, i % 2, I32{})
+                                  : read_levels<6, false>(codes, i / 2, i % 2, I32{}));
+    }
+  };
+  for_each_group(format, shape.block_size, shape.columns, blocks, expand);
 }
 
 template <int kRows>
@@ -132,9 +132,8 @@ void multiply_block_tile(MatrixShape shape, const Tile& tile, bool is_expanded, 
   const BlockFormat format = format_of(shape.block_type);
   if (is_expanded) {
     const BlockFormat bytes = {8, Header::kFloats, 8 * scales_in_group(format.bits), 0};
-    const auto multiply = format.bits == 6                ? multiply_blocks<kRows, 8, false, 6>
-                          : format.levels == Levels::kIq4 ? multiply_blocks<kRows, 8, false, 8>
-                                                          : multiply_blocks<kRows, 8, false, 5>;
+    const auto multiply = format.bits == 6 ? multiply_blocks<kRows, 8, false, 6>
+                                           : multiply_blocks<kRows, 8, false, 5>;
     return multiply(tile, bytes, kCodesInGroup, totals);
   }
   with_codes(format, [&](auto bits, auto has_table) {

@@ -8,7 +8,7 @@
 
 namespace fdmtp::FDMTP_ISA {
 
-constexpr int kTilesWorthExpanding = 4;
+constexpr int kTilesWorthExpanding = 6;
 
 inline void prepare_row(MatrixShape shape, const uint8_t* weights, float* row, uint8_t* prepared) {
   if (shape.bits == kBlockBits) return prepare_block_row(shape, weights, row, prepared);
@@ -188,7 +188,7 @@ inline void multiply_panel(const Product& product, int panel, int first_row, int
                has_blocks ? shape.columns : padded_inputs(shape),
                packed + (tiles > 1 ? layout.panel_bytes : prefetch_distance(bits, rows)),
                round_up(step_bytes, tiles) / tiles};
-  const bool is_expanded = has_blocks && bits < 8 && tiles >= kTilesWorthExpanding;
+  const bool is_expanded = has_blocks && (bits == 5 || bits == 6) && tiles >= kTilesWorthExpanding;
   if (is_expanded) expand_panel(shape, tile.weights, scratch), tile.weights = scratch;
   const auto* header = reinterpret_cast<const PanelHeader*>(packed);
   const int first_output = panel * panel_outputs(shape), outputs = shape.outputs - first_output;

@@ -7,8 +7,19 @@
 #include <cstring>
 
 #if defined(FDMTP_ISA_AVX512)
-#include <immintrin.h>
 #define FDMTP_ISA avx512
+#define FDMTP_HAS_BF16_DOT
+#define FDMTP_HAS_VNNI
+#elif defined(FDMTP_ISA_AVX512_VNNI)
+#define FDMTP_ISA avx512_vnni
+#define FDMTP_HAS_VNNI
+#elif defined(FDMTP_ISA_AVX512_BW)
+#define FDMTP_ISA avx512_bw
+#endif
+
+#if defined(FDMTP_ISA)
+#include <immintrin.h>
+#define FDMTP_512_BITS
 #elif defined(FDMTP_ISA_AVX2)
 #include <immintrin.h>
 #define FDMTP_ISA avx2
@@ -22,7 +33,7 @@
 
 namespace fdmtp::FDMTP_ISA {
 
-#if defined(FDMTP_ISA_AVX512)
+#if defined(FDMTP_512_BITS)
 constexpr int kLanes = 16, kFloatTileRows = 12, kInt8TileRows = 8;
 #elif defined(FDMTP_ISA_AVX2)
 constexpr int kLanes = 8, kFloatTileRows = 6, kInt8TileRows = 4;
@@ -144,9 +155,8 @@ FDMTP_INLINE float from_bfloat16(uint16_t value) {
 constexpr float kE4m3Shift = 256;
 constexpr uint16_t kE4m3InHalf = 0xbf80;
 
-#if defined(FDMTP_ISA_AVX512)
+#if defined(FDMTP_512_BITS)
 
-constexpr bool kPairSumsSaturate = false;
 FDMTP_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 FDMTP_INLINE bool any(I32 mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
 FDMTP_INLINE F32 load_half(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
@@ -161,19 +171,29 @@ FDMTP_INLINE I16 narrow(I32 a, I32 b) {
   const __m512i order = {0, 2, 4, 6, 1, 3, 5, 7};
   return (I16)_mm512_permutexvar_epi64(order, _mm512_packs_epi32((__m512i)a, (__m512i)b));
 }
-FDMTP_INLINE I32 dot2(I32 sum, I16 a, I16 b) {
-  return (I32)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
-}
 FDMTP_INLINE uint16_t to_half(float value) { return _cvtss_sh(value, 0); }
-FDMTP_INLINE I32 dot4(I32 sum, I32 u, I32 s) {
-  return (I32)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)u, (__m512i)s);
-}
 FDMTP_INLINE I32 look_up(I32 table, I32 codes) {
   return (I32)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes);
 }
 
+#ifdef FDMTP_HAS_VNNI
+constexpr bool kPairSumsSaturate = false;
+FDMTP_INLINE I32 dot2(I32 sum, I16 a, I16 b) {
+  return (I32)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+}
+FDMTP_INLINE I32 dot4(I32 sum, I32 u, I32 s) {
+  return (I32)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)u, (__m512i)s);
+}
+#else
+#define FDMTP_ADDS_PAIRS
+FDMTP_INLINE I16 pair_sums(I32 u, I32 s) {
+  return (I16)_mm512_maddubs_epi16((__m512i)u, (__m512i)s);
+}
+FDMTP_INLINE I32 pair_sums(I16 a, I16 b) { return (I32)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+#endif
+
+#ifdef FDMTP_HAS_BF16_DOT
 // Per lane, sum + the products of two pairs of bf16 values.
-#define FDMTP_HAS_BF16_DOT
 FDMTP_INLINE F32 dot2(F32 sum, I32 a, I32 b) {
   return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 }
@@ -184,10 +204,11 @@ FDMTP_INLINE I32 join_first(I32 lows, I32 highs) {
 FDMTP_INLINE I32 join_last(I32 lows, I32 highs) {
   return (I32)_mm512_unpackhi_epi8((__m512i)lows, (__m512i)highs);
 }
+#endif
 
 #elif defined(FDMTP_ISA_AVX2)
 
-constexpr bool kPairSumsSaturate = true;
+#define FDMTP_ADDS_PAIRS
 FDMTP_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 FDMTP_INLINE bool any(I32 mask) { return _mm256_movemask_ps((__m256)mask); }
 FDMTP_INLINE F32 load_half(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
@@ -205,12 +226,7 @@ FDMTP_INLINE uint16_t to_half(float value) { return _cvtss_sh(value, 0); }
 FDMTP_INLINE I16 narrow(I32 a, I32 b) {
   return (I16)_mm256_permute4x64_epi64(_mm256_packs_epi32((__m256i)a, (__m256i)b), 0xd8);
 }
-FDMTP_INLINE I32 dot2(I32 sum, I16 a, I16 b) {
-  // Left to itself the compiler regroups the additions, or copies the sums between registers.
-  asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));
-  return sum;
-}
-FDMTP_INLINE I32 dot4(I32 sum, I32 u, I32 s) { return dot2(sum, pair_sums(u, s), I16{} + 1); }
+FDMTP_INLINE I32 pair_sums(I16 a, I16 b) { return (I32)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 FDMTP_INLINE I32 look_up(I32 table, I32 codes) {
   return (I32)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes);
 }
@@ -274,6 +290,17 @@ FDMTP_INLINE I32 dot4(I32 sum, I32 u, I32 s) {
 
 #endif
 
+// Without VNNI, a product is made of sums of pairs.
+#ifdef FDMTP_ADDS_PAIRS
+constexpr bool kPairSumsSaturate = true;
+FDMTP_INLINE I32 dot2(I32 sum, I16 a, I16 b) {
+  // Left to itself the compiler regroups the additions, or copies the sums between registers.
+  asm("vpaddd %1, %0, %0" : "+v"(sum) : "v"(pair_sums(a, b)));
+  return sum;
+}
+FDMTP_INLINE I32 dot4(I32 sum, I32 u, I32 s) { return dot2(sum, pair_sums(u, s), I16{} + 1); }
+#endif
+
 // A run of dot4. `kFitsInt16` says that so does each lane's sum over all even or all odd pairs.
 template <bool kFitsInt16>
 struct ByteSums {
@@ -282,17 +309,15 @@ struct ByteSums {
   FDMTP_INLINE I32 total() const { return sums; }
 };
 
-#ifdef FDMTP_ISA_AVX2
+#ifdef FDMTP_ADDS_PAIRS
 template <>
 struct ByteSums<true> {
   I16 sums;
   FDMTP_INLINE void add(I32 u, I32 s, bool is_first) {
     if (is_first) return void(sums = pair_sums(u, s));
-    asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(pair_sums(u, s)));  // as in dot2
+    asm("vpaddw %1, %0, %0" : "+v"(sums) : "v"(pair_sums(u, s)));  // as in dot2
   }
-  FDMTP_INLINE I32 total() const {
-    return (I32)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
-  }
+  FDMTP_INLINE I32 total() const { return pair_sums(sums, I16{} + 1); }
 };
 #endif
 

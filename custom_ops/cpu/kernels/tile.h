@@ -7,7 +7,7 @@ namespace fdmtp::FDMTP_ISA {
 
 // How far ahead a lone tile prefetches, as measured on Zen 4 and 5, or for AVX2 on Zen 3.
 FDMTP_INLINE int prefetch_distance([[maybe_unused]] int bits, [[maybe_unused]] int rows) {
-#ifdef FDMTP_ISA_AVX512
+#ifdef FDMTP_512_BITS
   // With little arithmetic for each byte, Zen 4's own prefetcher is the faster. Zen 5's is not.
   const int light_rows = bits == 4 ? 0 : bits == 8 ? 3 : 2;
   return rows <= light_rows && __builtin_cpu_is("amdfam19h") ? 256 : 8192;
