@@ -168,7 +168,7 @@ class EngineConfig:
     )
     cpu_isa: str | None = option(
         None,
-        "the CPU instruction set: avx512, avx512_vnni, avx512_bw, avx2 or plain (default: the best)",
+        "the kernels: avx512, avx512_vnni, avx512_bw, avx2 or plain (default: the best)",
     )
     num_threads: int | None = option(None, "kernel threads (default: the usable physical cores)")
     quantization: str | None = option(

@@ -7,7 +7,7 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from fastdeploy_mtp.client.kv_stats import ClipWatch
 from fastdeploy_mtp.client.open_requests import Listener, OpenRequests
@@ -42,10 +42,16 @@ class Recovery:
 
 
 class Connection:
-    def __init__(self, config: EngineConfig, recovery: Recovery) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        recovery: Recovery,
+        while_starting: Callable[[], object] = lambda: None,
+    ) -> None:
         started = time.monotonic()
         self._engine = _launch(config)
         try:
+            while_starting()
             self.ready: Ready = self._engine.receive()
         except BaseException:
             self._engine.close()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 import queue
@@ -22,7 +23,8 @@ from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.errors import EngineError
 from fastdeploy_mtp.ipc.messages import Delta, Request
 from fastdeploy_mtp.loader.model_files import with_local_folders
-from fastdeploy_mtp.loader.model_source import find_model
+from fastdeploy_mtp.loader.model_source import ModelSource, find_model
+from fastdeploy_mtp.models.config import ModelConfig
 from fastdeploy_mtp.sampling_params import SamplingParams
 from fastdeploy_mtp.text.generation_config import read_generation_config
 
@@ -94,14 +96,10 @@ class EngineClient:
         # A model that would be refused is refused before its weights are downloaded.
         source = find_model(config, weights=False)
         model = source.read_config()
-        self.prompts = PromptBuilder(source.tokenizer_folder, model, config, source.template_folder)
-        if (size := self.prompts.tokenizer.size) > model.vocab_size:
-            message = "The tokenizer has %d tokens, but the model only %d. Is it this model's?"
-            logger.warning(message, size, model.vocab_size)
-        generation = read_generation_config(
-            source.generation_folder, model.vocab_size, self.prompts.tokenizer
-        )
-        self._sampling = SamplingBuilder(self.prompts, generation)
+        # The tokenizer takes seconds, so it loads beside the engine unless a download comes first.
+        read_text_files = functools.cache(lambda: self._read_text_files(source, model, config))
+        if not source.has_weights:
+            read_text_files()
         local = with_local_folders(config)
         speculative = local.speculative_config
         speculative = dataclasses.replace(speculative, probe=_absolute(speculative.probe))
@@ -112,6 +110,7 @@ class EngineClient:
                 kv_cache_scales=_absolute(config.kv_cache_scales),
             ),
             recovery or Recovery(),
+            while_starting=read_text_files,
         )
         self.prompts.max_model_len = self.connection.ready.max_model_len  # The pool may lower it.
         self.uses_predictions = "suffix" in speculative.proposers
@@ -120,6 +119,18 @@ class EngineClient:
         for warning in self.connection.ready.warnings:
             logger.warning(warning)
         logger.info("%s: %s", config.model, self.connection.ready.summary)
+
+    def _read_text_files(
+        self, source: ModelSource, model: ModelConfig, config: EngineConfig
+    ) -> None:
+        self.prompts = PromptBuilder(source.tokenizer_folder, model, config, source.template_folder)
+        if (size := self.prompts.tokenizer.size) > model.vocab_size:
+            message = "The tokenizer has %d tokens, but the model only %d. Is it this model's?"
+            logger.warning(message, size, model.vocab_size)
+        generation = read_generation_config(
+            source.generation_folder, model.vocab_size, self.prompts.tokenizer
+        )
+        self._sampling = SamplingBuilder(self.prompts, generation)
 
     def kv_cache_stats(self) -> KvCacheStats:
         """As of the last step."""

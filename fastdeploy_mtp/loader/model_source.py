@@ -14,6 +14,7 @@ from fastdeploy_mtp.formats.model_folder import (
     TOKENIZER_FILES,
     has_own_weights,
     holds_adapter,
+    weight_files,
 )
 from fastdeploy_mtp.formats.text_files import read_json
 from fastdeploy_mtp.loader.before_download import check_before_download, check_gguf_download
@@ -37,6 +38,12 @@ class ModelSource:
     def folder(self) -> Path:
         """The one that `model` names."""
         return self.adapter.folder if self.adapter else self.base
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether the base's need no download."""
+        files = [self.base] if self.base.is_file() else weight_files(self.base)
+        return bool(files) and all(map(Path.exists, files))
 
     @property
     def tokenizer_folder(self) -> Path:
