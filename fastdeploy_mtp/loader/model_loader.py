@@ -139,7 +139,9 @@ class ModelLoader:
         for name, tensor in load.checkpoint.tensors.items():
             in_layer = layer_of(name, config.num_hidden_layers) is not None
             share = tensor.size / (load.shard.size if in_layer else 1)
-            total += share * bytes_of(name, tensor.dtype, in_layer=in_layer)
+            total += share * bytes_of(
+                name, tensor.dtype, in_layer=in_layer, is_quantized=tensor.is_quantized
+            )
         if self._load_head:
             total += self._load_head.checkpoint.size / self._load_head.shard.size
         return round(total)

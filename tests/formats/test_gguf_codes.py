@@ -7,7 +7,12 @@ import numpy as np
 import pytest
 
 from fastdeploy_mtp import InputError
+from fastdeploy_mtp.backend import create_backend
+from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.conformance.blocks import random_blocks
+from fastdeploy_mtp.loader.model_loader import ModelLoader
+from fastdeploy_mtp.loader.plan import LoadPlan
+from fastdeploy_mtp.quantization.settings import BF16, WINT4
 from tests.support import InProcess, all_logits, set_costs
 from tests.traffic import SOLO, random_request
 
@@ -68,6 +73,13 @@ def test_other_types_are_widened_and_named(tmp_path):
     )
     [warning] = packed.ready.warnings
     assert "TQ2_0" in warning and "8 bits" in warning
+
+
+def test_widened_types_need_the_same_memory_at_any_precision(tmp_path):
+    model = write_llama(tmp_path / "model.gguf", MIXED | {"ffn_down": "TQ2_0"})
+    plan = LoadPlan(config := EngineConfig.from_options({"model": model}))
+    needed = ModelLoader(plan, create_backend(config))._bytes_needed
+    assert needed(WINT4) == pytest.approx(needed(BF16), rel=0.01)
 
 
 def test_speculation_is_exact(tmp_path):
