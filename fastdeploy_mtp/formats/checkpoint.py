@@ -133,7 +133,7 @@ class Checkpoint:
                 self.tensors[name],
                 self.tensors.get(name.removesuffix("bias") + "weight"),
             )
-            if weight and weight.is_quantized and not stored.read().any():
+            if weight and weight.was_quantized and not stored.read().any():
                 continue  # AutoGPTQ gave every projection a bias.
             raise InputError(
                 f"{stored.path} holds {stored.name}, which the model in config.json does not use"

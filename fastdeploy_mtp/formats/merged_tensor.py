@@ -14,12 +14,17 @@ _ROWS_AT_ONCE = 256  # so that the update is never held whole
 @dataclass(frozen=True, eq=False, kw_only=True)
 class MergedTensor(StoredTensor):
     read_base: Callable[[], np.ndarray]  # as floats, with any scales applied
+    is_base_quantized: bool = False
     factors: Factors | None = None
     bias: tuple[StoredTensor, float] | None = None
     token_rows: tuple[StoredTensor, list[int]] | None = None
 
     def __str__(self) -> str:
         return f"{self.name}, merged with {self.path},"
+
+    @property
+    def was_quantized(self) -> bool:
+        return self.is_base_quantized
 
     def read(self, most_rows: int | None = None) -> np.ndarray:
         base = self.read_base()

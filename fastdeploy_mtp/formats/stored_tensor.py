@@ -60,6 +60,11 @@ class StoredTensor:
         return False
 
     @property
+    def was_quantized(self) -> bool:
+        """In the checkpoint, before any adapter changed it."""
+        return self.is_quantized
+
+    @property
     def block_format(self) -> BlockFormat | None:
         """None unless the back ends can run its codes."""
         return None

@@ -10,6 +10,7 @@ import numpy as np
 
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.formats.checkpoint import Checkpoint
+from fastdeploy_mtp.formats.gguf.files import is_gguf
 from fastdeploy_mtp.formats.lora_adapter import Factors, LoraAdapter
 from fastdeploy_mtp.formats.merged_tensor import MergedTensor
 from fastdeploy_mtp.formats.model_folder import read_config
@@ -94,12 +95,13 @@ def _remove(tensors: dict[str, StoredTensor], name: str) -> None:
 def _find_changes(
     adapter: LoraAdapter, base: Checkpoint, config: ModelConfig
 ) -> defaultdict[str, _Change]:
-    is_multimodal = "text_config" in read_config(base.folder)
+    # A GGUF file holds only the language model, and does not say whether there was more.
+    may_have_encoder = is_gguf(base.folder) or "text_config" in read_config(base.folder)
     known = base.tensors.keys() | (_TABLES if config.tie_word_embeddings else ())
 
     def parts(name: str, tensor: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
         """Its rows are shared out among projections as those of the base's tensor are."""
-        if is_multimodal and _ENCODER.match(name):
+        if may_have_encoder and _ENCODER.match(name):
             return
         for part, rows in config.tensor_layout.apply(text_model_of({name: tensor})).items():
             if part not in known:
@@ -162,6 +164,7 @@ def _merge(name: str, change: _Change, base: Checkpoint, config: ModelConfig) ->
         "F32",
         shape,
         read_base=whole.read if whole else read,
+        is_base_quantized=tensor.is_quantized,
         factors=change.factors,
         bias=change.bias,
         token_rows=change.token_rows,

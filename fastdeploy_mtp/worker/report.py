@@ -7,6 +7,7 @@ from fastdeploy_mtp.backend.blocks import BLOCK_TYPES
 from fastdeploy_mtp.host import mebibytes
 from fastdeploy_mtp.ipc.messages import Ready
 from fastdeploy_mtp.loader.plan import LoadPlan
+from fastdeploy_mtp.quantization.settings import BF16
 from fastdeploy_mtp.worker.model_runner import ModelRunner
 
 _TYPE_NAMES = {"UINT4": "4-bit", "UINT8": "8-bit", "MXFP4_PAIRS": "MXFP4", "F8_E4M3": "FP8"}
@@ -64,6 +65,13 @@ def _widening(plan: LoadPlan) -> Iterator[str]:
             f"The {' and '.join(sorted({each.dtype for each in widened}))} weights have no kernels "
             f"of their own, and were widened to 8 bits. They take "
             f"{mebibytes(sum(each.size for each in widened))}."
+        )
+    if merged := [each for each in tensors if each.was_quantized and not each.is_quantized]:
+        yield (
+            f"The adapter changes {len(merged)} of the base's quantised matrices. Those lose their "
+            f"codes, and are served as {plan.precision}."
+            + " Quantization wint8 would halve their memory."
+            * (plan.precision == BF16)
         )
 
 

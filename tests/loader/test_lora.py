@@ -189,6 +189,22 @@ def test_an_fp8_base_is_scaled_first(tmp_path):
     assert f"{name}_scale" not in checkpoint.tensors
 
 
+def test_a_gptq_base_loses_only_the_codes_that_change(tmp_path):
+    """AutoGPTQ gave every projection a bias of zeros, which this model does not use."""
+    write_adapter(tmp_path, tiny.REFERENCE / "quantized/gptq-desc_act")
+    ready = InProcess(tmp_path, **PLAIN).ready
+    [warning] = ready.warnings
+    assert "4-bit weights as published" in ready.summary
+    assert "changes 1 of" in warning and "bf16" in warning
+
+
+@pytest.mark.parametrize("name", ["mistral3.transposed", "qwen3_5.fused", "qwen3.patterns"])
+def test_a_gguf_base_needs_no_encoder(name):
+    base = tiny.REFERENCE / "gguf" / f"{name.partition('.')[0]}.gguf"
+    engine = InProcess(ADAPTERS / name, base_model=str(base), backend="portable", **PLAIN)
+    assert errors(engine.runner, np.load(ADAPTERS / name / "expected.npz"), "causal").mean() < 0.02
+
+
 def test_a_merge_holds_one_tensor(tmp_path):
     base = tiny.write_model(tmp_path / "base", intermediate_size=8192)
     size = write_adapter(tmp_path, base, module := "model.layers.0.mlp.up_proj").size
