@@ -66,6 +66,14 @@ def _widening(plan: LoadPlan) -> Iterator[str]:
             f"of their own, and were widened to 8 bits. They take "
             f"{mebibytes(sum(each.size for each in widened))}."
         )
+    named = plan.files.checkpoint.tensors
+    gates = [name for name in named if name.endswith(".gate_proj.weight")]
+    pairs = [(named[name], named.get(name.replace(".gate_proj.", ".up_proj."))) for name in gates]
+    if sizes := [2 * a.size for a, b in pairs if b and a.block_format != b.block_format]:
+        yield (
+            f"{len(sizes)} MLPs have gate and up projections of different formats, which were "
+            f"widened to 8 bits. They take {mebibytes(sum(sizes))}."
+        )
     if merged := [each for each in tensors if each.was_quantized and not each.is_quantized]:
         yield (
             f"The adapter changes {len(merged)} of the base's quantised matrices. Those lose their "

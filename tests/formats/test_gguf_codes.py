@@ -71,8 +71,8 @@ def test_other_types_are_widened_and_named(tmp_path):
     assert (
         np.abs(all_logits(packed.runner, TOKENS) - all_logits(floats.runner, TOKENS)).mean() < 0.03
     )
-    [warning] = packed.ready.warnings
-    assert "TQ2_0" in warning and "8 bits" in warning
+    of_type, of_pair = packed.ready.warnings
+    assert "TQ2_0" in of_type and "8 bits" in of_type and "gate and up" in of_pair
 
 
 def test_widened_types_need_the_same_memory_at_any_precision(tmp_path):

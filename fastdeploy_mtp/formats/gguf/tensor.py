@@ -10,6 +10,8 @@ from fastdeploy_mtp.backend.blocks import BLOCK_TYPES, BlockQuantized
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.formats.stored_tensor import DTYPES, BlockFormat, StoredTensor
 
+_ROWS_AT_ONCE = 1024
+
 
 @dataclass(frozen=True, eq=False)
 class GgufTensor(StoredTensor):
@@ -78,7 +80,13 @@ class GgufTensor(StoredTensor):
 
         if self.dtype in DTYPES:
             return stored.view(DTYPES[self.dtype])
-        return gguf.dequantize(stored, gguf.GGMLQuantizationType[self.dtype])
+        # All at once, the library would hold the result twice.
+        kind, rows = gguf.GGMLQuantizationType[self.dtype], stored.reshape(-1, self.row_bytes)
+        values = np.empty((len(rows), self.whole_shape[-1]), np.float32)
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            part = slice(start, start + _ROWS_AT_ONCE)
+            values[part] = gguf.dequantize(rows[part], kind)
+        return values.reshape(*stored.shape[:-1], -1)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
