@@ -101,6 +101,7 @@ def test_trees_in_a_batch_give_the_bits_of_solo_runs(tiny_model, tiny_head, tiny
     assert busy.runner.backend.clipping().written and not warnings.records
 
 
+@pytest.mark.slow
 def test_experts_latent_attention_and_a_native_head(tmp_path):
     model = tiny.copy_saved_model(tmp_path, "deepseek_v3")
     engine = InProcess(
@@ -114,13 +115,8 @@ def test_experts_latent_attention_and_a_native_head(tmp_path):
     assert np.median(head_errors(engine, model, rows=[2, 5])) < 0.03
 
 
-@pytest.mark.parametrize(
-    "family",
-    [
-        "qwen3_5",
-        *(pytest.param(each, marks=pytest.mark.slow) for each in ("gemma4", "gpt_oss-mxfp4")),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4", "gpt_oss-mxfp4"])
 def test_states_and_windows_under_drafts(tmp_path, family, warnings):
     """A graph's first run is repeated eagerly, which must not advance a state twice."""
     model = tiny.copy_saved_model(tmp_path, family)

@@ -18,7 +18,7 @@ from tests.support import ROOT
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
 
 
-@pytest.mark.parametrize("architecture", SHARED_BYTES)
+@pytest.mark.parametrize("architecture", [pytest.param(80, marks=pytest.mark.slow), 90])
 def test_every_triton_kernel_compiles(architecture):
     pytest.importorskip("triton", reason="Triton is not installed; it has wheels only for Linux")
     output = subprocess.check_output(

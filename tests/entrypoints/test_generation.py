@@ -218,8 +218,8 @@ def test_bad_input_is_named_and_costs_nothing(speculating, prompt, options, name
 
 
 def test_numpy_values_and_empty_batches(speculating):
-    expected = run(speculating, [5, 6, 7], max_tokens=3, seed=-1, temperature=0.5)
-    given = {"max_tokens": np.int64(3), "seed": np.int32(-1), "temperature": np.float32(0.5)}
+    expected = run(speculating, [5, 6, 7], max_tokens=3, seed=-2, temperature=0.5)
+    given = {"max_tokens": np.int64(3), "seed": np.int32(-2), "temperature": np.float32(0.5)}
     assert run(speculating, np.array([5, 6, 7]), **given).outputs == expected.outputs
     assert speculating.generate([], use_tqdm=False) == []
 

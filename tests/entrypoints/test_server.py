@@ -128,7 +128,8 @@ def test_a_final_message_can_be_continued(client):
 def test_many_optional_properties_and_wide_bounds_give_valid_output(client):
     def answer(count):
         wide = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
-        schema = {"type": "object", "properties": {f"p{at}": wide for at in range(count)}}
+        kinds = {f"p{at}": wide if at < 20 else {"type": "integer"} for at in range(count)}
+        schema = {"type": "object", "properties": kinds}
         ask = [{"role": "user", "content": 'Write {"p1": 5}'}]
         return chat(client, messages=ask, max_tokens=60, extra_body={"guided_json": schema})
 

@@ -79,7 +79,7 @@ def test_a_scale_that_is_not_finite(tmp_path):
     with path.open("r+b") as file:
         file.seek(open_weights(path).checkpoint.tensors["model.embed_tokens.weight"].offset)
         file.write(np.float16("nan").tobytes())
-    with pytest.raises(InputError, match=r"token_embd\.weight .* holds NaN"):
+    with pytest.raises(InputError, match=r"token_embd\.weight .* a scale that is NaN"):
         InProcess(path)
 
 

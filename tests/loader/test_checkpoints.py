@@ -11,11 +11,14 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from fastdeploy_mtp import LLM, InputError
+from fastdeploy_mtp.backend.block_codes import dequantize
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.ipc.messages import Request, Sampling
 from fastdeploy_mtp.loader import model_loader
 from fastdeploy_mtp.loader.hub import _is_complete
 from fastdeploy_mtp.loader.model_files import ModelFiles
+from fastdeploy_mtp.loader.paddle_layout import open_checkpoint
+from fastdeploy_mtp.models.families import read_model_config
 from fastdeploy_mtp_backends.cpu import CpuBackend
 from tests import tiny
 from tests.oracles import errors
@@ -193,7 +196,7 @@ def compressed(**weights):
         ((1, 999), "_scale", {"quantization": {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}}),
     ],
 )
-def test_fp8_weights_become_wint8(tmp_path, block, suffix, settings):
+def test_fp8_weights_keep_their_codes_or_become_wint8(tmp_path, block, suffix, settings):
     model = tiny.copy_saved_model(tmp_path, "deepseek_v3")
     stored, rng = take_weights(model), np.random.default_rng(0)
     restored = dict(stored)
@@ -214,7 +217,11 @@ def test_fp8_weights_become_wint8(tmp_path, block, suffix, settings):
         edit_json(model / "config.json", quantization_config=settings)
     else:
         (model / "hf_quant_config.json").write_text(json.dumps(settings))
-    assert outcome(model) == expected
+    assert outcome(model, quantization="wint8") == expected
+    checkpoint = open_checkpoint(model, read_model_config(model))
+    kept = dequantize(checkpoint.packed(name, *stored[name].shape))
+    np.testing.assert_allclose(kept, restored[name], rtol=2e-5)
+    assert "FP8 weights as published" in InProcess(model).ready.summary
 
     del stored[name + suffix]
     save_file(stored, model / "model.safetensors")

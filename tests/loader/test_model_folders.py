@@ -145,7 +145,7 @@ def test_unsupported_configs_are_named(folder, changes, named):
         (lambda w: w.update({UP: w[UP].astype(np.int8)}), rf"{UP} in .* is I8"),
         (lambda w: w[UP].put(7, np.nan), rf"{UP} in .* holds NaN"),
         (lambda w: w.update({"model.extra": w[UP]}), r"model.safetensors holds model.extra"),
-        (lambda w: w.update({"model.up_proj.qweight": w.pop(UP)}), "AWQ, GPTQ"),
+        (lambda w: w.update({"model.up_proj.qweight": w.pop(UP)}), "qweight .* is packed"),
     ],
 )
 def test_wrong_tensors_are_named(folder, change, named):

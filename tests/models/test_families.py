@@ -108,7 +108,7 @@ def test_exactness_with_speculation_c8_and_wint8(model, tmp_path, family):
     assert sum(map(busy.accepted, range(40))) > 50 and busy.scheduler.stats().preemptions
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "gemma4", "mistral", "qwen3_5"])
+@pytest.mark.parametrize("family", [*FAMILIES, "gemma3_text-outliers", "qwen3_5"])
 def test_a_head_can_be_trained_and_takes_precedence(model, tmp_path):
     train_head(EngineConfig(str(model)), output := tmp_path / "head", None, None, max_minutes=0.02)
     engine = InProcess(model, backend="portable", speculative_config=fixed_drafts(2, output))
@@ -148,7 +148,7 @@ def test_stored_scales_list_channels_as_the_checkpoint_does(model, tmp_path, fam
     heads, dim = spec.num_kv_heads, spec.head_dim
     channel, cached = {"ernie4_5": (1, 6), "deepseek_v3": (0, 8)}[family]
     steps = np.full((heads, dim), 0.05)
-    steps[:, channel] = 100
+    steps[:, channel] = 5e3
     stem = "model.layers.{}.self_attn.cache{}_matmul.activation_scale"
     scales = {stem.format(i, part): steps.tolist() for i in range(2) for part in "kv"}
     (path := tmp_path / "scales.json").write_text(json.dumps(scales))

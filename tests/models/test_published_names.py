@@ -10,6 +10,7 @@ import pytest
 
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.formats import checkpoint
+from fastdeploy_mtp.formats.packed_tensors import PackedTensor
 from fastdeploy_mtp.formats.stored_tensor import StoredTensor
 from fastdeploy_mtp.loader.model_loader import ModelLoader
 from fastdeploy_mtp.loader.plan import LoadPlan
@@ -31,9 +32,11 @@ def stored(name, model):
     """Only a tensor that is split before it is read needs a shape."""
     fusions = [each for word, each in model.tensor_layout.fused.items() if f".{word}" in name]
     shape = [sum(each.outputs.values()) for each in fusions] or [1]
+    if is_mxfp4 := name.endswith(("_blocks", "_scales")):
+        shape = [*shape, 1, 16][: 2 + name.endswith("_blocks")]
     if re.search(r"experts\.\D", name) and "shared" not in name:
         shape = [model.layers[0].mlp.num_experts, *shape]
-    return StoredTensor(name, Path(), 0, "F32", tuple(shape))
+    return StoredTensor(name, Path(), 0, "U8" if is_mxfp4 else "F32", tuple(shape))
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -50,11 +53,13 @@ def test_exactly_the_tensors_of_a_published_index_are_read(tmp_path, monkeypatch
     listed = {each: stored(each, model) for each in names}
 
     def zeros(self, name, *shape, dtypes=()):
-        read.add(self.tensors[name].name)
+        read.add((tensor := self.tensors[name]).name)
+        read.update([tensor.scales.name] if tensor.is_quantized else [])
         return np.zeros(shape, np.float32)
 
     monkeypatch.setattr(checkpoint, "_list_tensors", lambda *_: (listed, {}))
     monkeypatch.setattr(checkpoint.Checkpoint, "tensor", zeros)
+    monkeypatch.setattr(PackedTensor, "block_format", None)
     monkeypatch.setattr(checkpoint.Checkpoint, "check_all_read", lambda _: None)
     backend = MagicMock(float_bytes=2, available_memory=lambda: 2**30)
     backend.matrix_stack = lambda weights, *_, **__: len(list(weights))
