@@ -22,7 +22,7 @@ from fastdeploy_mtp.ipc.messages import Moves
 from fastdeploy_mtp.worker.warm_up import time_target
 from fastdeploy_mtp.worker.worker import Worker
 
-PROMPT, STEPS, ROUNDS = 128, 12, 2
+PROMPT, STEPS = 128, 12
 # The least ratio of decoding and of prefill, and the most that four tokens may cost.
 ON_THE_SAME_FILE, IN_WINT8 = (1.1, 1.2, 1.3), (1.2, 1.2, 1.25)
 
@@ -31,7 +31,9 @@ def speed(samples: list[Sample | None]) -> float:
     return sum(s.tokens for s in samples if s) / sum(s.seconds for s in samples if s)
 
 
-def against_peers(options: dict[str, Any], peers: list[Build], gguf: Path) -> Iterator[float]:
+def against_peers(
+    options: dict[str, Any], peers: list[Build], gguf: Path, rounds: int
+) -> Iterator[float]:
     def entrant(peer: Build, flags: str) -> Entrant:
         return Entrant(peer.name, flags, lambda _: peer.bench(gguf, flags, PROMPT, STEPS))
 
@@ -39,7 +41,7 @@ def against_peers(options: dict[str, Any], peers: list[Build], gguf: Path) -> It
         ours.run(llm, 16, 1)
         entrants = [Entrant(OURS, "", lambda _: ours.run(llm, PROMPT, STEPS))]
         entrants += [entrant(peer, flags) for peer in peers for flags in FLAGS[peer.name].choices]
-        series = race(entrants, ROUNDS)
+        series = race(entrants, rounds)
     for phase in ("decode", "prefill"):
         best: dict[str, float] = {}
         for each in series:
@@ -70,6 +72,7 @@ def main() -> int:
     parser.add_argument("--llama-cpp", type=Path, required=True, help="the folder of its programs")
     parser.add_argument("--ik-llama-cpp", type=Path)
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
     options = {"model": args.wint8_of or args.gguf, "quantization": args.wint8_of and "wint8"}
     options |= {"num_threads": args.threads, "enable_prefix_caching": False, "max_model_len": 2048}
@@ -79,7 +82,7 @@ def main() -> int:
         peers = [
             Build(n, f.resolve(), args.threads, Path(scratch)) for n, f in folders.items() if f
         ]
-        decode, prefill = against_peers(options, peers, args.gguf.resolve())
+        decode, prefill = against_peers(options, peers, args.gguf.resolve(), args.rounds)
     return int(
         cost_of_four(options) > most_cost or decode < least_decode or prefill < least_prefill
     )

@@ -21,7 +21,7 @@ def main() -> int:
     parser.add_argument("--gguf", type=Path, required=True)
     parser.add_argument("--llama-perplexity", type=Path, required=True, help="the program")
     parser.add_argument("--prompts", type=Path, required=True)
-    parser.add_argument("--chunks", type=int, default=3)
+    parser.add_argument("--chunks", type=int, default=2)
     args = parser.parse_args()
     texts = sorted((chat[-1]["content"] for chat in read_prompts(args.prompts)), key=len)
     text = "\n\n".join(texts[::-1][: args.chunks])

@@ -20,7 +20,7 @@ _SCALE_NAME = re.compile(
 _FASTDEPLOY = "cache{part}_matmul.activation"
 _STEMS = (_FASTDEPLOY, "{part}", "{part}_proj.{part}", "attn.{part}", "kv")
 # Real keys and values fit fp16. A far wider range rounds them all to zero, or overflows.
-_WIDEST_RANGE = 1e6
+_WIDEST_RANGE = 1e9
 
 
 def is_scale_name(name: str) -> bool:

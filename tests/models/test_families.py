@@ -148,7 +148,7 @@ def test_stored_scales_list_channels_as_the_checkpoint_does(model, tmp_path, fam
     heads, dim = spec.num_kv_heads, spec.head_dim
     channel, cached = {"ernie4_5": (1, 6), "deepseek_v3": (0, 8)}[family]
     steps = np.full((heads, dim), 0.05)
-    steps[:, channel] = 5e3
+    steps[:, channel] = 1e6
     stem = "model.layers.{}.self_attn.cache{}_matmul.activation_scale"
     scales = {stem.format(i, part): steps.tolist() for i in range(2) for part in "kv"}
     (path := tmp_path / "scales.json").write_text(json.dumps(scales))
