@@ -386,6 +386,15 @@ class CpuBackend:
     def soft_cap(self, count: Buffer, x: Buffer, cap: float) -> None:
         self._run("fdmtp_soft_cap", [x, count], float(cap))
 
+    def layer_norm(self, count: Buffer, x: Buffer, norm: Norm, bias: Buffer, out: Buffer) -> None:
+        self._run("fdmtp_layer_norm", [out, count, x, norm.gain, bias], norm.epsilon)
+
+    def gelu(self, count: Buffer, x: Buffer, approximate: bool) -> None:
+        self._run("fdmtp_gelu", [x, count], approximate)
+
+    def clamp(self, count: Buffer, x: Buffer, bounds: Buffer, out: Buffer) -> None:
+        self._run("fdmtp_clamp", [out, count, x, bounds])
+
     def causal_conv(
         self, rows: StateRows, x: Buffer, weights: Buffer, cache: States, out: Buffer
     ) -> None:

@@ -21,15 +21,20 @@ _LONGEST_LINK_TIMEOUT = 3600
 _JSON_OPTIONS = {
     "speculative_config": '{"method": "mtp"}',
     "default_chat_template_kwargs": '{"enable_thinking": false}',
+    "limit_mm_per_prompt": '{"image": 4}',
+    "mm_processor_kwargs": '{"max_pixels": 1000000}',
 }
+_DEFAULT_MAX_IMAGES = 32
+MEDIA_KINDS = ("image", "video", "audio")
 
 # Field types that msgspec checks when it reads a file.
 Size = Annotated[int, msgspec.Meta(gt=0)]
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
-def option(default: Any, description: str) -> Any:
-    return field(default=default, metadata={"help": description})
+def option(default: Any, description: str, takes_several: bool = False) -> Any:
+    """If it `takes_several`, one flag may be followed by several values."""
+    return field(default=default, metadata={"help": description, "takes_several": takes_several})
 
 
 def refuse_unknown(kind: str, given: Iterable[str], known: list[str], advice: str = "") -> None:
@@ -224,6 +229,20 @@ class EngineConfig:
     base_model: str | None = option(
         None, "the base of the LoRA adapter that model names (default: the one in its config)"
     )
+    limit_mm_per_prompt: dict[str, Count] | None = option(
+        None,
+        'the most images in a prompt, as JSON. With {"image": 0} the image encoder is not loaded '
+        f"(default: {_DEFAULT_MAX_IMAGES})",
+    )
+    mm_processor_kwargs: dict[str, Any] | None = option(
+        None, 'overrides how the model resizes images, as JSON such as {"max_pixels": 1000000}'
+    )
+    allowed_media_domains: tuple[str, ...] = option(
+        (), "the hosts that images may be fetched from (default: none)", takes_several=True
+    )
+    allowed_local_media_path: str | None = option(
+        None, "the folder that images may be read from (default: none)"
+    )
 
     def __post_init__(self) -> None:
         if not self.model.strip():
@@ -258,6 +277,21 @@ class EngineConfig:
         if self.kv_cache_scales and self.kv_cache_quant_type == "none":
             raise InputError('kv_cache_scales is given, but kv_cache_quant_type is "none"')
         self._check_split()
+        self._check_media()
+
+    def _check_media(self) -> None:
+        limits = self.limit_mm_per_prompt or {}
+        refuse_unknown("limit_mm_per_prompt key", limits, list(MEDIA_KINDS))
+        for kind, count in limits.items():
+            if count and kind != "image":
+                raise InputError(f"{kind} is not supported, so limit_mm_per_prompt must give it 0")
+        for host in self.allowed_media_domains:
+            if not re.fullmatch(r"[\w.-]+|\[?[0-9a-fA-F]*(:[0-9a-fA-F.]*){2,}\]?", host):
+                raise InputError(
+                    f"allowed_media_domains takes hosts such as example.com, not {host!r:.200}"
+                )
+        if self.allowed_local_media_path == "":
+            raise InputError("allowed_local_media_path is empty; give a folder")
 
     def _check_split(self) -> None:
         executor, stages = self.distributed_executor_backend, self.pipeline_parallel_size
@@ -273,6 +307,10 @@ class EngineConfig:
             )
         if self.speculative_config.asks_for_pruning and stages == 1:
             raise InputError("drafts are pruned between stages, so set pipeline_parallel_size")
+
+    @property
+    def max_images(self) -> int:
+        return (self.limit_mm_per_prompt or {}).get("image", _DEFAULT_MAX_IMAGES)
 
     @property
     def num_workers(self) -> int:
@@ -299,6 +337,8 @@ class EngineConfig:
             values["quantization"] = json.dumps(values["quantization"], default=repr)
         if isinstance(values.get("pipeline_layers"), list | tuple):
             values["pipeline_layers"] = ",".join(map(str, values["pipeline_layers"]))
+        if isinstance(values.get("allowed_media_domains"), str):
+            values["allowed_media_domains"] = [values["allowed_media_domains"]]
         for name, example in _JSON_OPTIONS.items():
             if isinstance(values.get(name), str):
                 try:

@@ -28,7 +28,7 @@ from fastdeploy_mtp.ipc.messages import Clipping
 from ..sampler_inputs import SamplerInputs
 from .device import Device, Framework
 from .kernels import activation as elementwise
-from .kernels import attention, experts, product, recurrent, rowwise, sampler
+from .kernels import attention, experts, product, recurrent, rowwise, sampler, vision
 from .kernels.attention import Cache, Plan
 from .kernels.weights import TILE, Weights, pack
 from .link import DeviceBuffer, Link
@@ -280,6 +280,16 @@ class CudaBackend:
 
     def soft_cap(self, count: Buffer, x: Buffer, cap: float) -> None:
         self._kernel(elementwise.soft_cap, count, x, cap, changes=[x])
+
+    def layer_norm(self, count: Buffer, x: Buffer, norm: Norm, bias: Buffer, out: Buffer) -> None:
+        arguments = count, x, norm.gain, bias, out, norm.epsilon
+        self._kernel(vision.layer_norm, *arguments, changes=[out])
+
+    def gelu(self, count: Buffer, x: Buffer, approximate: bool) -> None:
+        self._kernel(vision.gelu, count, x, approximate, changes=[x])
+
+    def clamp(self, count: Buffer, x: Buffer, bounds: Buffer, out: Buffer) -> None:
+        self._kernel(vision.clamp, count, x, bounds, out, changes=[out])
 
     def causal_conv(
         self, rows: StateRows, x: Buffer, weights: Buffer, cache: recurrent.States, out: Buffer

@@ -295,6 +295,19 @@ class PortableBackend:
         if size := _size(count):
             x.tensor = (x.leading(size) / cap).tanh() * cap
 
+    def layer_norm(self, count: Buffer, x: Buffer, norm: Norm, bias: Buffer, out: Buffer) -> None:
+        if size := _size(count):
+            rows = x.leading(size)
+            out.tensor = _normalize(rows - rows.mean(-1, keepdim=True), norm) + bias.tensor
+
+    def gelu(self, count: Buffer, x: Buffer, approximate: bool) -> None:
+        if size := _size(count):
+            x.tensor = paddle.nn.functional.gelu(x.leading(size), approximate)
+
+    def clamp(self, count: Buffer, x: Buffer, bounds: Buffer, out: Buffer) -> None:
+        if size := _size(count):
+            out.tensor = x.leading(size).maximum(bounds.tensor[0]).minimum(bounds.tensor[1])
+
     def causal_conv(
         self, rows: StateRows, x: Buffer, weights: Buffer, cache: recurrent.States, out: Buffer
     ) -> None:

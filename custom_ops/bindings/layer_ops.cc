@@ -132,6 +132,28 @@ void SoftCap(Tensor& x, const Tensor& count, int isa, float cap) {
                count = count.data<int32_t>()](Cpu cpu) { soft_cap(cpu, *count, width, cap, x); });
 }
 
+void LayerNorm(Tensor& out, const Tensor& count, const Tensor& x, const Tensor& gain,
+               const Tensor& bias, int isa, float epsilon) {
+  launch(isa, [out = out.data<float>(), count = count.data<int32_t>(), x = x.data<float>(),
+               width = int(gain.numel()), norm = Norm{gain.data<float>(), epsilon},
+               bias = bias.data<float>()](Cpu cpu) {
+    layer_norm(cpu, *count, width, x, norm, bias, out);
+  });
+}
+
+void Gelu(Tensor& x, const Tensor& count, int isa, bool approximate) {
+  launch(isa,
+         [approximate, width = int(x.shape()[1]), x = x.data<float>(),
+          count = count.data<int32_t>()](Cpu cpu) { gelu(cpu, *count, width, approximate, x); });
+}
+
+void Clamp(Tensor& out, const Tensor& count, const Tensor& x, const Tensor& bounds, int isa) {
+  launch(isa, [out = out.data<float>(), count = count.data<int32_t>(), x = x.data<float>(),
+               width = int(x.shape()[1]), bounds = bounds.data<float>()](Cpu cpu) {
+    clamp(cpu, *count, width, x, bounds, out);
+  });
+}
+
 void MtpNormConcat(Tensor& out, const Tensor& count, const Tensor& embeddings,
                    const Tensor& embedding_gain, const Tensor& hidden, const Tensor& hidden_rows,
                    const Tensor& hidden_gain, int isa, float embedding_epsilon,
@@ -201,6 +223,18 @@ FDMTP_IN_PLACE_OP(fdmtp_scale_rows, "count", "factors")
 FDMTP_IN_PLACE_OP(fdmtp_soft_cap, "count")
     .Attrs({"isa: int", "cap: float"})
     .SetKernelFn(PD_KERNEL(fdmtp::SoftCap));
+
+FDMTP_IN_PLACE_OP(fdmtp_layer_norm, "count", "x", "gain", "bias")
+    .Attrs({"isa: int", "epsilon: float"})
+    .SetKernelFn(PD_KERNEL(fdmtp::LayerNorm));
+
+FDMTP_IN_PLACE_OP(fdmtp_gelu, "count")
+    .Attrs({"isa: int", "approximate: bool"})
+    .SetKernelFn(PD_KERNEL(fdmtp::Gelu));
+
+FDMTP_IN_PLACE_OP(fdmtp_clamp, "count", "x", "bounds")
+    .Attrs({"isa: int"})
+    .SetKernelFn(PD_KERNEL(fdmtp::Clamp));
 
 FDMTP_IN_PLACE_OP(fdmtp_mtp_norm_concat, "count", "embeddings", "embedding_gain", "hidden",
                   "hidden_rows", "hidden_gain")

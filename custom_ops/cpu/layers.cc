@@ -197,6 +197,26 @@ void soft_cap(Cpu cpu, int rows, int width, float cap, float* x) {
   cpu.pool.for_each(rows, [&](size_t row) { cpu.kernels.soft_cap(x + row * width, width, cap); });
 }
 
+void layer_norm(Cpu cpu, int rows, int width, const float* x, Norm norm, const float* bias,
+                float* out) {
+  for_each_row(cpu, rows, [&](size_t row) {
+    cpu.kernels.layer_norm(x + row * width, norm.gain, bias, norm.epsilon, width,
+                           out + row * width);
+  });
+}
+
+void gelu(Cpu cpu, int rows, int width, bool approximate, float* x) {
+  for_each_row(cpu, rows,
+               [&](size_t row) { cpu.kernels.gelu(x + row * width, width, approximate); });
+}
+
+void clamp(Cpu cpu, int rows, int width, const float* x, const float* bounds, float* out) {
+  for_each_row(cpu, rows, [&](size_t row) {
+    for (int i = 0; i < width; ++i)
+      out[row * width + i] = std::min(std::max(x[row * width + i], bounds[i]), bounds[width + i]);
+  });
+}
+
 void mtp_norm_concat(Cpu cpu, int rows, int width, const float* embeddings, Norm embedding_norm,
                      const float* hidden, const int32_t* hidden_rows, Norm hidden_norm,
                      float* out) {

@@ -55,6 +55,10 @@ void gate(Cpu, int rows, int width, Activation, const float* gates, const float*
 // In place, on the first `width` columns of rows that are `stride` apart.
 void scale_rows(Cpu, int rows, int width, int stride, const float* factors, float* x);
 void soft_cap(Cpu, int rows, int width, float cap, float* x);
+void layer_norm(Cpu, int rows, int width, const float* x, Norm, const float* bias, float* out);
+void gelu(Cpu, int rows, int width, bool approximate, float* x);
+// `bounds` holds each column's least value, then each one's greatest. x may be `out`.
+void clamp(Cpu, int rows, int width, const float* x, const float* bounds, float* out);
 void mtp_norm_concat(Cpu, int rows, int width, const float* embeddings, Norm embedding_norm,
                      const float* hidden, const int32_t* hidden_rows, Norm hidden_norm, float* out);
 // Returns how many values were clipped.

@@ -53,6 +53,8 @@ class Rows:
     windowed: "Rows | None" = None
     recurrent: StateRows | None = None
     draft_slots: Buffer | None = None  # where a recurrent layer keeps a draft's inputs, or -1
+    # With M-RoPE, each row's own float32 entry of the RoPE table. No op reads it from here.
+    rotations: Buffer | None = None
 
 
 class MaskInputs(NamedTuple):

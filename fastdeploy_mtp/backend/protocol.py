@@ -7,6 +7,7 @@ from fastdeploy_mtp.backend.layers import LayerOps
 from fastdeploy_mtp.backend.memory import Memory
 from fastdeploy_mtp.backend.recurrent import RecurrentOps
 from fastdeploy_mtp.backend.sampling import SamplingOps
+from fastdeploy_mtp.backend.vision import VisionOps
 
 
 class Recording(Protocol):
@@ -20,7 +21,7 @@ class Recording(Protocol):
         """
 
 
-class Backend(Memory, LayerOps, RecurrentOps, SamplingOps, Recording, Protocol):
+class Backend(Memory, LayerOps, RecurrentOps, VisionOps, SamplingOps, Recording, Protocol):
     description: str
     """For the start-up log."""
     arithmetic: str

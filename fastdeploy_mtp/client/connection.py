@@ -125,7 +125,7 @@ class Connection:
 
     def _send(self, admissions: list[Admission]) -> None:
         if admissions:
-            self._engine.channel.send(Submit(admissions))
+            self._engine.channel.send(Submit.of(admissions))
 
     def _supervise(self) -> None:
         while not self._failure:

@@ -22,9 +22,11 @@ from fastdeploy_mtp.client.sampling import SamplingBuilder
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.errors import EngineError
 from fastdeploy_mtp.ipc.messages import Delta, Request
+from fastdeploy_mtp.loader.image_encoders import find_vision
 from fastdeploy_mtp.loader.model_files import with_local_folders
 from fastdeploy_mtp.loader.model_source import ModelSource, find_model
 from fastdeploy_mtp.models.config import ModelConfig
+from fastdeploy_mtp.models.vision.spec import VisionSpec
 from fastdeploy_mtp.sampling_params import SamplingParams
 from fastdeploy_mtp.text.generation_config import read_generation_config
 
@@ -97,7 +99,9 @@ class EngineClient:
         source = find_model(config, weights=False)
         model = source.read_config()
         # The tokenizer takes seconds, so it loads beside the engine unless a download comes first.
-        read_text_files = functools.cache(lambda: self._read_text_files(source, model, config))
+        vision = find_vision(source, config)
+        read = functools.partial(self._read_text_files, source, model, config)
+        read_text_files = functools.cache(lambda: read(vision))
         if not source.has_weights:
             read_text_files()
         local = with_local_folders(config)
@@ -112,6 +116,8 @@ class EngineClient:
             recovery or Recovery(),
             while_starting=read_text_files,
         )
+        if vision and not self.connection.ready.takes_images:
+            read(None)  # The weights lack the encoder.
         self.prompts.max_model_len = self.connection.ready.max_model_len  # The pool may lower it.
         self.uses_predictions = "suffix" in speculative.proposers
         self._block_size = config.block_size
@@ -121,9 +127,15 @@ class EngineClient:
         logger.info("%s: %s", config.model, self.connection.ready.summary)
 
     def _read_text_files(
-        self, source: ModelSource, model: ModelConfig, config: EngineConfig
+        self,
+        source: ModelSource,
+        model: ModelConfig,
+        config: EngineConfig,
+        vision: VisionSpec | None,
     ) -> None:
-        self.prompts = PromptBuilder(source.tokenizer_folder, model, config, source.template_folder)
+        self.prompts = PromptBuilder(
+            source.tokenizer_folder, model, config, source.template_folder, vision
+        )
         if (size := self.prompts.tokenizer.size) > model.vocab_size:
             message = "The tokenizer has %d tokens, but the model only %d. Is it this model's?"
             logger.warning(message, size, model.vocab_size)
@@ -157,6 +169,7 @@ class EngineClient:
                     msgspec.structs.replace(sampling, choice=index),
                     prompt.attention_mask_offset,
                     prompt.cache_salt,
+                    prompt.images,
                 )
                 choices.append(
                     Choice(request, prompt, prompt_index, options, self.prompts.tokenizer)

@@ -15,6 +15,7 @@ from fastdeploy_mtp.conformance import (
     layers,
     recurrent,
     sampling,
+    vision,
 )
 from fastdeploy_mtp.conformance.support import Check
 from fastdeploy_mtp.errors import InputError
@@ -27,6 +28,7 @@ CHECKS = [
     *attention.CHECKS,
     *latent.CHECKS,
     *recurrent.CHECKS,
+    *vision.CHECKS,
     *sampling.CHECKS,
     *bookkeeping.CHECKS,
 ]

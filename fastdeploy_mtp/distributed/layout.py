@@ -20,6 +20,8 @@ def read_layout(rows: Rows, count: int, runs: Sequence[Run]) -> Layout:
     if rows.recurrent and rows.draft_slots is not None:
         buffers = rows.recurrent.sources, rows.recurrent.states, rows.draft_slots
         layout.recurrent = StateLayout(*(each.read(count) for each in buffers))
+    if rows.rotations is not None:
+        layout.rotations = rows.rotations.read(count)
     return layout
 
 
@@ -28,6 +30,8 @@ def write_layout(rows: Rows, count: int, layout: Layout) -> None:
     rows.positions.write(layout.positions)
     rows.parents.write(layout.parents)
     rows.table_of_row.write(layout.table_of_row)
+    if rows.rotations is not None and layout.rotations is not None and len(layout.rotations):
+        rows.rotations.write(layout.rotations)
     _write_group(rows, layout)
     if rows.windowed and layout.windowed:
         _write_group(rows.windowed, layout.windowed)
@@ -55,6 +59,8 @@ def select_rows(layout: Layout, is_kept: np.ndarray) -> Layout:
     if state := layout.recurrent:
         fields = state.sources, state.states, state.draft_slots
         kept.recurrent = StateLayout(*(each[is_kept] for each in fields))
+    if layout.rotations is not None:
+        kept.rotations = layout.rotations[is_kept]
     return kept
 
 

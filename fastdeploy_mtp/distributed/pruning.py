@@ -77,6 +77,8 @@ def keep_rows(batch: Batch, rows: list[int]) -> None:
         batch.draft_slots,
     ):
         values[:] = values and [values[row] for row in rows]
+    batch.rope_positions = batch.rope_positions and [batch.rope_positions[row] for row in rows]
+    batch.next_images = {new_row[row]: each for row, each in batch.next_images.items()}
     batch.parents = [new_row[batch.parents[row]] for row in rows]
     pairs = zip(batch.sampled_rows, batch.sample_specs, strict=True)
     batch.sample_specs = [spec for row, spec in pairs if row in new_row]

@@ -48,7 +48,7 @@ class Stage:
         started, stack, count = time.perf_counter(), self._stack, len(message.states)
         self.compute(message)
         message.states = stack.residual.read(count)
-        if self._stack.is_last:
+        if not stack.passes_inputs_on:
             message.per_layer_inputs = None
         if with_aux:
             message.aux_hidden_states |= stack.read_aux_hidden_states(count)

@@ -14,7 +14,7 @@ from fastdeploy_mtp.ipc.process import Channel, abandon, run_child
 def obey(command: Submit | Abort | Inspect, core: EngineCore, front_end: Channel) -> None:
     if isinstance(command, Submit):
         for admission in command.admissions:
-            core.add(admission.request, admission.output_token_ids)
+            core.add(admission.request.with_pixels(command.pixels), admission.output_token_ids)
     elif isinstance(command, Abort):
         for request_id in command.request_ids:
             core.abort(request_id)

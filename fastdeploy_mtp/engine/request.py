@@ -72,7 +72,7 @@ class RequestState:
         """A hash of all that the block's KV depends on, or None while some of that is unknown.
 
         That is everything up to the end of any bidirectional block that crosses its end, and one
-        token more, which the MTP head's last row reads.
+        token more, which the MTP head's last row reads. An image token brings in its image.
         """
         keys = self._block_keys
         while len(keys) <= index:
@@ -87,7 +87,11 @@ class RequestState:
                 *range(start + len(offsets), end),
             ]
             parent = keys[-1] if keys else self.request.salt_digest
-            keys.append(hashlib.sha256(parent + array("i", contents).tobytes()).digest())
+            images = [
+                each.key for each in self.request.images if start < each.end and each.offset <= end
+            ]
+            parts = parent, array("i", contents).tobytes(), *images
+            keys.append(hashlib.sha256(b"".join(parts)).digest())
         return keys[index]
 
     def prefix_key(self, length: int) -> bytes | None:

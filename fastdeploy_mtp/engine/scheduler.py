@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 
 from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.engine.encoder_cache_manager import EncoderCacheManager
 from fastdeploy_mtp.engine.kv_cache_manager import KVCacheManager
 from fastdeploy_mtp.engine.request import RequestState
 from fastdeploy_mtp.engine.request_queue import RequestQueue
@@ -33,6 +34,7 @@ class Scheduler:
 
     def __init__(self, config: EngineConfig, pools: Pools, max_drafts: int) -> None:
         self.kv_cache = KVCacheManager(config, pools)
+        self._encoder_cache = EncoderCacheManager()
         self.clipping = Clipping()
         self._traffic = Traffic()
         self._config = config
@@ -53,7 +55,8 @@ class Scheduler:
     def stats(self) -> Stats:
         used_blocks = self.kv_cache.num_used_blocks
         running, waiting = len(self._running), len(self._waiting)
-        return Stats(running, waiting, used_blocks, self._preemptions, self.clipping, self._traffic)
+        totals = self._preemptions, self.clipping, self._traffic, self._encoder_cache.num_started
+        return Stats(running, waiting, used_blocks, *totals)
 
     def reset_caches(self) -> None:
         self.kv_cache.reset_prefix_cache()
@@ -97,10 +100,13 @@ class Scheduler:
         preempted, self._preempted = self._preempted, []
         reset, self._reset_worker = self._reset_worker, False
         self.under_way.update(run.request_id for run in runs + chunks)
-        return StepPlan(released, admitted, runs + chunks, reset, preempted)
+        plan = StepPlan(released, admitted, runs + chunks, reset, preempted)
+        self._encoder_cache.schedule(self._running, plan)
+        return plan
 
     def commit(self, plan: StepPlan, result: StepResult) -> list[Delta]:
         self.clipping, self._traffic = result.clipping, result.traffic
+        self._encoder_cache.commit(result.encoded_images)
         pairs = zip(plan.runs, result.results, strict=True)
         return [delta for run, outcome in pairs if (delta := self._commit_run(run, outcome))]
 
@@ -152,10 +158,12 @@ class Scheduler:
             state = next(unfinished, None)
             if state is None and may_admit and (state := self._admit()):
                 outputs = state.token_ids[len(state.request.prompt_token_ids) :]
-                admitted.append(Admission(state.request, outputs))
+                admitted.append(Admission(state.request.with_pixels({}), outputs))
             if state is None:
                 break
             goal = state.snapshot_lengths[0] if state.snapshot_lengths else len(state.token_ids)
+            if (goal := min(goal, self._encoder_cache.ready_length(state))) <= state.num_computed:
+                continue  # Later prompts need not wait for its image.
             room = self.kv_cache.allocate_slots(state, min(state.num_computed + budget, goal))
             end = state.cut_at_or_before(room)
             if end > state.num_computed:

@@ -67,6 +67,13 @@ class Checkpoint:
             check_finite(stored, values)
         return values
 
+    def scalar(self, name: str) -> float:
+        """It may be infinite."""
+        stored = self._claim(name, (), _FLOATS)
+        if np.isnan(value := float(replace(stored, whole_shape=(1,)).read()[0])):
+            raise InputError(f"{stored} is NaN. The file is damaged")
+        return value
+
     def weight(self, name: str, outputs: int, inputs: int) -> np.ndarray:
         values = self.tensor(name, outputs, inputs, dtypes=(*_FLOATS, _FP8))
         if (stored := self.tensors[name]).dtype != _FP8:

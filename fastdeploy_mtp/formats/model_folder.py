@@ -14,6 +14,7 @@ MODEL_CARD = "README.md"
 MODELOPT_CONFIG = "hf_quant_config.json"
 MTP_FOLDER = "mtp"
 PROBE_FILE = "probe.safetensors"
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 SENTENCEPIECE_FILES = ("tokenizer.model", "sentencepiece.bpe.model")
 TOKENIZER_FILES = ("tokenizer.json", *SENTENCEPIECE_FILES, "vocab.json")  # by preference
 _WEIGHT_FILES = ("model.safetensors", "model_state.pdparams")  # likewise

@@ -5,7 +5,7 @@ Nothing is read or copied. A part of a stacked or fused tensor is a view of its 
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -14,7 +14,13 @@ from fastdeploy_mtp.formats.stored_tensor import DTYPES, StoredTensor
 
 Tensors = Mapping[str, StoredTensor]
 
-_TEXT_ROOT = re.compile(r"(?:model\.)?language_model\.(?:model\.)?(?P<rest>.*)")
+_TEXT_ROOT = re.compile(r"(?:model\.)?(?:language|text)_model\.(?:model\.)?(?P<rest>.*)")
+# transformers has saved the same tensors under several names.
+_ENCODER_SPELLINGS = {
+    r"^model\.": "",
+    r"^vision_tower\.vision_model\.": "vision_tower.",
+    r"^(vision_embedder|embed_vision\.multimodal_embedder)\.": "embed_vision.",
+}
 _OUTSIDE_TEXT_ROOT = ("lm_head.", "mtp.")
 _STACKED = re.compile(
     r"(?P<experts>.*\.experts)\.(?P<part>gate_up_proj|down_proj)(?:_(?P<kind>\w+))?"
@@ -41,8 +47,13 @@ class TensorLayout:
     fused: Mapping[str, Fusion] = field(default_factory=dict)  # by the last word of the module
     unused: str | None = None  # a pattern, for what is published and never read
     experts_are_transposed: bool = False
+    # If they are published both ways: the shape of a down projection that is not transposed.
+    plain_expert_shape: tuple[int, int] | None = None
 
     def apply(self, tensors: Tensors) -> dict[str, StoredTensor]:
+        shapes = {each.shape[1:] for name, each in tensors.items() if name.endswith(".down_proj")}
+        if self.experts_are_transposed and self.plain_expert_shape in shapes:
+            return replace(self, experts_are_transposed=False).apply(tensors)
         found = {}
         for name, tensor in tensors.items():
             if self.unused and re.match(self.unused, name):
@@ -90,3 +101,14 @@ def text_model_of(tensors: Tensors) -> dict[str, StoredTensor]:
     for name, rest in rests.items():
         kept[rest if rest.startswith(_OUTSIDE_TEXT_ROOT) else f"model.{rest}"] = tensors[name]
     return kept
+
+
+def encoder_of(tensors: Tensors, pattern: str) -> dict[str, StoredTensor]:
+    """Those of an image encoder: their names, in one spelling, begin with the pattern."""
+    found = {}
+    for name, tensor in tensors.items():
+        for spelling, replacement in _ENCODER_SPELLINGS.items():
+            name = re.sub(spelling, replacement, name)
+        if re.match(pattern, name):
+            found[name] = tensor
+    return found

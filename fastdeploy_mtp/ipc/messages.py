@@ -1,10 +1,12 @@
 """Everything that passes between the processes."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.errors import EngineError, InputError, LinkError
@@ -111,6 +113,7 @@ class Ready(Message):
     kv_bytes: int
     summary: str
     warnings: list[str]
+    takes_images: bool = False
 
     @property
     def num_blocks(self) -> int:
@@ -136,12 +139,33 @@ class Failure(Message):
 # Front end and engine
 
 
+class ImageInput(Message):
+    """Pixels that the encoder reads together: an image, or one tile of it."""
+
+    key: bytes  # a digest of the pixels, their shape and the request's cache salt
+    offset: int  # Its embeddings replace `length` placeholder tokens of the prompt, from here on.
+    length: int
+    height: int
+    width: int
+    pixels: bytes = b""  # RGB. They are large, so a message holds them only if they are needed.
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.length
+
+
 class Request(Message):
     request_id: int
     prompt_token_ids: list[int]
     sampling: Sampling
     attention_mask_offset: list[int] | None = None
     cache_salt: str = ""
+    images: list[ImageInput] = msgspec.field(default_factory=list)  # in order
+
+    def with_pixels(self, pixels: Mapping[bytes, bytes]) -> "Request":
+        """Images whose keys are not given are left without."""
+        images = [replace(each, pixels=pixels.get(each.key, b"")) for each in self.images]
+        return replace(self, images=images) if images else self
 
     @property
     def salt_digest(self) -> bytes:
@@ -155,6 +179,13 @@ class Admission(Message):
 
 class Submit(Message):
     admissions: list[Admission]
+    pixels: dict[bytes, bytes] = msgspec.field(default_factory=dict)  # by key
+
+    @classmethod
+    def of(cls, admissions: list[Admission]) -> "Submit":
+        """The choices of a request share their images, which are sent once."""
+        pixels = {image.key: image.pixels for each in admissions for image in each.request.images}
+        return cls([replace(a, request=a.request.with_pixels({})) for a in admissions], pixels)
 
 
 class Abort(Message):
@@ -175,6 +206,7 @@ class Stats(Message):
     # Since the start
     clipping: Clipping = Clipping()
     traffic: Traffic = Traffic()
+    encoded_images: int = 0  # Each tile counts.
 
 
 class Delta(Message):
@@ -223,6 +255,9 @@ class StepPlan(Message):
     runs: list[Run]
     reset_caches: bool = False
     preempted: list[int] = msgspec.field(default_factory=list)  # of the released; they will return
+    # The keys of images whose embeddings the worker can drop, or which it can stop encoding.
+    freed_images: list[bytes] = msgspec.field(default_factory=list)
+    image_to_encode: ImageInput | None = None  # It is encoded over as many steps as it takes.
 
 
 class RunResult(Message):
@@ -242,6 +277,7 @@ class StepResult(Message):
     # Since the start
     clipping: Clipping = Clipping()
     traffic: Traffic = Traffic()
+    encoded_images: int = 0  # Those that were dropped half-way count too.
 
 
 # Workers

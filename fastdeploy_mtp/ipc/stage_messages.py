@@ -109,6 +109,7 @@ class Layout(Message):
     key_ranges: np.ndarray  # [rows, 2]
     windowed: WindowLayout | None = None
     recurrent: StateLayout | None = None
+    rotations: np.ndarray | None = None
 
 
 class Pruning(Message):

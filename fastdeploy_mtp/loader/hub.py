@@ -18,6 +18,7 @@ from fastdeploy_mtp.formats.model_folder import (
     MODELOPT_CONFIG,
     MTP_FOLDER,
     PROBE_FILE,
+    PROCESSOR_FILES,
     TOKENIZER_FILES,
     holds_adapter,
     listed_weight_files,
@@ -39,6 +40,7 @@ _SETTINGS_FILES = [
     "additional_chat_templates/*.jinja",
     FASTDEPLOY_SCALES,
     PROBE_FILE,
+    *PROCESSOR_FILES,
     "model*.index.json",
     f"{MTP_FOLDER}/*.json",
 ]

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,12 +15,12 @@ from fastdeploy_mtp.formats.lora_adapter import Factors, LoraAdapter
 from fastdeploy_mtp.formats.merged_tensor import MergedTensor
 from fastdeploy_mtp.formats.model_folder import read_config
 from fastdeploy_mtp.formats.stored_tensor import StoredTensor
-from fastdeploy_mtp.formats.tensor_layout import text_model_of
+from fastdeploy_mtp.formats.tensor_layout import Tensors, encoder_of, text_model_of
 from fastdeploy_mtp.models.config import ModelConfig
 from fastdeploy_mtp.models.vocabulary import EMBEDDING, LM_HEAD
 
 _ENCODER = re.compile(
-    r"(model\.)?(visual|(vision|audio)_\w+|embed_(vision|audio)|multi_modal_projector)\."
+    r"(model\.)?(visual|(vision|audio)_\w+|embed_(vision|audio)|multi_modal_projector|connector)\."
 )
 _TABLES = (EMBEDDING, LM_HEAD)
 
@@ -41,10 +41,22 @@ class _Change:
 
 
 def merge_adapter(
-    adapter: LoraAdapter, base: Checkpoint, config: ModelConfig
+    adapter: LoraAdapter, base: Checkpoint, config: ModelConfig, may_change_nothing: bool = False
 ) -> tuple[Checkpoint, ModelConfig]:
     """`config` has the adapter's vocabulary. The one returned may have its tables untied."""
-    changes, tensors = _find_changes(adapter, base, config), dict(base.tensors)
+    # A GGUF file holds only the language model, and does not say whether there was more.
+    may_have_encoder = is_gguf(base.folder) or "text_config" in read_config(base.folder)
+
+    def parts(name: str, tensor: StoredTensor) -> Tensors:
+        """Its rows are shared out among projections as those of the base's tensor are."""
+        if may_have_encoder and _ENCODER.match(name):
+            return {}
+        return config.tensor_layout.apply(text_model_of({name: tensor}))
+
+    tables = _TABLES if config.tie_word_embeddings else ()
+    changes, tensors = _find_changes(adapter, base, parts, tables), dict(base.tensors)
+    if not changes and not may_change_nothing:
+        raise InputError(f"the adapter in {adapter.folder} changes nothing in the language model")
     sources = {name: name for name in tensors}
     if config.tie_word_embeddings and changes.keys() & _TABLES:
         stored = next((name for name in _TABLES if name in tensors), EMBEDDING)
@@ -65,6 +77,18 @@ def merge_adapter(
                 f"{tensors[name]} has {tensors[name].shape[0]} rows. Save both tables with it"
             )
     return replace(base.select(lambda _: False), tensors=tensors), config
+
+
+def merge_into_encoder(
+    adapter: LoraAdapter, base: Checkpoint, pattern: str, config: ModelConfig
+) -> Checkpoint:
+    """`base` has an image encoder's tensors, whose names begin with the pattern."""
+    tensors = dict(base.tensors)
+    changes = _find_changes(adapter, base, lambda name, each: encoder_of({name: each}, pattern))
+    for name, change in changes.items():
+        _remove(tensors, name)
+        tensors[name] = _merge(name, change, base, config)
+    return replace(base.select(lambda _: False), tensors=tensors)
 
 
 def _stores_two_tables(base: Checkpoint) -> bool:
@@ -93,18 +117,14 @@ def _remove(tensors: dict[str, StoredTensor], name: str) -> None:
 
 
 def _find_changes(
-    adapter: LoraAdapter, base: Checkpoint, config: ModelConfig
+    adapter: LoraAdapter,
+    base: Checkpoint,
+    own_parts: Callable[[str, StoredTensor], Tensors],
+    tied_tables: Sequence[str] = (),
 ) -> defaultdict[str, _Change]:
-    # A GGUF file holds only the language model, and does not say whether there was more.
-    may_have_encoder = is_gguf(base.folder) or "text_config" in read_config(base.folder)
-    known = base.tensors.keys() | (_TABLES if config.tie_word_embeddings else ())
-
     def parts(name: str, tensor: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
-        """Its rows are shared out among projections as those of the base's tensor are."""
-        if may_have_encoder and _ENCODER.match(name):
-            return
-        for part, rows in config.tensor_layout.apply(text_model_of({name: tensor})).items():
-            if part not in known:
+        for part, rows in own_parts(name, tensor).items():
+            if part not in base.tensors and part not in tied_tables:
                 raise InputError(f"{tensor} is for {name}, which the base in {base.folder} lacks")
             yield part, rows
 
@@ -125,8 +145,6 @@ def _find_changes(
     for name, (tensor, token_ids) in adapter.token_rows.items():
         for part, rows in parts(name, tensor):
             changes[part].token_rows = rows, token_ids
-    if not changes:
-        raise InputError(f"the adapter in {adapter.folder} changes nothing in the language model")
     return changes
 
 

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from fastdeploy_mtp.config import EngineConfig, SpeculativeConfig
 from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.formats.checkpoint import Checkpoint
 from fastdeploy_mtp.formats.lora_adapter import LoraAdapter
 from fastdeploy_mtp.formats.model_folder import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     PROBE_FILE,
+    PROCESSOR_FILES,
     shards_holding_only,
 )
 from fastdeploy_mtp.formats.trained_head import is_trained_head
@@ -23,7 +25,8 @@ from fastdeploy_mtp.loader.bundled_heads import (
     means_bundled,
 )
 from fastdeploy_mtp.loader.hub import hub_name, locate
-from fastdeploy_mtp.loader.lora_merge import merge_adapter
+from fastdeploy_mtp.loader.image_encoders import find_vision, open_encoder, wants_images
+from fastdeploy_mtp.loader.lora_merge import merge_adapter, merge_into_encoder
 from fastdeploy_mtp.loader.model_source import find_model
 from fastdeploy_mtp.loader.mtp_heads import (
     find_bundled_head,
@@ -32,7 +35,7 @@ from fastdeploy_mtp.loader.mtp_heads import (
     open_trained_head,
     take_mtp_tensors,
 )
-from fastdeploy_mtp.loader.paddle_layout import open_checkpoint
+from fastdeploy_mtp.loader.paddle_layout import language_model_of
 from fastdeploy_mtp.models.config import ModelConfig
 from fastdeploy_mtp.models.families import read_model_config
 from fastdeploy_mtp.models.mtp_head import HeadSource
@@ -66,7 +69,14 @@ class ModelFiles:
         self.name = _name_of(source.folder)  # what a stored file calls the model
         self.config = self._base_config = read_model_config(folder)
         self._speculative = speculative = config.speculative_config
-        self.checkpoint = open_checkpoint(folder, self.config, self._unused_shards())
+        stored = Checkpoint.open(folder, self._unused_shards())
+        self.checkpoint = language_model_of(stored, self.config)
+        vision = find_vision(source, config)
+        self.encoder = open_encoder(stored, vision, self.config) if vision else None
+        self.image_warnings = []
+        if wants_images(source, config) and not self.encoder:
+            missing = "the image encoder's weights" if vision else PROCESSOR_FILES[-1]
+            self.image_warnings.append(f"{folder} lacks {missing}, so only text is served.")
         self._mtp_tensors = take_mtp_tensors(self.checkpoint, self.config)
         self._base = self.checkpoint
         if source.adapter:
@@ -144,7 +154,12 @@ class ModelFiles:
 
     def _merge(self, adapter: LoraAdapter) -> None:
         whole = dataclasses.replace(self._base, tensors=self._base.tensors | self._mtp_tensors)
-        self.checkpoint, self.config = merge_adapter(adapter, whole, self.source.read_config())
+        config, may_leave_text = self.source.read_config(), False
+        if encoder := self.encoder:
+            merged = merge_into_encoder(adapter, encoder.checkpoint, encoder.spec.TENSORS, config)
+            self.encoder = encoder._replace(checkpoint=merged)
+            may_leave_text = merged.tensors != encoder.checkpoint.tensors
+        self.checkpoint, self.config = merge_adapter(adapter, whole, config, may_leave_text)
         self._mtp_tensors = take_mtp_tensors(self.checkpoint, self.config)
         adapter.check_values()
 

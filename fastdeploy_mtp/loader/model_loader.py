@@ -1,5 +1,6 @@
 """Streams one worker's part of a model and head onto its device, after checking that it fits."""
 
+from dataclasses import replace
 from functools import partial
 
 from tqdm import tqdm
@@ -8,6 +9,7 @@ from fastdeploy_mtp.backend import Backend
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.host import mebibytes
 from fastdeploy_mtp.ipc.messages import DRIVER, KVCapacity, Pools, WorkerId
+from fastdeploy_mtp.loader.image_encoders import TEXT_ONLY_ADVICE
 from fastdeploy_mtp.loader.plan import LoadPlan
 from fastdeploy_mtp.loader.weight_bytes import bytes_per_value, quantization_advice
 from fastdeploy_mtp.models.assistant import Assistant, AssistantLayers
@@ -19,6 +21,8 @@ from fastdeploy_mtp.models.layers.weight_loader import WeightLoader
 from fastdeploy_mtp.models.mtp_head import HeadLayer, HeadSource, MtpHead
 from fastdeploy_mtp.models.sharding import Ranks
 from fastdeploy_mtp.models.stack import LayerStack
+from fastdeploy_mtp.models.vision.encoder import Encoder
+from fastdeploy_mtp.models.vision.spec import VisionSpec
 from fastdeploy_mtp.models.vocabulary import LM_HEAD, Vocabulary, spare_table_size
 from fastdeploy_mtp.quantization.settings import WINT8, Precision
 
@@ -27,7 +31,7 @@ _QUIET_SECONDS = 5
 
 
 class ModelLoader:
-    """With a split model, only the driver has a `model` and a `head`.
+    """With a split model, only the driver has a `model`, a `head` and an image `encoder`.
 
     Every worker has a `stack` of layers, and each rank of the first stage may have a `head_layer`.
     """
@@ -52,7 +56,13 @@ class ModelLoader:
                 self._load_head = WeightLoader(
                     backend, files.head.checkpoint, hidden_size, HEAD_PRECISION, head_ranks
                 )
+        self._load_encoder = None
+        if files.encoder and worker == DRIVER:
+            self._load_encoder = replace(
+                self._load, checkpoint=files.encoder.checkpoint, ranks=None
+            )
         self._check_fit()
+        self.encoder: Encoder | None = None
         self.model: Decoder | None = None
         self.head: MtpHead | Assistant | None = None
         self.head_layer: HeadLayer | AssistantLayers | None = None
@@ -62,7 +72,8 @@ class ModelLoader:
         return [*self.stack.caches, *(self.head_layer.caches if self.head_layer else ())]
 
     def load(self) -> None:
-        checkpoints = [load.checkpoint for load in (self._load, self._load_head) if load]
+        loads = self._load, self._load_head, self._load_encoder
+        checkpoints = [load.checkpoint for load in loads if load]
         with tqdm(
             desc="loading",
             total=sum(each.size for each in checkpoints),
@@ -115,6 +126,17 @@ class ModelLoader:
             self.model = Decoder(load, config, vocabulary, self.stack, limits)
         if source and self._load_head:
             self._read_head(self._load_head, source, vocabulary)
+        if plan.files.encoder and self._load_encoder:
+            self._read_encoder(self._load_encoder, plan.files.encoder.spec)
+
+    def _read_encoder(self, load: WeightLoader, spec: VisionSpec) -> None:
+        if not hasattr(self.backend, "layer_norm"):  # A plug-in may be older than these ops.
+            raise InputError(f"{self.backend.description} cannot encode images. {TEXT_ONLY_ADVICE}")
+        try:
+            self.encoder = spec.build(load, self.plan.limits.tokens)
+            load.checkpoint.check_all_read()
+        except InputError as error:
+            raise InputError(f"{error}. {TEXT_ONLY_ADVICE}") from None
 
     def _read_head(
         self, load: WeightLoader, source: HeadSource, vocabulary: Vocabulary | None
@@ -144,6 +166,8 @@ class ModelLoader:
             )
         if self._load_head:
             total += self._load_head.checkpoint.size / self._load_head.shard.size
+        if self._load_encoder:
+            total += self._load_encoder.checkpoint.size * bytes_of("", "", in_layer=False)
         return round(total)
 
     def _check_fit(self) -> None:

@@ -1,7 +1,7 @@
 """Presents Paddle's tensors as transformers names and shapes them."""
 
 import re
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,11 +20,13 @@ _ROOT = re.compile(r"^(ernie|llama|qwen2|qwen3|qwen3_moe|deepseek_v3)\.")
 _FUSED = re.compile(r"(.*)\.(qkv_proj|up_gate_proj|gate_up_fused_proj)\.(weight|bias)")
 
 
-def open_checkpoint(
-    folder: Path, config: ModelConfig, skipped: Set[Path] = frozenset()
-) -> Checkpoint:
-    """A model's tensors as transformers would name and shape them, whoever saved them."""
-    checkpoint = Checkpoint.open(folder, skipped)
+def open_checkpoint(folder: Path, config: ModelConfig) -> Checkpoint:
+    return language_model_of(Checkpoint.open(folder), config)
+
+
+def language_model_of(stored: Checkpoint, config: ModelConfig) -> Checkpoint:
+    """Its tensors as transformers would name and shape them, whoever saved them."""
+    checkpoint = stored.select(lambda _: True)
     checkpoint.fp8_block = config.quantization.fp8_block
     tensors = join_integers(text_model_of(checkpoint.tensors), config.quantization)
     if _is_paddle_layout(tensors, config.hidden_size):

@@ -30,7 +30,7 @@ class LoadPlan:
         self.precision = quantization.precision
         self.keeps_fp8 = requested_quantization(config).precision == BF16
         self.scales = find_scales(config, quantization, files)
-        self.limits = _limits(config, files.config)
+        self.limits = _limits(config, files)
         self.aux_layers = sorted({*aux_layers, *(files.head.aux_layers if files.head else ())})
         for layer in files.config.layers:
             layer.check_tensor_parallel(config.tensor_parallel_size)
@@ -57,16 +57,20 @@ def choose_context(config: EngineConfig, model: ModelConfig) -> int:
     return context
 
 
-def _limits(config: EngineConfig, model: ModelConfig) -> Limits:
+def _limits(config: EngineConfig, files: ModelFiles) -> Limits:
+    model = files.config
     tokens, context = config.max_num_batched_tokens, choose_context(config, model)
     max_model_len = context
     if config.num_gpu_blocks_override:
         context = min(context, config.num_gpu_blocks_override * config.block_size)
     sequences = min(config.max_num_seqs, tokens)
     sampled = min(tokens, sequences * (1 + config.speculative_config.max_drafts))
+    images = files.encoder.spec.image_tokens(model, context) if files.encoder else None
     window = model.window if model.window and model.window < max_model_len else None
+    if images and images.full_attention_is_causal:
+        window = model.window  # Those layers need ranges of keys of their own.
     sizes = tokens, sampled, sequences, context, config.block_size, max_model_len
-    return Limits(*sizes, window, model.has_states, config.pipeline_parallel_size)
+    return Limits(*sizes, window, model.has_states, config.pipeline_parallel_size, images)
 
 
 def split_layers(config: EngineConfig, files: ModelFiles) -> list[range]:
@@ -105,6 +109,8 @@ def _count_weights(files: ModelFiles) -> np.ndarray:
     for name, tensor in files.checkpoint.tensors.items():
         weights[layer_of(name, len(weights)) or 0] += tensor.size
     weights[0] -= spare_table_size(files.checkpoint, files.config)
+    if files.encoder:
+        weights[0] += files.encoder.checkpoint.size
     if files.head and not files.head.trained:
         weights[0] += files.head.checkpoint.size
     return weights

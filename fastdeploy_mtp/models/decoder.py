@@ -2,6 +2,7 @@
 
 from fastdeploy_mtp.backend import Buffer, Rows
 from fastdeploy_mtp.models.config import ModelConfig
+from fastdeploy_mtp.models.image_tokens import Embeddings, ImageRows
 from fastdeploy_mtp.models.layers.per_layer_inputs import PerLayerEmbedding
 from fastdeploy_mtp.models.layers.weight_loader import WeightLoader
 from fastdeploy_mtp.models.rows import Limits
@@ -34,11 +35,33 @@ class Decoder:
             sizes = config.vocab_size, config.num_hidden_layers, size
             self._per_layer = PerLayerEmbedding(load, stack.space, config.final_norm, *sizes)
 
+        self._images = self._deepstack = None
+        if images := limits.images:
+            self._images = ImageRows(backend, limits.tokens, slice(0, hidden_size))
+            if width := images.deepstack_layers * hidden_size:
+                columns = slice(hidden_size, hidden_size + width)
+                self._deepstack = ImageRows(backend, limits.tokens, columns)
+                self._zeros, self._row_zero = (
+                    backend.buffer((1, width), "float32"),
+                    stack.space.row_zero(),
+                )
+
+    def write_images(self, embeddings: Embeddings) -> None:
+        """For the next embed()."""
+        for each in (self._images, self._deepstack):
+            if each:
+                each.write(embeddings)
+
     def embed(self, rows: Rows) -> None:
         backend, residual = self._backend, self.stack.residual
         backend.embed(rows.count, self._vocabulary.embedding, rows.token_ids, residual)
         if self.config.embedding_scale != 1:
             backend.scale_rows(rows.count, residual, self._scale, self.config.hidden_size)
+        if self._images:
+            self._images.scatter(residual)
+        if self._deepstack and (features := self.stack.per_layer_inputs) is not None:
+            backend.gather_rows(rows.count, self._zeros, self._row_zero, features)
+            self._deepstack.scatter(features)
         if self._per_layer:
             self._per_layer.forward(rows)
 

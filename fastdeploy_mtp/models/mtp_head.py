@@ -10,6 +10,7 @@ from fastdeploy_mtp.backend import Buffer, Rows, filled_buffer
 from fastdeploy_mtp.formats.checkpoint import Checkpoint
 from fastdeploy_mtp.formats.trained_head import TrainedHead
 from fastdeploy_mtp.models.config import ModelConfig, MtpSpec
+from fastdeploy_mtp.models.image_tokens import ImageRows
 from fastdeploy_mtp.models.layers.decoder_layer import BlockInput
 from fastdeploy_mtp.models.layers.weight_loader import Projection, WeightLoader
 from fastdeploy_mtp.models.layers.workspace import Workspace
@@ -81,6 +82,10 @@ class MtpHead:
             projection = np.roll(projection, hidden_size, 1)
         self._projection = backend.matrix(projection, bits=bits)
         self.layer = HeadLayer(load, spec, limits)
+        # train-mtp shows a head only the placeholders. It learns of an image from the states.
+        self.images = None
+        if limits.images and not source.trained:
+            self.images = ImageRows(backend, limits.tokens, slice(0, hidden_size))
         self._norm = norm.build(load, spec.norm)
         self.hidden = backend.buffer((limits.drafting_tokens, hidden_size), "float32")
 
@@ -112,6 +117,8 @@ class MtpHead:
         """Caches K and V for all tokens; only the first `num_drafting` go on to logits."""
         backend, residual, layer = self._backend, self.layer.residual, self.layer
         backend.embed(rows.count, self._embedding, rows.token_ids, residual)
+        if self.images:
+            self.images.scatter(residual)
         backend.mtp_norm_concat(
             rows.count,
             residual,

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastdeploy_mtp.backend import NO_PARENT, Backend, Buffer, MaskInputs, Rows, StateRows
+from fastdeploy_mtp.models.image_tokens import ImageTokens, MRope
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,11 @@ class Limits:
     window: int | None = None  # of the layers that have one, if a sequence can outgrow it
     has_states: bool = False
     passes_under_way: int = 1
+    images: ImageTokens | None = None  # if the engine takes any
+
+    @property
+    def mrope(self) -> MRope | None:
+        return self.images.mrope if self.images else None
 
     @property
     def draft_slots(self) -> int:
@@ -56,6 +62,9 @@ def make_rows(backend: Backend, limits: Limits, tables_of: Rows | None = None) -
         block_tables=tables(tables_of),
     )
     rows.parents.write([NO_PARENT] * limits.tokens)
+    if limits.mrope:
+        shape = limits.tokens, limits.mrope.rotary.dim
+        rows = replace(rows, rotations=backend.buffer(shape, "float32"))
     if limits.window:
         windowed = replace(
             rows,

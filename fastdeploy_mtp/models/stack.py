@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastdeploy_mtp.backend import Norm, Rows, filled_buffer
+from fastdeploy_mtp.backend import Buffer, Norm, Rows, filled_buffer
 from fastdeploy_mtp.models.config import ModelConfig
 from fastdeploy_mtp.models.layers.kv_cache import PagedCache
 from fastdeploy_mtp.models.layers.names import layer_prefix
@@ -32,6 +32,16 @@ class LayerStack:
         self.recurrent_layers = space.recurrent_layers
         width = config.per_layer_input_size * config.num_hidden_layers
         self.per_layer_inputs = per_layer_inputs(space, width) if width else None
+        self.passes_inputs_on = bool(width) and not self.is_last
+        # Deepstack features are per-layer inputs too. Each layer's weights pick out its own.
+        self._deepstack: dict[int, Buffer] = {}
+        if indices.start < (depth := limits.images.deepstack_layers if limits.images else 0):
+            self.per_layer_inputs = per_layer_inputs(space, depth * config.hidden_size)
+            self.passes_inputs_on = indices.stop < depth and not self.is_last
+            for index, weights in enumerate(np.eye(depth, dtype=np.float32)):
+                self._deepstack[index] = filled_buffer(
+                    backend, np.tile(weights, (limits.tokens, 1))
+                )
 
         shape = limits.tokens, config.hidden_size
         self.aux_hidden_states = {index: backend.buffer(shape, "float32") for index in aux_layers}
@@ -48,5 +58,9 @@ class LayerStack:
         """Takes `residual` through the layers."""
         for index, layer in zip(self.indices, self._layers, strict=True):
             layer.forward(rows)
+            if index in self._deepstack and (features := self.per_layer_inputs) is not None:
+                self._backend.add_weighted(
+                    rows.count, features, self._deepstack[index], self.residual
+                )
             if (out := self.aux_hidden_states.get(index)) is not None:
                 self._backend.rms_norm(rows.count, self.residual, self._aux_norm, out)

@@ -12,8 +12,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fastdeploy_mtp.chat.messages import Message
-from fastdeploy_mtp.chat.template import ChatTemplate
+from fastdeploy_mtp.chat.conversation import Conversation
+from fastdeploy_mtp.chat.messages import Message, read_messages
+from fastdeploy_mtp.client.prompts import Prompt, PromptBuilder
 from fastdeploy_mtp.config import EngineConfig, SpeculativeConfig
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.in_process import InProcessEngine
@@ -22,7 +23,6 @@ from fastdeploy_mtp.loader.model_files import ModelFiles
 from fastdeploy_mtp.models.rows import slot_of
 from fastdeploy_mtp.self_chat.tasks import Task, draw_next_task, draw_task
 from fastdeploy_mtp.text.generation_config import read_generation_config
-from fastdeploy_mtp.text.tokenizer import Tokenizer
 
 MAX_CONTEXT = 4096
 MIN_ANSWER_TOKENS = 8
@@ -53,6 +53,7 @@ class _Conversation:
     rng: random.Random = field(default_factory=random.Random)
     messages: list[Message] = field(default_factory=list)
     so_far: Chat | None = None  # up to its last whole answer
+    shown: Prompt | None = None  # a prompt from the file, if it has images
 
 
 @dataclass
@@ -85,14 +86,10 @@ class SelfChat:
         self.chats_begun = chats_begun
         self._for_training = for_training
         self._request_ids = itertools.count()
-        self._tokenizer = Tokenizer(folder := source.tokenizer_folder)
-        self._template = ChatTemplate(folder, self._tokenizer, None, source.template_folder)
-        self._eos = read_generation_config(
-            source.generation_folder, model.vocab_size, self._tokenizer
-        ).eos_token_ids
-        self._words = self._find_words()
-        self._turns: dict[int, _Turn] = {}
-
+        # Shortening would cut through images.
+        has_images = bool(
+            files.encoder and not shorten_prompts_to and any(map(_has_images, prompts or ()))
+        )
         config = dataclasses.replace(
             config,
             speculative_config=speculative,
@@ -100,13 +97,31 @@ class SelfChat:
             max_model_len=min(MAX_CONTEXT, model.max_position_embeddings),
             block_size=_BLOCK_SIZE,
             gpu_memory_utilization=_POOL_MEMORY_SHARE,
+            limit_mm_per_prompt=config.limit_mm_per_prompt if has_images else {"image": 0},
+            mm_processor_kwargs=config.mm_processor_kwargs if has_images else None,
+            allowed_local_media_path="/",  # The prompts are the user's own.
         )
+        vision = files.encoder.spec if files.encoder and has_images else None
+        self._builder = PromptBuilder(
+            source.tokenizer_folder, model, config, source.template_folder, vision
+        )
+        self._tokenizer, self._template = self._builder.tokenizer, self._builder.template
+        self._eos = read_generation_config(
+            source.generation_folder, model.vocab_size, self._tokenizer
+        ).eos_token_ids
+        self._words = self._find_words()
+        self._turns: dict[int, _Turn] = {}
+
         self._engine = InProcessEngine(config, aux_layers)
         self.runner, ready = self._engine.runner, self._engine.ready
         self._context = ready.max_model_len
+        # Pixels are too large to hold for a whole file, so prompts with images are made when due.
+        self._given = prompts or []
         self._prompts = [
-            self._encode_given(number, chat, shorten_prompts_to)
-            for number, chat in enumerate(prompts or (), 1)
+            None
+            if vision and _has_images(chat)
+            else self._encode_given(number, chat, shorten_prompts_to)
+            for number, chat in enumerate(self._given, 1)
         ]
         # A file is often sorted by subject, and the time may run out before its end.
         self._prompt_order = [
@@ -191,7 +206,11 @@ class SelfChat:
         held_out = self._for_training and index % _HOLD_OUT_EVERY == 0
         conversation = _Conversation(number, held_out, rng=random.Random(number))
         if self._prompts:
-            self._answer(conversation, self._prompts[index])
+            if token_ids := self._prompts[index]:
+                self._answer(conversation, token_ids)
+            else:
+                conversation.shown = self._with_images(index)
+                self._answer(conversation, conversation.shown.token_ids)
             return
         task = draw_task(conversation.rng, self._words)
         if task.bare:
@@ -225,7 +244,21 @@ class SelfChat:
         sampling.stop_token_ids = self._eos
         request_id = next(self._request_ids)
         self._turns[request_id] = _Turn(conversation, list(prompt), len(prompt), task)
-        self._engine.add(Request(request_id, prompt, sampling))
+        request = Request(request_id, prompt, sampling)
+        if shown := conversation.shown:
+            request.attention_mask_offset, request.images = (
+                shown.attention_mask_offset,
+                shown.images,
+            )
+        self._engine.add(request)
+
+    def _with_images(self, index: int) -> Prompt:
+        try:
+            prompt = self._builder.chat(Conversation(read_messages(self._given[index])))
+        except InputError as error:
+            raise InputError(f"prompt {index + 1}: {error}") from None
+        self._check_length(index + 1, prompt.token_ids)
+        return prompt
 
     def _render(self, messages: list[Message]) -> str:
         if self._template.source is None:
@@ -243,12 +276,14 @@ class SelfChat:
                 token_ids = self._template.encode_messages(messages).token_ids
         except InputError as error:
             raise InputError(f"prompt {number}: {error}") from None
-        limit = self._context - MIN_ANSWER_TOKENS
         if kept and len(token_ids) > kept:
             return token_ids[: kept // 2] + token_ids[-(kept // 2) :]
-        if len(token_ids) > limit:
-            raise InputError(f"prompt {number} has {len(token_ids)} tokens; the limit is {limit}")
+        self._check_length(number, token_ids)
         return token_ids
+
+    def _check_length(self, number: int, token_ids: list[int]) -> None:
+        if len(token_ids) > (limit := self._context - MIN_ANSWER_TOKENS):
+            raise InputError(f"prompt {number} has {len(token_ids)} tokens; the limit is {limit}")
 
     def _find_words(self) -> list[str]:
         """The vocabulary's whole words, which reach every subject that the model knows."""
@@ -257,3 +292,7 @@ class SelfChat:
             piece[1:].decode() for piece in pieces if piece[:1] == b" " and piece[1:].isalpha()
         ]
         return words or list(string.ascii_lowercase)
+
+
+def _has_images(messages: list[Message]) -> bool:
+    return any(turn.images for turn in read_messages(messages))

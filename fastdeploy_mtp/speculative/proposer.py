@@ -7,6 +7,7 @@ from typing import NamedTuple
 from fastdeploy_mtp.backend import Backend, Buffer, Rows
 from fastdeploy_mtp.config import SpeculativeConfig
 from fastdeploy_mtp.models.assistant import Assistant
+from fastdeploy_mtp.models.image_tokens import Embeddings
 from fastdeploy_mtp.models.mtp_head import MtpHead
 from fastdeploy_mtp.models.rows import Limits
 from fastdeploy_mtp.sampling.sequence import SequenceState
@@ -25,6 +26,7 @@ class TargetOutputs(NamedTuple):
     hidden: Buffer  # after the final norm
     aux_hidden_states: Mapping[int, Buffer]
     next_tokens: Buffer  # the token that follows each row, or REJECTED
+    next_images: Embeddings  # for the rows that an image's token follows
 
 
 class ProposerContext(NamedTuple):

@@ -50,6 +50,9 @@ class Tokenizer:
     def token_id(self, text: str) -> int | None:
         return self._tokenizer.token_to_id(text)
 
+    def token_name(self, token_id: int) -> str | None:
+        return self._tokenizer.id_to_token(token_id)
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         return _encode(self._tokenizer, text, add_special_tokens)
 

@@ -186,7 +186,15 @@ class TrainingRun:
         paddle.set_flags({"FLAGS_enable_api_kernel_fallback": True})
         progress, training = self._progress, self._corpus.select(held_out=False)
         embeddings = read_embeddings(self._files.checkpoint, self._model)
-        trainer = Trainer(self._model, *embeddings, training, progress.tapped_layers, self._initial)
+        image_token_id = self._files.encoder.spec.image_token_id if self._files.encoder else -1
+        trainer = Trainer(
+            self._model,
+            *embeddings,
+            training,
+            progress.tapped_layers,
+            self._initial,
+            image_token_id,
+        )
         held_out = self._corpus.select(held_out=True)
         before = trainer.evaluate(held_out) if self._initial else None
         if not trainer.restore(self._state):

@@ -57,9 +57,10 @@ class Trainer:
         chats: Sequence[Chat],
         aux_layers: Sequence[int],
         initial: TrainedHead | None = None,
+        image_token_id: int = -1,
     ) -> None:
         self._chats = chats
-        self._windows = [window for chat in chats for window in _windows(chat)]
+        self._windows = [window for chat in chats for window in _windows(chat, image_token_id)]
         self._embeddings, self._lm_head = embeddings, lm_head
 
         counts = np.bincount(
@@ -83,7 +84,9 @@ class Trainer:
         if initial:
             self.head.load(initial)
         else:
-            wire_for_copying(self.head, embeddings, chats)
+            wire_for_copying(
+                self.head, embeddings, [_after_images(each, image_token_id) for each in chats]
+            )
         for_width = min(1.0, _TUNED_WIDTH / model.hidden_size)
         self._learning_rate = for_width * (_TUNING_RATE if initial else _LEARNING_RATE)
         self._optimizer = Muon(self.head.parameters, _SLOWED, is_wide=for_width < 1)
@@ -211,10 +214,29 @@ class Trainer:
         return True
 
 
-def _windows(chat: Chat) -> list[tuple[Chat, int]]:
-    """Cuts a long chat into stretches to train on, each with all that came before it."""
-    length = len(chat.token_ids)
-    cuts = np.linspace(0, length, -(-length // _WINDOW_ROWS) + 1).astype(int).tolist()
+def _end_of_images(chat: Chat, image_token_id: int) -> int:
+    return (
+        int(np.flatnonzero(chat.token_ids[: chat.answer_start] == image_token_id).max(initial=-1))
+        + 1
+    )
+
+
+def _after_images(chat: Chat, image_token_id: int) -> Chat:
+    start = _end_of_images(chat, image_token_id)
+    rows = chat.token_ids[start:], chat.hidden[start:], chat.aux[start:]
+    return Chat(*rows, chat.answer_start - start, chat.held_out)
+
+
+def _windows(chat: Chat, image_token_id: int) -> list[tuple[Chat, int]]:
+    """Cuts a long chat into stretches to train on, each with all that came before it.
+
+    They begin after the last image, since its tokens are never drafted.
+    """
+    start, length = (
+        min(_end_of_images(chat, image_token_id), chat.answer_start - 1),
+        len(chat.token_ids),
+    )
+    cuts = np.linspace(start, length, -(-(length - start) // _WINDOW_ROWS) + 1).astype(int).tolist()
     return [
         (
             replace(

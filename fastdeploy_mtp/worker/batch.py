@@ -1,6 +1,6 @@
 """Lays out one step's tokens, one in each row, with no padding between requests."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +39,11 @@ class Batch:
         self.source_states: list[int] = []
         self.states: list[int] = []
         self.draft_slots: list[int] = []
+        # Per row, with M-RoPE
+        self.rope_positions: list[list[int]] = []
+        # By row: the embeddings of image tokens, and of the image tokens that follow a row
+        self.images: dict[int, np.ndarray] = {}
+        self.next_images: dict[int, np.ndarray] = {}
         # Per sampled row
         self.sampled_rows: list[int] = []
         self.sample_specs: list[SampleSpec] = []
@@ -78,9 +83,14 @@ class Batch:
             last_visible = sequence.last_visible(run.start, end)
         elif self.positions[-1] != places[-1]:  # The drafts branch.
             last_visible = self.positions[root_row:]
-        self.spans.append(Span(run.start, num_rows, last_visible))
+        images, image_tokens = sequence.request.images, self._limits.images
+        is_causal = images and image_tokens and image_tokens.full_attention_is_causal
+        in_full = self.positions[-num_rows:] if is_causal and last_visible else last_visible
+        self.spans.append(Span(run.start, num_rows, in_full))
         self.drafts.append(drafts)
 
+        if self._limits.mrope:
+            self.rope_positions += self._limits.mrope.positions(images, self.positions[-num_rows:])
         if self._limits.window:
             size = self._block_size
             self.window_slots += [slot_of(run.window_block_ids, size, place) for place in places]
@@ -90,6 +100,17 @@ class Batch:
             self.states += [run.state] * num_rows
             first = self._first_draft_slot + len(self.sampled_rows) - len(drafts)
             self.draft_slots += [-1] * run.num_tokens + [*range(first, first + len(drafts))]
+
+    def add_images(self, run: Run, embeddings: Mapping[int, np.ndarray]) -> None:
+        """For the run that was added last, by position. The token after it may be among them."""
+        assert self._limits.images
+        first_row = self.sampled[-1].first_row + 1 - run.num_tokens
+        for position, embedding in embeddings.items():
+            row = first_row + position - run.start
+            if position < run.start + run.num_tokens:
+                self.images[row], self.token_ids[row] = embedding, self._limits.images.token_id
+            if position > run.start:
+                self.next_images[row - 1] = embedding
 
     def accept(self, run: Run, rows: Sequence[int], moves: Moves) -> None:
         """Gives the run's accepted drafts their places as real tokens, and adds what that takes."""
@@ -111,6 +132,8 @@ class Batch:
         rows.slots.write(self.slots)
         rows.parents.write(self.parents)
         rows.table_of_row.write(self.table_of_row)
+        if self._limits.mrope and rows.rotations is not None:
+            rows.rotations.write(self._limits.mrope.rotations(self.rope_positions))
         if rows.windowed and (window := self._limits.window):
             rows.windowed.slots.write(self.window_slots)
             starts = np.maximum(np.array(self.positions) - window, -1)

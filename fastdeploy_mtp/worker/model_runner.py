@@ -22,6 +22,7 @@ from fastdeploy_mtp.speculative.cost import Work
 from fastdeploy_mtp.speculative.drafter import DraftCost, Drafter
 from fastdeploy_mtp.speculative.tree import Tree
 from fastdeploy_mtp.worker.batch import Batch
+from fastdeploy_mtp.worker.encoder_runner import EncoderRunner
 from fastdeploy_mtp.worker.sampler import Sampler
 from fastdeploy_mtp.worker.target import Target
 
@@ -54,7 +55,9 @@ class ModelRunner:
         matchers: Matchers,
         limits: Limits,
         pools: Pools,
+        encoder: EncoderRunner | None = None,
     ) -> None:
+        self.encoder = encoder
         self.backend, self.target, self.sampler = backend, target, sampler
         self.drafter, self.limits, self.pools = drafter, limits, pools
         self._num_batches = 0
@@ -72,8 +75,10 @@ class ModelRunner:
         return self.finish(step)  # sample and accept
 
     def prepare(self, plan: StepPlan) -> Step:
-        """Drafts, and lays out the batch."""
+        """Goes on with any image, drafts, and lays out the batch."""
         self._update_sequences(plan)
+        if self.encoder:
+            self.encoder.execute(plan)
         skipped = self._skip_late_grammars(plan.runs)
         runs = [run for run in plan.runs if run.request_id not in skipped]
         self.target.set_block_tables(runs)
@@ -84,7 +89,10 @@ class ModelRunner:
         started, batch = time.perf_counter(), Batch(self.limits, self._num_batches)
         for index, run in enumerate(runs):
             drafts = trees[index].chosen if index in trees else []
-            batch.add(run, self._sequences[run.request_id], drafts)
+            batch.add(run, sequence := self._sequences[run.request_id], drafts)
+            if self.encoder and (images := sequence.request.images):
+                end = run.start + run.num_tokens + 1
+                batch.add_images(run, self.encoder.embeddings(images, run.start, end))
         return Step(plan, runs, skipped, trees, load, draft_cost, batch, started)
 
     def finish(self, step: Step) -> StepResult:
@@ -93,10 +101,13 @@ class ModelRunner:
         if step.runs:
             next_tokens = self.sampler.sample(step.batch)
             results = self._accept(step, next_tokens)
+            self.target.next_images.clear()
+            self.target.next_images.update(step.batch.next_images)
             self._learn(step, results)
         computed = iter(results)
         in_order = [step.skipped.get(run.request_id) or next(computed) for run in step.plan.runs]
-        return StepResult(in_order, self.backend.clipping())
+        encoded = self.encoder.num_ended if self.encoder else 0
+        return StepResult(in_order, self.backend.clipping(), encoded_images=encoded)
 
     def _update_sequences(self, plan: StepPlan) -> None:
         for request_id in plan.released:

@@ -22,7 +22,12 @@ def report_ready(
 ) -> Ready:
     """`kv_bytes` is summed over the workers, and `weight_bytes` has an entry for each."""
     config, scales, backend = plan.config, plan.scales, runner.backend
-    warnings = [*scales.warnings, *plan.files.head_warnings(), *_widening(plan)]
+    warnings = [
+        *scales.warnings,
+        *plan.files.head_warnings(),
+        *plan.files.image_warnings,
+        *_widening(plan),
+    ]
     pool_tokens = runner.pools.blocks * config.block_size
     max_model_len = min(plan.limits.context, pool_tokens)
     if config.max_model_len and max_model_len < config.max_model_len:
@@ -34,6 +39,8 @@ def report_ready(
     weights = f"{plan.files.describe_adapter()}{_weights(plan)}"
     parts = backend.description, weights, cache, _speculation(plan, runner), *notes
     parts += tuple(_long_rope(plan))
+    if runner.encoder:
+        parts += (f"up to {config.max_images} images a prompt",)
     summary = (
         f"{', '.join(parts)}. Memory: weights {' + '.join(map(mebibytes, weight_bytes))}, buffers "
         f"{mebibytes(backend.buffer_bytes)}, KV pool {mebibytes(kv_bytes)} for "
@@ -43,7 +50,14 @@ def report_ready(
         summary += f" and {runner.pools.states} recurrent states"
     max_drafts = config.speculative_config.max_drafts if runner.drafter else 0
     return Ready(
-        runner.pools, max_model_len, max_drafts, scales.quant_type, kv_bytes, summary, warnings
+        runner.pools,
+        max_model_len,
+        max_drafts,
+        scales.quant_type,
+        kv_bytes,
+        summary,
+        warnings,
+        bool(runner.encoder),
     )
 
 

@@ -1,11 +1,20 @@
 """States and logits at every position of a text, for calibrating and for measuring accuracy."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from fastdeploy_mtp.ipc.messages import NO_STATE, Admission, Pools, Request, Run, Sampling, StepPlan
+from fastdeploy_mtp.ipc.messages import (
+    NO_STATE,
+    Admission,
+    ImageInput,
+    Pools,
+    Request,
+    Run,
+    Sampling,
+    StepPlan,
+)
 from fastdeploy_mtp.worker.model_runner import ModelRunner
 
 
@@ -20,20 +29,29 @@ def prefill(
     token_ids: list[int],
     first_block: int = 0,
     attention_mask_offset: list[int] | None = None,
+    images: Sequence[ImageInput] = (),
 ) -> np.ndarray:
     """Returns the final states, and leaves the KV in consecutive blocks.
 
     The runner must be idle, with no prefix cache over it.
     """
     limits, states = runner.limits, []
-    admitted = [Admission(Request(0, token_ids, Sampling(1), attention_mask_offset), [])]
+    request = Request(0, token_ids, Sampling(1), attention_mask_offset, images=list(images))
+    admitted = [Admission(request, [])]
+    for image in images:
+        assert runner.encoder
+        runner.encoder.encode_now(image)
     blocks = [first_block + index for index in range(-(-len(token_ids) // limits.block_size))]
-    for start in range(0, len(token_ids), limits.tokens):
+    start, offsets = 0, attention_mask_offset or []
+    while start < len(token_ids):
         count = min(limits.tokens, len(token_ids) - start)
+        while count > 1 and max(offsets[start : start + count], default=0) >= start + count:
+            count -= 1  # It would end inside a bidirectional block.
         run = lone_run(runner.pools, start, count, 0, blocks)
         runner.execute(StepPlan([], admitted if start == 0 else [], [run]))
         states.append(runner.target.model.hidden.read(count).copy())
-    runner.execute(StepPlan([0], [], []))
+        start += count
+    runner.execute(StepPlan([0], [], [], freed_images=[image.key for image in images]))
     return np.concatenate(states)
 
 

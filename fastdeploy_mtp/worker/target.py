@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+import numpy as np
+
 from fastdeploy_mtp.backend import Backend
 from fastdeploy_mtp.ipc.messages import Moves, Run
 from fastdeploy_mtp.models.decoder import Decoder
@@ -18,6 +20,7 @@ class Target(ABC):
         self.model = model
         self.rows = make_rows(backend, limits)
         self.runs: Sequence[Run] = []
+        self.next_images: dict[int, np.ndarray] = {}  # those of the batch that finished last
         self.num_sampled = backend.buffer((1,), "int32")
         self.sampled_rows = backend.buffer((limits.sampled_tokens,), "int32")
         self._visibility = Visibility(backend, self.rows, limits)
@@ -47,6 +50,7 @@ class Target(ABC):
     def _write_inputs(self, batch: Batch) -> None:
         batch.write_to(self.rows)
         self._visibility.update(batch.spans)
+        self.model.write_images(batch.images)
 
     def _select(self, rows: Sequence[int]) -> None:
         self.num_sampled.write([len(rows)])

@@ -12,6 +12,7 @@ from fastdeploy_mtp.sampling.grammar import Matchers
 from fastdeploy_mtp.speculative.drafter import Drafter
 from fastdeploy_mtp.speculative.proposer import ProposerContext, TargetOutputs
 from fastdeploy_mtp.speculative.proposers import create_proposers
+from fastdeploy_mtp.worker.encoder_runner import EncoderRunner
 from fastdeploy_mtp.worker.model_runner import ModelRunner
 from fastdeploy_mtp.worker.report import report_ready
 from fastdeploy_mtp.worker.sampler import Sampler
@@ -49,7 +50,9 @@ def create_runner(loader: ModelLoader, target: Target, pools: Pools) -> ModelRun
     plan, backend, model = loader.plan, loader.backend, target.model
     limits, speculative = plan.limits, plan.config.speculative_config
     sampler = Sampler(backend, target, limits, reject_drafts=speculative.benchmark_mode)
-    outputs = TargetOutputs(target.rows, model.hidden, model.aux_hidden_states, sampler.next_tokens)
+    outputs = TargetOutputs(
+        target.rows, model.hidden, model.aux_hidden_states, sampler.next_tokens, target.next_images
+    )
     proposers = create_proposers(
         ProposerContext(speculative, backend, limits, outputs, loader.head)
     )
@@ -57,7 +60,8 @@ def create_runner(loader: ModelLoader, target: Target, pools: Pools) -> ModelRun
     matchers = Matchers(
         plan.files.source.tokenizer_folder, model.config.vocab_size, limits.sequences
     )
-    runner = ModelRunner(backend, target, sampler, drafter, matchers, limits, pools)
+    encoder = EncoderRunner(loader.encoder) if loader.encoder else None
+    runner = ModelRunner(backend, target, sampler, drafter, matchers, limits, pools, encoder)
 
     if backend.checks_first_runs:
         run_every_size(runner, pools.blocks * limits.block_size)

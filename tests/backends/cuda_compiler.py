@@ -113,6 +113,10 @@ def use_ops_of_qwen_gemma_and_gpt_oss(backend, rows, floats):
     backend.gate(count, x, Activation.GELU_TANH, x, x)
     backend.scale_rows(count, x, floats(1), HIDDEN)
     backend.soft_cap(count, floats(262_144), 30.0)
+    backend.layer_norm(count, x, Norm(floats(HIDDEN), 1e-6), floats(HIDDEN), x)
+    backend.clamp(count, x, floats(HIDDEN), x)
+    for approximate in (False, True):
+        backend.gelu(count, x, approximate)
     for heads, kv_heads, dim, has_sinks in [
         (16, 4, 256, False),
         (16, 2, 512, False),

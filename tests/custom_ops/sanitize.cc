@@ -150,6 +150,10 @@ Floats norms(Cpu cpu, Random& random) {
   gate(cpu, rows, dim, Activation(random.from(0, 3)), normed.data(), x.data(), width, both.data());
   scale_rows(cpu, rows, dim, width, both.data(), x.data());
   soft_cap(cpu, rows, width, 2, x.data());
+  const Floats bounds = random.floats(2 * width);
+  layer_norm(cpu, rows, width, x.data(), norm, bounds.data(), x.data());
+  gelu(cpu, rows, width, random.from(0, 1), x.data());
+  clamp(cpu, rows, width, normed.data(), bounds.data(), normed.data());
   mtp_norm_concat(cpu, rows, width, x.data(), norm, normed.data(), order.data(), norm, both.data());
   return both;
 }

@@ -44,7 +44,11 @@ def test_exactly_the_tensors_of_a_published_index_are_read(tmp_path, monkeypatch
     """Names do not depend on widths, so those are cut down. The tensors are made on demand."""
     config = dict(PUBLISHED[name]["config"])
     config.get("text_config", config).update(NARROW)
+    if "vision_config" in config:
+        config["vision_config"].update(hidden_size=64, intermediate_size=8)
+        config |= {"image_token_id": 0, "image_token_index": 0}
     (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "preprocessor_config.json").write_text('{"do_resize": true}')
     names, read = (
         {each for pattern in PUBLISHED[name]["tensors"] for each in expand(pattern)},
         set(),
@@ -64,4 +68,4 @@ def test_exactly_the_tensors_of_a_published_index_are_read(tmp_path, monkeypatch
     backend = MagicMock(float_bytes=2, available_memory=lambda: 2**30)
     backend.matrix_stack = lambda weights, *_, **__: len(list(weights))
     ModelLoader(LoadPlan(EngineConfig(str(tmp_path), max_model_len=16)), backend).load()
-    assert read == {each for each in names if not each.startswith(("vision_", "multi_modal"))}
+    assert read == names

@@ -18,10 +18,11 @@ class QwenMtp(torch.nn.Module):
         self.model = type(text_model)(config)
         del self.model.embed_tokens
 
-    def forward(self, next_embeddings, hidden):
+    def forward(self, next_embeddings, hidden, positions=None):
         joined = self.pre_fc_norm_embedding(next_embeddings), self.pre_fc_norm_hidden(hidden)
         inputs = self.fc(torch.cat(joined, -1))
-        return self.model(inputs_embeds=inputs, use_cache=False).last_hidden_state
+        output = self.model(inputs_embeds=inputs, position_ids=positions, use_cache=False)
+        return output.last_hidden_state
 
     def save_into(self, folder):
         own = {

@@ -31,6 +31,24 @@ inline void gate_row(Activation activation, const float* gates, const float* x, 
   }
 }
 
+// With erfc as in Abramowitz and Stegun, 7.1.26.
+FDMTP_INLINE F32 gelu_erf(F32 x) {
+  const F32 size = max(x, -x) * 0.707106781f, t = 1.0f / (1.0f + 0.3275911f * size);
+  const F32 series =
+      0.254829592f +
+      t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f)));
+  const F32 tail = 0.5f * t * series * exp(-size * size);
+  return x * (x > 0.0f ? 1.0f - tail : tail);
+}
+
+inline void gelu(float* x, int size, bool approximate) {
+  for (int i = 0; i < size; i += kLanes) {
+    const F32 values = load_some(x + i, size - i);
+    store_some(x + i, approximate ? activate(kGeluTanh, values, splat(1.0f)) : gelu_erf(values),
+               size - i);
+  }
+}
+
 inline void soft_cap(float* x, int size, float cap) {
   for (int i = 0; i < size; i += kLanes) {
     const F32 doubled = load_some(x + i, size - i) * (2 / cap);

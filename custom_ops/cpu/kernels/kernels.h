@@ -149,6 +149,9 @@ struct Kernels {
   void (*rope)(float* x, int heads, int head_dim, int rotated, const float* cos_sin);
   void (*gate_row)(Activation, const float* gates, const float* x, int size, float* out);
   void (*soft_cap)(float* x, int size, float cap);
+  void (*layer_norm)(const float* x, const float* gain, const float* bias, float epsilon, int size,
+                     float* out);
+  void (*gelu)(float* x, int size, bool approximate);
   // SiLU of the weighted sum of the taps. A null tap is zeros.
   void (*convolve)(const float* const* taps, const float* weights, int num_taps, int channels,
                    float* out);

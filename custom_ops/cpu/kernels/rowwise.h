@@ -15,6 +15,16 @@ inline void rms_norm(const float* x, const float* gain, float epsilon, int size,
   for (int i = 0; i < size; ++i) out[i] = x[i] * scale * gain[i];
 }
 
+inline void layer_norm(const float* x, const float* gain, const float* bias, float epsilon,
+                       int size, float* out) {
+  F32 sums = {};
+  for (int i = 0; i < size; i += kLanes) sums += load_some(x + i, size - i);
+  const float mean = sum_lanes(sums) / size;
+  for (int i = 0; i < size; ++i) out[i] = x[i] - mean;
+  rms_norm(out, gain, epsilon, size, out);
+  for (int i = 0; i < size; ++i) out[i] += bias[i];
+}
+
 // Rotates the start of each head in place. `cos_sin` holds the cosines, then the sines.
 inline void rope(float* x, int heads, int head_dim, int rotated, const float* cos_sin) {
   const int half = rotated / 2;

@@ -39,7 +39,7 @@ def read_model_config(folder: Path) -> ModelConfig:
 
 
 @contextlib.contextmanager
-def naming_faults_of(path: Path) -> Iterator[None]:
+def naming_faults_of(path: Path | str) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, AttributeError) as error:

@@ -1,4 +1,7 @@
-"""Llama 2 and 3, and SmolLM2."""
+"""Llama 2 and 3, SmolLM2, and the language model of SmolVLM."""
+
+from collections.abc import Mapping
+from typing import ClassVar
 
 from fastdeploy_mtp.models.families.family import Family
 from fastdeploy_mtp.models.layers.decoder_layer import LayerSpec
@@ -8,6 +11,10 @@ from fastdeploy_mtp.models.layers.mlp import MlpSpec
 class Llama(Family, kw_only=True):
     MODEL_TYPE = "llama"
     ARCHITECTURES = ("LlamaForCausalLM",)
+    MULTIMODAL: ClassVar[Mapping[str, str]] = {
+        "idefics3": "Idefics3ForConditionalGeneration",
+        "smolvlm": "SmolVLMForConditionalGeneration",
+    }
 
     attention_bias: bool = False
     mlp_bias: bool = False

@@ -1,4 +1,8 @@
-"""Qwen2 and 2.5, Qwen3 and Qwen3-MoE."""
+"""Qwen2 and 2.5, Qwen3 and Qwen3-MoE, and the language models of Qwen3-VL."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import ClassVar
 
 from fastdeploy_mtp.backend import Routing
 from fastdeploy_mtp.config import Count, Size
@@ -36,7 +40,7 @@ class Qwen2(Qwen, kw_only=True):
 
 class Qwen3(Qwen, kw_only=True):
     MODEL_TYPE = "qwen3"
-    ARCHITECTURES = ("Qwen3ForCausalLM",)
+    ARCHITECTURES: ClassVar[tuple[str, ...]] = ("Qwen3ForCausalLM",)
 
     head_dim: Size | None = 128
     attention_bias: bool = False
@@ -83,4 +87,27 @@ class Qwen3Moe(Qwen3, kw_only=True):
             self.num_experts_per_tok,
             self.moe_intermediate_size,
             Routing(normalize=self.norm_topk_prob),
+        )
+
+
+class Qwen3Vl(Qwen3, kw_only=True):
+    MODEL_TYPE = "qwen3_vl_text"
+    ARCHITECTURES = ("Qwen3VLForConditionalGeneration",)
+    MULTIMODAL: ClassVar[Mapping[str, str]] = {"qwen3_vl": "Qwen3VLForConditionalGeneration"}
+
+    rope_theta: float = 500_000.0
+
+
+class Qwen3VlMoe(Qwen3Moe, kw_only=True):
+    MODEL_TYPE = "qwen3_vl_moe_text"
+    ARCHITECTURES = ("Qwen3VLMoeForConditionalGeneration",)
+    MULTIMODAL: ClassVar[Mapping[str, str]] = {"qwen3_vl_moe": "Qwen3VLMoeForConditionalGeneration"}
+
+    rope_theta: float = 500_000.0
+    norm_topk_prob: bool = True
+
+    def tensor_layout(self) -> TensorLayout:
+        shape = self.hidden_size, self.moe_intermediate_size
+        return replace(
+            super().tensor_layout(), experts_are_transposed=True, plain_expert_shape=shape
         )

@@ -103,7 +103,7 @@ class Attention:
         output = [Projection(f"{name}.o_proj", load.hidden_size)]
         self._output = load.matrix(output, spec.query_size, spec.output_bias, kept_inputs=queries)
 
-        self._rope_table = space.rope_table(spec.rotary)
+        self._rope = space.rope(spec.rotary)
         self._query_scales = space.query_scales(spec.rotary)
         self._query_size = size = len(heads.queries) * spec.head_dim
         self._qkv, self._attended, self._gates, self._query_scale = space.borrow(
@@ -116,10 +116,11 @@ class Attention:
             backend.linear(rows.count, x.states, matrix, self._qkv, norm=x.norm, first_column=first)
         if self._head_norm:
             backend.norm_heads(rows.count, self._qkv, self._head_norm)
+        rows, table = self._rope(cache.view_of(rows))
         if self._spec.kv_source:
-            backend.rotate(rows, self._qkv, self._rope_table, self._spec.head_dim)
+            backend.rotate(rows, self._qkv, table, self._spec.head_dim)
         else:
-            backend.rope_and_cache(cache.view_of(rows), self._qkv, self._rope_table, cache.blocks)
+            backend.rope_and_cache(rows, self._qkv, table, cache.blocks)
 
     def forward(self, rows: Rows) -> None:
         backend, count, cache, attended = self._backend, rows.count, self._cache, self._attended

@@ -1,11 +1,13 @@
 """The buffers and tables that the layers of one model share."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
-from fastdeploy_mtp.backend import Buffer, filled_buffer
+from fastdeploy_mtp.backend import Buffer, Rows, filled_buffer
 from fastdeploy_mtp.models.layers.kv_cache import KVCacheSpec, PagedCache, RecurrentLayer
 from fastdeploy_mtp.models.layers.weight_loader import WeightLoader
 from fastdeploy_mtp.models.rope import Rotary
@@ -18,6 +20,7 @@ class Workspace:
     ) -> None:
         """Its layers may read `other_caches`, which belong to another model."""
         self.limits, self._backend, self._other_caches = limits, load.backend, other_caches
+        self.hidden_size = load.hidden_size
         self.caches: list[PagedCache] = []
         self.recurrent_layers: list[RecurrentLayer] = []
         self._rope_tables: dict[Rotary, Buffer] = {}
@@ -33,6 +36,17 @@ class Workspace:
 
     def cache_of(self, name: str) -> PagedCache:
         return next(each for each in (*self.caches, *self._other_caches) if each.name == name)
+
+    def rope(self, rotary: Rotary) -> Callable[[Rows], tuple[Rows, Buffer]]:
+        """A function that gives the rows and the table for a RoPE op.
+
+        With M-RoPE each pass brings its own table, which has an entry for each row.
+        """
+        if not self.limits.mrope or self.limits.mrope.rotary != rotary:
+            table = self.rope_table(rotary)
+            return lambda rows: (rows, table)
+        every_row = self.every_row()
+        return lambda rows: (replace(rows, positions=every_row), cast(Buffer, rows.rotations))
 
     def rope_table(self, rotary: Rotary) -> Buffer:
         if rotary not in self._rope_tables:
@@ -75,6 +89,13 @@ class Workspace:
         """The indices that give every row the first."""
         if (key := ("row zero", 1, 0)) not in self._buffers:
             self._buffers[key] = self._backend.buffer((self.limits.tokens,), "int32")
+        return self._buffers[key]
+
+    def every_row(self) -> Buffer:
+        """The indices that give every row its own."""
+        if (key := ("every row", 1, 0)) not in self._buffers:
+            indices = np.arange(self.limits.tokens, dtype=np.int32)
+            self._buffers[key] = filled_buffer(self._backend, indices)
         return self._buffers[key]
 
     def every_head(self, heads: int) -> Buffer:

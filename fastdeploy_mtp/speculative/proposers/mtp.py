@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from fastdeploy_mtp.backend import NO_PARENT
 from fastdeploy_mtp.models.assistant import Assistant
+from fastdeploy_mtp.models.image_tokens import Embeddings
 from fastdeploy_mtp.models.mtp_head import MtpHead
 from fastdeploy_mtp.models.rows import Span, Visibility, slot_of
 from fastdeploy_mtp.speculative.assistant_proposer import AssistantProposer
@@ -34,8 +35,9 @@ class MtpProposer(HeadProposer):
         self._slots_used: dict[Tree, int] = {}
         self._slots: dict[Node, int] = {}
 
-        def first_pass() -> None:
-            states = head.target_states(target.rows.count, target.hidden, target.aux_hidden_states)
+        self._images, self._next_images, self._mrope = head.images, target.next_images, limits.mrope
+
+        def build_rows() -> None:
             backend.build_mtp_rows(
                 target.rows,
                 target.next_tokens,
@@ -44,8 +46,15 @@ class MtpProposer(HeadProposer):
                 rows,
                 self._hidden_rows,
             )
+
+        def first_pass() -> None:
+            states = head.target_states(target.rows.count, target.hidden, target.aux_hidden_states)
+            build_rows()
+            if rows.rotations is not None and (of_target := target.rows.rotations) is not None:
+                backend.gather_rows(rows.count, of_target, self._hidden_rows, rows.rotations)
             head.forward(rows, self._num_drafting, states, self._hidden_rows)
 
+        self._build_rows = build_rows
         self._first_pass = backend.record(first_pass)
         self._later_pass = backend.record(
             lambda: head.forward(rows, self._num_drafting, head.hidden, self._hidden_rows)
@@ -55,8 +64,19 @@ class MtpProposer(HeadProposer):
         self._drafting_rows.write([tree.last_row for tree, _ in tips])
         self._rows.parents.write([NO_PARENT] * len(tips))
         self._describe_drafting_rows(tips)
+        if self._images and self._next_images:
+            self._images.write(self._images_by_own_row())
         self._first_pass()
+        if self._images:
+            self._images.write({})
         self._slots_used, self._slots = {}, {}
+
+    def _images_by_own_row(self) -> Embeddings:
+        """The device orders the head's rows, so only a step with images waits to read them."""
+        self._build_rows()
+        sources = self._hidden_rows.read(int(self._rows.count.read(1)[0])).tolist()
+        images = self._next_images
+        return {row: images[source] for row, source in enumerate(sources) if source in images}
 
     def _find_room(self, tips: Sequence[Tip]) -> list[Tip]:
         """A node's row borrows one of the slots granted for drafts. Catching up overwrites them."""
@@ -95,6 +115,12 @@ class MtpProposer(HeadProposer):
         rows.positions.write([_position(*tip) for tip in listed])
         rows.slots.write([self._slots.get(node, 0) for _, node in listed])
         rows.parents.write(parents)
+        if self._mrope and rows.rotations is not None:
+            positions = [
+                self._mrope.positions(tree.sequence.request.images, [_position(tree, node)])[0]
+                for tree, node in tips
+            ]
+            rows.rotations.write(self._mrope.rotations(positions))
         self._hidden_rows.write(hidden_rows)
         self._describe_drafting_rows(tips)
         self._later_pass()
