@@ -25,7 +25,7 @@ _TRANSFORMERS_SIDE = Path(__file__).with_name("transformers_image.py")
 
 
 def time_ours(llm: LLM, image: bytes) -> float:
-    llm.reset_prefix_cache()
+    llm._engine.connection.inspect(reset_caches=True)
     before, started = llm._engine.connection.inspect().encoded_images, time.perf_counter()
     content = [
         {"type": "image", "image": Image.open(io.BytesIO(image))},
