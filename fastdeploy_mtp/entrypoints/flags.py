@@ -11,13 +11,14 @@ from typing import Any, NoReturn
 
 import yaml
 
-from fastdeploy_mtp.config import EngineConfig, refuse_unknown
+from fastdeploy_mtp.config import MEDIA_KINDS, EngineConfig, refuse_unknown
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.formats.text_files import read_text
 
 ENGINE_OPTIONS = [field.name for field in dataclasses.fields(EngineConfig)]
 DEVICE_OPTIONS = ["backend", "cpu_isa", "num_threads"]
 _SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"]}
+_DOTTED_KEYS = {"limit_mm_per_prompt": MEDIA_KINDS}  # as in --limit-mm-per-prompt.image 4
 
 
 def flag(name: str) -> str:
@@ -64,6 +65,17 @@ class Parser(argparse.ArgumentParser):
         return values
 
 
+class _SetKey(argparse.Action):
+    """Sets one key of an option whose value is a JSON object."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        try:
+            merged = json.loads(getattr(namespace, self.dest) or "{}") | {self.const: values}
+        except (ValueError, TypeError):
+            parser.error(f"{flag(self.dest)} is not a JSON object")
+        setattr(namespace, self.dest, json.dumps(merged))
+
+
 def add_flags(
     parser: argparse.ArgumentParser,
     title: str,
@@ -80,6 +92,8 @@ def add_flags(
         how: dict[str, Any] = {"type": kind if kind in (int, float) else str}
         if typing.get_origin(field.type) is tuple:
             how["action"] = "append"
+        if field.metadata.get("takes_several"):
+            how |= {"action": "extend", "nargs": "+"}
         shown_default = isinstance(field.default, str | int | float)
         group.add_argument(
             flag(field.name),
@@ -88,6 +102,11 @@ def add_flags(
             help=field.metadata["help"] + f" (default: {field.default})" * shown_default,
             **({"action": argparse.BooleanOptionalAction} if kind is bool else how),
         )
+        for key in _DOTTED_KEYS.get(field.name, ()):
+            dotted, hidden = f"{flag(field.name)}.{key}", argparse.SUPPRESS
+            group.add_argument(
+                dotted, action=_SetKey, dest=field.name, const=key, type=int, help=hidden
+            )
 
 
 def add_engine_flags(parser: argparse.ArgumentParser, names: Collection[str] | None = None) -> None:

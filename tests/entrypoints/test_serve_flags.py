@@ -55,7 +55,12 @@ def test_published_command_lines_are_taken(line):
         (f"{PORTS} --workers 2 --splitwise-role prefill", "--splitwise-role prefill"),
         (f"{PORTS} --enable-early-stop", "--enable-early-stop"),
         (f"{PORTS} --enable-mm", "--enable-mm"),
-        (f"""{PORTS} --limit-mm-per-prompt '{{"image": 100}}'""", "--limit-mm-per-prompt"),
+        ("""M --limit-mm-per-prompt '{"image": 100, "video": 100}'""", "video is not supported"),
+        ("""M --limit-mm-per-prompt '{"images": 1}'""", "Did you mean 'image'"),
+        ("M --limit-mm-per-prompt.image -1", "limit_mm_per_prompt"),
+        ("M --limit-mm-per-prompt 4 --limit-mm-per-prompt.image 1", "not a JSON object"),
+        ("M --allowed-media-domains https://example.com", "such as example.com"),
+        ("M --allowed-media-domains example.com:80", "such as example.com"),
         (f"{PORTS} --logits-processors ThinkingBudgetLogitsProcessor", "--logits-processors"),
         (f"{PORTS} --reasoning-parser ernie-45-vl", "ernie-45-vl"),
         (f"{PORTS} --max-num-seq 1", "Did you mean '--max-num-seqs'"),
@@ -70,6 +75,19 @@ def test_published_command_lines_are_taken(line):
 def test_what_cannot_be_honoured_is_refused_by_name(line, named):
     with pytest.raises(InputError, match=named):
         read(line)
+
+
+def test_vllms_flags_for_images(tmp_path):
+    config, _ = read(
+        "M --allowed-media-domains a.example ::1 --limit-mm-per-prompt.video 0 "
+        """--limit_mm_per_prompt.image=4 --mm-processor-kwargs '{"max_pixels": 9}'"""
+    )
+    assert (config.allowed_media_domains, config.max_images) == (("a.example", "::1"), 4)
+    (path := tmp_path / "serve.yaml").write_text(
+        "allowed_media_domains: [a.example, '::1']\nlimit_mm_per_prompt: {image: 4, video: 0}\n"
+        "mm_processor_kwargs: {max_pixels: 9}"
+    )
+    assert read(f"M --config {path}")[0] == config
 
 
 def test_other_servers_key_variables_are_honoured(monkeypatch):
