@@ -15,13 +15,18 @@ class ControlTokens:
     """Those in a message are swapped for stand-ins while the template runs, and then spelt out."""
 
     def __init__(
-        self, tokenizer: Tokenizer, template_text: str, format_tags: Collection[str]
+        self,
+        tokenizer: Tokenizer,
+        template_text: str,
+        format_tags: Collection[str],
+        image_tokens: Collection[str] = (),
     ) -> None:
         # Vocabularies often leave these unmarked, among added tokens that are ordinary words.
         self._ids = tokenizer.special_ids | {
             text: token_id
             for text, token_id in tokenizer.added_ids.items()
             if text in format_tags
+            or text in image_tokens
             or _LOOKS_LIKE_CONTROL.fullmatch(text)
             or (text[:1] + text[-1:] in ("<>", "[]") and text in template_text)
         }

@@ -3,12 +3,17 @@
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
+
+import PIL.Image
 
 from fastdeploy_mtp.chat.effort import ReasoningRequest
 from fastdeploy_mtp.chat.tools import ToolUse
+from fastdeploy_mtp.media.processor import ProcessedImage
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
+ImageSource = str | Path | PIL.Image.Image  # A string is a URL.
 
 
 def new_call_id() -> str:
@@ -32,14 +37,29 @@ class ToolCall:
     id: str = field(default_factory=new_call_id, compare=False)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Attachment:
-    """Content that the model cannot read, such as an image."""
+    """Content that the model does not get, such as a sound."""
 
     kind: str
+    reason: str = "only text is read"
 
 
-Block = Text | Thought | ToolCall | Attachment
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Image(Attachment):
+    """As a request gives it. It is an attachment like any other, until it is read."""
+
+    source: ImageSource | None = field(repr=False)
+    detail: str = "auto"
+
+
+@dataclass(frozen=True, eq=False)
+class SeenImage:
+    processed: ProcessedImage
+    num_tokens: int
+
+
+Block = Text | Thought | ToolCall | Attachment | SeenImage
 
 
 @dataclass(frozen=True)
@@ -53,7 +73,7 @@ class Turn:
     def text(self) -> str:
         """An attachment leaves a note, except in the model's own turns: it would copy that."""
         return "\n".join(
-            each.text if isinstance(each, Text) else f"[{each.kind} left out: only text is read]"
+            each.text if isinstance(each, Text) else f"[{each.kind} left out: {each.reason}]"
             for each in self.blocks
             if isinstance(each, Text) or (isinstance(each, Attachment) and self.role != "assistant")
         )
@@ -65,6 +85,17 @@ class Turn:
     @property
     def calls(self) -> list[ToolCall]:
         return [each for each in self.blocks if isinstance(each, ToolCall)]
+
+    @property
+    def images(self) -> list[Image]:
+        """Those that have not been read."""
+        return [each for each in self.blocks if isinstance(each, Image)]
+
+
+def question_of(turns: Sequence[Turn]) -> Turn | None:
+    """The user's last turn, unless it has been answered."""
+    last = next((each for each in reversed(turns) if each.role in ("user", "assistant")), None)
+    return last if last and last.role == "user" else None
 
 
 @dataclass(frozen=True)

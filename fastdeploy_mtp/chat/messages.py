@@ -7,8 +7,19 @@ turn may end a conversation, so what cannot be used is passed over.
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast, get_args
 
-from fastdeploy_mtp.chat.conversation import Attachment, Block, Role, Text, Thought, ToolCall, Turn
+from fastdeploy_mtp.chat.conversation import (
+    Attachment,
+    Block,
+    Image,
+    Role,
+    Text,
+    Thought,
+    ToolCall,
+    Turn,
+    question_of,
+)
 from fastdeploy_mtp.chat.ignored_fields import IgnoredFields
+from fastdeploy_mtp.chat.image_parts import read_attachment
 from fastdeploy_mtp.chat.tool_results import TEXT_PARTS, as_text, read_result
 from fastdeploy_mtp.config import refuse_unknown
 from fastdeploy_mtp.errors import InputError
@@ -41,20 +52,28 @@ def read_messages(messages: Sequence[Message], ignored: IgnoredFields | None = N
 
 
 def check_turns(turns: Sequence[Turn], place: str, ignored: IgnoredFields) -> None:
-    """Only the question is refused for what it holds, since the user can still change that."""
+    """Only the question is refused for what it holds, since the user can still change that.
+
+    Images are judged later, when the model is known.
+    """
     if (last := turns[-1]).role not in _PASSED_ON:
         if not last.blocks:
             raise InputError("the last message has no content")
         check_unicode("the last message", last.text)
-    question = next((each for each in reversed(turns) if each.role in ("user", "assistant")), None)
+    question = question_of(turns)
     for turn in turns:
         for block in turn.blocks:
-            if isinstance(block, Attachment):
-                if turn is question and turn.role == "user":
-                    raise InputError(
-                        f"content parts of type {block.kind!r:.80} are not supported, only text"
-                    )
+            if isinstance(block, Attachment) and not isinstance(block, Image):
+                if turn is question:
+                    raise InputError(f"content parts of type {block.kind!r:.80} are not supported")
                 ignored.add(f"{place}.{block.kind}")
+
+
+def refuse_images(turns: Sequence[Turn], reason: str = "") -> None:
+    """For where only text is read."""
+    if (question := question_of(turns)) and question.images:
+        message = f"content parts of type {question.images[0].kind!r} are not supported, only text"
+        raise InputError(message + (reason and f": {reason}"))
 
 
 def _read_turn(message: Message, ignored: IgnoredFields) -> Turn:
@@ -100,7 +119,7 @@ def _read_content(content: Any, role: str) -> Iterator[Block]:
         elif role == "assistant" and kind in ("thinking", "reasoning"):
             yield Thought(_thought_in(part))
         else:
-            yield Attachment(kind)
+            yield read_attachment(part)
 
 
 def _thought_in(value: object) -> str:

@@ -17,15 +17,18 @@ from fastdeploy_mtp.chat.formats import (
     smollm2,
 )
 from fastdeploy_mtp.chat.jinja import JinjaTemplate, find_sources
-from fastdeploy_mtp.chat.messages import Message, read_messages
+from fastdeploy_mtp.chat.messages import Message, read_messages, refuse_images
 from fastdeploy_mtp.chat.syntax.channels import Channels
 from fastdeploy_mtp.chat.syntax.reasoning_format import ReasoningFormat, Thinking
 from fastdeploy_mtp.chat.syntax.tool_format import ToolFormat
+from fastdeploy_mtp.chat.template_images import ImageMarks
 from fastdeploy_mtp.chat.template_messages import template_messages
-from fastdeploy_mtp.chat.template_traits import Traits, find_traits
+from fastdeploy_mtp.chat.template_traits import Traits, find_traits, in_parts
 from fastdeploy_mtp.config import TOOL_CALL_PARSERS, EngineConfig
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.formats.tokenizer.settings import named_tokens, read_tokenizer_settings
+from fastdeploy_mtp.media.processor import ProcessedImage
+from fastdeploy_mtp.models.vision.spec import VisionSpec
 from fastdeploy_mtp.text.tokenizer import Tokenizer
 
 # A JavaScript client leaves one when it shortens a tool's output in the middle of an emoji.
@@ -34,11 +37,12 @@ _LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 @dataclass(frozen=True)
 class EncodedChat:
-    text: str
+    text: str  # with one placeholder for each image
     token_ids: list[int]
     answer: AnswerFormat
     thinking_budget: int | None
     ignores_reasoning: bool  # Neither template nor model can give the thought that was asked for.
+    images: list[ProcessedImage]  # in the order of their tokens
 
 
 @dataclass(frozen=True)
@@ -57,10 +61,14 @@ class ChatTemplate:
         tokenizer: Tokenizer,
         config: EngineConfig | None = None,
         template_folder: Path | None = None,
+        vision: VisionSpec | None = None,
     ) -> None:
         """`template_folder` has the template, if the tokenizer's `folder` does not."""
         self._folder, self._tokenizer = template_folder or folder, tokenizer
         self._config = config = config or EngineConfig(str(folder))
+        image_ids = (vision.template_token_id, vision.image_token_id) if vision else ()
+        self._image_tokens = [tokenizer.token_name(each) or "" for each in image_ids]
+        self._placeholder = self._image_tokens[0] if vision else ""
         settings = read_tokenizer_settings(self._folder)
         self._sources = find_sources(self._folder, settings, config.chat_template)
         self._templates: dict[str, _Template] = {}
@@ -94,7 +102,8 @@ class ChatTemplate:
     def encode(
         self, conversation: Conversation, check: Callable[[str], None] = lambda text: None
     ) -> EncodedChat:
-        """`check` may refuse the prompt before it is tokenized."""
+        """`check` may refuse the prompt before it is tokenized. Images must have been read."""
+        refuse_images(conversation.turns)
         use, request = conversation.tools, conversation.reasoning
         template = self._template("tool_use" if use and "tool_use" in self._sources else "default")
         if use and not template.tool_format:
@@ -103,8 +112,9 @@ class ChatTemplate:
                 f"--tool-call-parser picks one of {', '.join(TOOL_CALL_PARSERS)}; smollm2 "
                 "describes the tools in the system message, and works with any template"
             )
+        images = ImageMarks(template.traits, self._placeholder)
         try:
-            escaped = self._render(template, conversation)
+            escaped = self._render(template, conversation, images)
         except RecursionError:
             raise InputError("the messages or tools are nested too deeply") from None
         except InputError as error:
@@ -120,7 +130,8 @@ class ChatTemplate:
         steering = template.traits.reasoning
         budget = request.budget(steering) if self.thought_token_ids else None
         is_ignored = not self._can_honour(request, steering)
-        return EncodedChat(text, template.controls.encode(escaped), answer, budget, is_ignored)
+        token_ids = template.controls.encode(images.expand(escaped))
+        return EncodedChat(text, token_ids, answer, budget, is_ignored, images.shown)
 
     def _can_honour(self, request: ReasoningRequest, steering: ReasoningControls) -> bool:
         if self.thought_token_ids or request.wants_thought is None:
@@ -131,9 +142,9 @@ class ChatTemplate:
         levels = steering.efforts if request.wants_thought else {"none"} & set(steering.efforts)
         return bool(steering.switch or levels) or request.wants_thought == thinks_unasked
 
-    def _render(self, template: _Template, conversation: Conversation) -> str:
+    def _render(self, template: _Template, conversation: Conversation, images: ImageMarks) -> str:
         """Messages come out escaped."""
-        turns, end = list(conversation.turns), secrets.token_hex(16)
+        turns, end = list(map(images.mark, conversation.turns)), secrets.token_hex(16)
         if is_continued := conversation.continue_final_message:
             # Whatever the template puts after this mark would close the turn.
             turns[-1] = _with_text(turns[-1], turns[-1].text + end)
@@ -145,6 +156,9 @@ class ChatTemplate:
             template.tool_format or smollm2.SMOLLM2,
             template.controls,
         )
+        messages = list(map(images.as_parts, messages))
+        if template.traits.needs_parts:
+            messages = list(map(in_parts, messages))
         text = template.jinja.render(
             {
                 "add_generation_prompt": conversation.add_generation_prompt and not is_continued,
@@ -177,14 +191,16 @@ class ChatTemplate:
             )
         if name not in self._templates:
             jinja = JinjaTemplate(source := self._sources[name], self._named_tokens)
-            traits = find_traits(jinja)
+            traits = find_traits(jinja, self._placeholder)
             form = choose_tool_format(self._config.tool_call_parser, source, traits)
             tags = (form.tags if form else set()) | (
                 self.reasoning.tags if self.reasoning else set()
             )
             if channels := self._channels or (form.channels if form else None):
                 tags -= channels.tags  # These mark turns too, so no message may hold them.
-            controls = ControlTokens(self._tokenizer, source + traits.sample_call_turn, tags)
+            controls = ControlTokens(
+                self._tokenizer, source + traits.sample_call_turn, tags, self._image_tokens
+            )
             self._templates[name] = _Template(jinja, traits, form, channels, controls)
         return self._templates[name]
 

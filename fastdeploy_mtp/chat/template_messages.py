@@ -8,7 +8,15 @@ from dataclasses import replace
 from typing import Any
 
 from fastdeploy_mtp.chat.control_tokens import ControlTokens
-from fastdeploy_mtp.chat.conversation import Attachment, Block, Text, Thought, ToolCall, Turn
+from fastdeploy_mtp.chat.conversation import (
+    Attachment,
+    Block,
+    SeenImage,
+    Text,
+    Thought,
+    ToolCall,
+    Turn,
+)
 from fastdeploy_mtp.chat.syntax.reader import Malformed, parse_json
 from fastdeploy_mtp.chat.syntax.tool_format import ToolFormat, WrittenCall
 from fastdeploy_mtp.chat.template_traits import Json, RemarkPlace, Traits, thought_fields
@@ -29,7 +37,8 @@ def template_messages(
     turns = _name_results([_escaped(turn, controls) for turn in turns])
     if form.bypasses_template:
         uses_tools = bool(tools) or any(turn.calls for turn in turns)
-        traits = replace(traits, shows_tools=False, shows_calls=False, shows_results=not uses_tools)
+        shows_results = traits.shows_results and not uses_tools
+        traits = replace(traits, shows_tools=False, shows_calls=False, shows_results=shows_results)
     if tools and not traits.shows_tools:
         turns, tools = _add_instructions(turns, form.describe(tools)), []
     if not traits.shows_calls:
@@ -63,7 +72,9 @@ def _escaped(turn: Turn, controls: ControlTokens) -> Turn:
             arguments = json.dumps(controls.escape(_arguments(block)), ensure_ascii=False)
             return ToolCall(controls.escape(block.name), arguments, controls.escape(block.id))
         if isinstance(block, Attachment):
-            return Attachment(controls.escape(block.kind))
+            return Attachment(*controls.escape([block.kind, block.reason]))
+        if isinstance(block, SeenImage):
+            return block
         return replace(block, text=controls.escape(block.text, keeps_tags))
 
     blocks = list(map(escaped, turn.blocks))

@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -15,6 +15,8 @@ from fastdeploy_mtp.errors import InputError
 
 Json = dict[str, Any]
 RemarkPlace = Literal["content", "own_turn", "thought"]
+ImagePlace = Literal["in_order", "apart"]  # where an image part is shown, among the text parts
+IMAGE_PART = {"type": "image"}
 SAMPLE_CALL = WrittenCall("sample_tool", {"sample_key": "sample_value"}, "sample123")
 IN_CONTENT = "content"  # as a thought_key: among the content's parts
 _PROPERTIES = {"sample_key": {"type": "string", "description": "A key"}}
@@ -31,6 +33,11 @@ _RESULT = {
     "tool_call_id": SAMPLE_CALL.id,
     "content": "sample_result",
 }
+_AROUND_IMAGE: list[Json] = [
+    {"type": "text", "text": "sample_before"},
+    IMAGE_PART,
+    {"type": "text", "text": "sample_after"},
+]
 
 
 @dataclass(frozen=True)
@@ -57,19 +64,31 @@ class Traits:
     thought_key: str = "reasoning_content"
     reasoning: ReasoningControls = field(default_factory=ReasoningControls)
     sample_call_turn: str = ""  # what SAMPLE_CALL and its result add to a prompt
+    needs_parts: bool = False  # as the content, even of text alone
+    image_text: str = ""  # what it writes for an image, if it shows any
+    image_places: Mapping[str, ImagePlace] = field(default_factory=dict)  # by role
+
+
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def in_parts(message: Json) -> Json:
+    content = message["content"]
+    return message | {"content": [text_part(content)]} if isinstance(content, str) else message
 
 
 def thought_fields(key: str, thought: str, content: str | None) -> Json:
     if key != IN_CONTENT:
         return {key: thought}
-    text = [{"type": "text", "text": content}] if content else []
+    text = [text_part(content)] if content else []
     return {"content": [{"type": "thinking", "thinking": thought}, *text]}
 
 
-def find_traits(template: JinjaTemplate) -> Traits:
-    samples, variables = _Samples(template, None), template.variables
-    if not samples.shows("user"):
-        samples = _Samples(template, _TOOLS)
+def find_traits(template: JinjaTemplate, image_placeholder: str = "") -> Traits:
+    ways = [_Samples(template, *each) for each in [(None, False), (_TOOLS, False), (None, True)]]
+    samples = next((each for each in ways if each.shows("user")), ways[1])
+    variables = template.variables
     switch = next((each for each in ("enable_thinking", "thinking") if each in variables), None)
     reasoning = ReasoningControls(switch, _efforts(template, samples))
     if not samples.shows("user"):  # It needs variables that only a request can give.
@@ -99,6 +118,13 @@ def find_traits(template: JinjaTemplate) -> Traits:
     shared = prompt if called.startswith(prompt) else prompt[: prompt.find("sample_turn")]
     empty_turn = [*_chat("user"), {"role": "assistant", "content": ""}, *_chat("user")]
     bare_tool = {"type": "function", "function": {"name": SAMPLE_CALL.name}}
+    with_image = {
+        role: samples.render([{"role": role, "content": _AROUND_IMAGE}, *_chat("user")])
+        for role in systems
+    }
+    with_image["user"] = samples.render([{"role": "user", "content": _AROUND_IMAGE}])
+    with_image["tool"] = in_round(result=_AROUND_IMAGE)
+    image_texts = {role: _image_text(text, image_placeholder) for role, text in with_image.items()}
     return Traits(
         shows_system=samples.shows("system", "user"),
         shows_system_in_tool_round=not called
@@ -123,15 +149,23 @@ def find_traits(template: JinjaTemplate) -> Traits:
         thought_key=thought_key or Traits.thought_key,
         reasoning=reasoning,
         sample_call_turn=called.removeprefix(shared),
+        needs_parts=samples.as_parts,
+        image_text=image_placeholder if image_texts["user"] == "" else image_texts["user"] or "",
+        image_places={
+            role: "in_order" if text else "apart"
+            for role, text in image_texts.items()
+            if text is not None
+        },
     )
 
 
 class _Samples:
-    def __init__(self, template: JinjaTemplate, tools: list[Tool] | None) -> None:
-        self._template, self._tools = template, tools
+    def __init__(self, template: JinjaTemplate, tools: list[Tool] | None, as_parts: bool) -> None:
+        self._template, self._tools, self.as_parts = template, tools, as_parts
 
     def render(self, messages: list[Json], **variables: Any) -> str:
         """Empty if the template refuses them."""
+        messages = list(map(in_parts, messages)) if self.as_parts else messages
         try:
             return self._template.render({"messages": messages, "tools": self._tools, **variables})
         except InputError:
@@ -153,6 +187,7 @@ class _Samples:
         remark: str = "",
         remark_before: str = "",
         system: str = "",
+        result: list[Json] | None = None,
     ) -> str:
         name, arguments = SAMPLE_CALL.name, SAMPLE_CALL.arguments
         function = {"name": name, "arguments": json.dumps(arguments) if as_text else arguments}
@@ -160,7 +195,9 @@ class _Samples:
         turn["tool_calls"] = [{"id": call_id, "type": "function", "function": function}] * calls
         turn |= thought_fields(thought_key, "sample_thought", remark) if thought_key else {}
         before = [{"role": "assistant", "content": remark_before}] * bool(remark_before)
-        results = [_RESULT | {"tool_call_id": call_id}] * calls
+        results = [
+            _RESULT | {"tool_call_id": call_id, "content": result or _RESULT["content"]}
+        ] * calls
         first = [{"role": "system", "content": system}] * bool(system)
         return self.render([*first, *_chat("user"), *before, turn, *results], tools=_TOOLS)
 
@@ -186,6 +223,14 @@ def _remark_place(in_round: Callable[..., str], thought_key: str | None) -> Rema
         return "own_turn" if joins_turns or not thought_key else "thought"
     refuses_both = thought_key and not in_round(remark=remark, thought_key=thought_key)
     return "thought" if refuses_both else "content"
+
+
+def _image_text(prompt: str, placeholder: str) -> str | None:
+    """What stands between the sample's texts: empty if the image is elsewhere, None if nowhere."""
+    found = re.search("sample_before(.*)sample_after", prompt, re.DOTALL)
+    if not (placeholder and found and prompt.count(placeholder) == 1):
+        return None
+    return found[1] if placeholder in found[1] else ""
 
 
 def _is_call(text: str) -> bool:

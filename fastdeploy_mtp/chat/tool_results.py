@@ -3,11 +3,15 @@
 import json
 from collections.abc import Mapping
 
-from fastdeploy_mtp.chat.conversation import Attachment, Block, Text
+from fastdeploy_mtp.chat.conversation import Block, Text
+from fastdeploy_mtp.chat.image_parts import read_attachment
 from fastdeploy_mtp.errors import InputError
 
 TEXT_PARTS = ("text", "input_text", "output_text")
-_MEDIA_PARTS = ("image_url", "audio_url", "video_url", "input_image", "input_audio", "input_file")
+_MEDIA_PARTS = (
+    *("image_url", "audio_url", "video_url", "image_pil"),
+    *("input_image", "input_audio", "input_file"),
+)
 # Tools use these words too, as in a folder's listing. Only a part has the data with it.
 _AMBIGUOUS_PARTS = ("image", "audio", "file", "document")
 
@@ -32,5 +36,5 @@ def _read_part(part: object) -> Block:
     if kind in TEXT_PARTS and isinstance(text, str):
         return Text(text)
     if kind in _MEDIA_PARTS or (kind in _AMBIGUOUS_PARTS and {kind, "source", "data"} & {*fields}):
-        return Attachment(str(kind))
+        return read_attachment(fields)
     return Text(as_text(part))

@@ -9,21 +9,28 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import msgspec
 import numpy as np
 
 from fastdeploy_mtp.chat.answer_format import AnswerFormat
-from fastdeploy_mtp.chat.conversation import Conversation
+from fastdeploy_mtp.chat.conversation import Attachment, Conversation
+from fastdeploy_mtp.chat.image_reader import ImageReader, ReadImages, Room, TooManyImagesError
+from fastdeploy_mtp.chat.messages import refuse_images
 from fastdeploy_mtp.chat.template import ChatTemplate
 from fastdeploy_mtp.config import EngineConfig, refuse_unknown
 from fastdeploy_mtp.engine.request import allowed_cuts
 from fastdeploy_mtp.errors import InputError, PromptTooLongError
+from fastdeploy_mtp.ipc.messages import ImageInput
+from fastdeploy_mtp.media.processor import ProcessedImage
 from fastdeploy_mtp.models.config import ModelConfig
+from fastdeploy_mtp.models.vision.spec import VisionSpec
 from fastdeploy_mtp.sampling_params import check_number
 from fastdeploy_mtp.text.tokenizer import Tokenizer, check_unicode
 
 PromptInput = str | Sequence[int] | Mapping[str, Any]
 _PROMPT_KEYS = ["prompt", "prompt_token_ids", "attention_mask_offset", "cache_salt"]
 _SHORT_TEXT = 10_000
+_LONGEST_TO_TRUNCATE = 8 << 20  # All of it is tokenized, and a body with images may be far larger.
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,8 @@ class Prompt:
     answer: AnswerFormat = field(default_factory=AnswerFormat)
     thinking_budget: int | None = None
     ignores_reasoning: bool = False
+    images: list[ImageInput] = field(default_factory=list)
+    left_out: Sequence[str] = ()  # the types of the parts that the model does not get
 
 
 class Truncation(NamedTuple):
@@ -44,6 +53,19 @@ class Truncation(NamedTuple):
     def apply(self, token_ids: Any) -> Any:
         return token_ids[-self.length :] if self.side == "left" else token_ids[: self.length]
 
+    def apply_with_images(
+        self, token_ids: list[int], images: Sequence[ImageInput]
+    ) -> tuple[list[int], list[ImageInput]]:
+        """A tile that would be cut through is dropped whole."""
+        start = max(0, len(token_ids) - self.length) if self.side == "left" else 0
+        end = start + self.length
+        for image in images:
+            start = image.end if image.offset < start < image.end else start
+            end = image.offset if image.offset < end < image.end else end
+        kept = (each for each in images if start <= each.offset and each.end <= end)
+        moved = [msgspec.structs.replace(each, offset=each.offset - start) for each in kept]
+        return token_ids[start:end], moved
+
 
 class PromptBuilder:
     def __init__(
@@ -52,9 +74,13 @@ class PromptBuilder:
         model: ModelConfig,
         config: EngineConfig,
         template_folder: Path | None = None,
+        vision: VisionSpec | None = None,
     ) -> None:
         self.tokenizer = Tokenizer(folder)
-        self.template = ChatTemplate(folder, self.tokenizer, config, template_folder)
+        self.template = ChatTemplate(folder, self.tokenizer, config, template_folder, vision)
+        self._images = ImageReader(vision, self.tokenizer, config) if vision else None
+        self.max_images = config.max_images if vision else 0
+        self._why_no_images = "" if config.max_images else "--limit-mm-per-prompt allows no image"
         self.vocab_size = model.vocab_size
         self.max_model_len = config.max_model_len or model.max_position_embeddings
         self._max_step_rows = config.max_num_batched_tokens
@@ -67,28 +93,51 @@ class PromptBuilder:
         return builder
 
     def chat(self, conversation: Conversation, cache_salt: str | None = None) -> Prompt:
-        chat = self.template.encode(conversation, self.check_length)
+        return self._chat(conversation, cache_salt, {})
+
+    def _chat(self, conversation: Conversation, salt: str | None, known: ReadImages) -> Prompt:
+        turns, salt = conversation.turns, _checked_salt(salt)
+        if self._images:
+            room = Room(*self._truncation) if self._truncation else Room(self.max_model_len)
+            turns = self._images.read(turns, room, known)
+        else:
+            refuse_images(turns, self._why_no_images)
+        chat = self.template.encode(replace(conversation, turns=turns), self.check_length)
         return replace(
-            self.plain({"prompt_token_ids": chat.token_ids, "cache_salt": cache_salt}),
+            self._with_images(chat.token_ids, chat.images, salt),
             text=chat.text,
             answer=chat.answer,
             thinking_budget=chat.thinking_budget,
             ignores_reasoning=chat.ignores_reasoning,
+            left_out=[e.kind for turn in turns for e in turn.blocks if isinstance(e, Attachment)],
         )
+
+    def _with_images(self, token_ids: list[int], shown: list[ProcessedImage], salt: str) -> Prompt:
+        given: dict[str, Any] = {"prompt_token_ids": token_ids, "cache_salt": salt}
+        if not (self._images and shown):
+            return self.plain(given)
+        images = self._images.processor.locate(token_ids, shown, salt)
+        if self._truncation:
+            token_ids, images = self._truncation.apply_with_images(token_ids, images)
+        offsets = self._images.processor.attention_mask_offset(images, len(token_ids))
+        given |= {"prompt_token_ids": token_ids, "attention_mask_offset": offsets}
+        return replace(self.plain(given), images=images)
 
     def recent_chat(self, conversation: Conversation, room: int, cache_salt: str | None) -> Prompt:
         """Leaves out the oldest exchanges, until there is `room` for an answer or one is left."""
         turns = conversation.turns
         starts = [at for at, turn in enumerate(turns) if turn.role == "user"] or [0]
+        known: ReadImages = {}
 
         def build(start: int) -> Prompt:
             kept = [each for each in turns[:start] if each.role in ("system", "developer")]
-            return self.chat(replace(conversation, turns=[*kept, *turns[start:]]), cache_salt)
+            recent = replace(conversation, turns=[*kept, *turns[start:]])
+            return self._chat(recent, cache_salt, known)
 
         def fits(start: int) -> bool:
             try:
                 return len(build(start).token_ids) + room <= self.max_model_len
-            except PromptTooLongError:
+            except (PromptTooLongError, TooManyImagesError):
                 return False
 
         starts = [0, *starts]
@@ -108,10 +157,7 @@ class PromptBuilder:
             text, token_ids = None, self._truncation.apply(token_ids)
         if not (token_ids := self.token_ids("prompt", token_ids)):
             raise InputError("the prompt is empty")
-        salt = given.get("cache_salt") or ""
-        if not isinstance(salt, str):
-            raise InputError("cache_salt must be a string")
-        check_unicode("cache_salt", salt)
+        salt = _checked_salt(given.get("cache_salt"))
         offsets = self._mask_offsets(given.get("attention_mask_offset"), len(token_ids))
         return Prompt(text, token_ids, offsets, salt)
 
@@ -120,7 +166,7 @@ class PromptBuilder:
 
     def check_length(self, text: str) -> None:
         """Spares the tokenizer a text that cannot fit."""
-        if len(text) <= _SHORT_TEXT or self._truncation:
+        if len(text) <= (_LONGEST_TO_TRUNCATE if self._truncation else _SHORT_TEXT):
             return
         if (fewest := len(text) // self.tokenizer.longest_token) > self.max_model_len:
             detail = f"the prompt has {len(text):,} characters, which is far beyond that"
@@ -144,6 +190,13 @@ class PromptBuilder:
                 f"fit one step, but max_num_batched_tokens is {self._max_step_rows}"
             )
         return offsets
+
+
+def _checked_salt(given: object) -> str:
+    if not isinstance(salt := given or "", str):
+        raise InputError("cache_salt must be a string")
+    check_unicode("cache_salt", salt)
+    return salt
 
 
 def _integers(name: str, values: object, most: int) -> list[int]:

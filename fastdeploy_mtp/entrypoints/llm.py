@@ -11,6 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from fastdeploy_mtp.chat.conversation import Conversation
+from fastdeploy_mtp.chat.ignored_fields import IgnoredFields
 from fastdeploy_mtp.chat.messages import Message, read_messages
 from fastdeploy_mtp.chat.tools import Tool, ToolChoice, read_tool_use
 from fastdeploy_mtp.client.engine import EngineClient, Generation
@@ -105,10 +106,13 @@ class LLM:
 
     def _chats(self, given: Any, options: Conversation) -> list[Prompt]:
         is_batch = isinstance(given, list | tuple) and not (given and isinstance(given[0], Mapping))
-        return [
+        prompts = [
             self._engine.prompts.chat(dataclasses.replace(options, turns=read_messages(each)))
             for each in (given if is_batch else [given])
         ]
+        for kind in {kind for prompt in prompts for kind in prompt.left_out}:
+            IgnoredFields().add(f"messages.{kind}")
+        return prompts
 
     def _prepare(self, prompts: list[Prompt], params: Params) -> Generation:
         if not isinstance(params, Sequence):

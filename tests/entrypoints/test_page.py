@@ -143,6 +143,10 @@ def test_the_page_needs_no_key_and_allows_only_its_own_code(url):
     assert re.findall('(?:src|href)="(.*?)"', response.text) == ["data:,"]
 
 
+def test_images_are_not_offered_for_a_model_that_takes_none(chat):
+    expect(chat.page.locator("#attach")).to_be_hidden()
+
+
 def test_a_wrong_key_is_named_beside_its_field(tab, url):
     page, verdict = tab.page, tab.page.locator("#key-form #key-problem")
     page.goto(url)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fastdeploy_mtp.chat.messages import Message, read_messages
+from fastdeploy_mtp.chat.messages import Message, read_messages, refuse_images
 from fastdeploy_mtp.entrypoints.bench import offline, serve
 from fastdeploy_mtp.entrypoints.bench.http_client import Endpoint
 from fastdeploy_mtp.entrypoints.bench.workload import load_prompts
@@ -95,7 +95,8 @@ def _serve(args: argparse.Namespace) -> None:
     def body(messages: Sequence[Message]) -> dict[str, Any]:
         if args.backend == "openai-chat" or (not args.backend and "chat" in path):
             return {"messages": messages, **shared}
-        return {"prompt": "\n\n".join(turn.text for turn in read_messages(messages)), **shared}
+        refuse_images(turns := read_messages(messages), "images need the chat API")
+        return {"prompt": "\n\n".join(turn.text for turn in turns), **shared}
 
     concurrency = args.max_concurrency or (1 if args.request_rate == math.inf else len(prompts))
     traffic = serve.Traffic(

@@ -54,8 +54,9 @@ def _sampling_params(args: argparse.Namespace) -> SamplingParams:
 
 def _chat(args: argparse.Namespace) -> None:
     params = _sampling_params(args)
+    images = list(map(terminal.open_image, args.image))  # before the model takes its time to load
     with LLM(**given(args)) as llm:
-        terminal.chat(llm, params, args.prompt, args.system_prompt, args.show_drafts)
+        terminal.chat(llm, params, args.prompt, args.system_prompt, args.show_drafts, images)
 
 
 def _complete(args: argparse.Namespace) -> None:
@@ -105,6 +106,13 @@ def build_parser() -> argparse.ArgumentParser:
     chat = command("chat", _chat, "Chat with a model in the terminal.")
     _add_prompt_flags(chat)
     chat.add_argument("--system-prompt", help="a system message to begin the chat with")
+    chat.add_argument(
+        "--image",
+        action="append",
+        default=[],
+        metavar="PATH_OR_URL",
+        help="an image to go with the first question; may be repeated",
+    )
     _add_prompt_flags(command("complete", _complete, "Continue a text."))
 
     command("check-backend", _check_backend, "Check a device against NumPy.", DEVICE_OPTIONS)

@@ -3,16 +3,28 @@
 import contextlib
 import select
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
+from PIL.Image import Image
+
+from fastdeploy_mtp.chat.messages import Message
 from fastdeploy_mtp.client.outputs import RequestOutput
 from fastdeploy_mtp.entrypoints.llm import LLM, Chats
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.formats.text_files import decode_text
+from fastdeploy_mtp.media.decoding import decode
+from fastdeploy_mtp.media.sources import read_own
 from fastdeploy_mtp.sampling_params import SamplingParams
 
 _COLOURS = {"mtp": "\x1b[32m", "suffix": "\x1b[36m"}
 _PLAIN = "\x1b[0m"
+
+
+def open_image(location: str) -> Image:
+    try:
+        return decode(read_own(location))
+    except InputError as error:
+        raise InputError(f"the image {location:.200} cannot be used: {error}") from None
 
 
 def chat(
@@ -21,13 +33,17 @@ def chat(
     prompt: str | None,
     system_prompt: str | None,
     show_drafts: bool,
+    images: Sequence[Image] = (),
 ) -> None:
-    history = [{"role": "system", "content": system_prompt}] if system_prompt else []
+    """The images go with the first question."""
+    parts = [{"type": "image", "image": each} for each in images]
+    history: list[Message] = [{"role": "system", "content": system_prompt}] if system_prompt else []
     for text in _prompts(prompt):
-        question = {"role": "user", "content": text}
+        question = {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
         answer = _answer(llm, [*history, question], params, prompt is None, show_drafts)
         if answer is not None:
             history += [question, {"role": "assistant", "content": answer}]
+            parts = []
 
 
 def complete(llm: LLM, params: SamplingParams, prompt: str | None, show_drafts: bool) -> None:

@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import anyio
@@ -46,10 +46,12 @@ from fastdeploy_mtp.errors import EngineError, InputError, PromptTooLongError
 
 _NAMES_IN_HEADER = 32  # Proxies refuse large headers.
 _GRAMMARS_AT_ONCE = 4
+_WITH_IMAGES_AT_ONCE = 8
 _ANY_MODEL = (None, "", "default", "null")  # FastDeploy's clients send the last two.
 _ERRORS: dict[int | str, dict[str, Any]] = {
     "4XX": {"description": "An error in the shape of the route's API"}
 }
+_Result = TypeVar("_Result")
 
 
 def create_app(engine: EngineClient, model_name: str, is_strict: bool) -> FastAPI:
@@ -65,10 +67,12 @@ def create_app(engine: EngineClient, model_name: str, is_strict: bool) -> FastAP
         "created": int(time.time()),
         "owned_by": "fastdeploy-mtp",
         "max_model_len": max_model_len,
+        "max_images": builder.max_images,
     }
 
-    # Made on first use, as it needs the event loop.
+    # Made on first use, as they need the event loop.
     grammar_threads = functools.cache(lambda: anyio.CapacityLimiter(_GRAMMARS_AT_ONCE))
+    image_threads = functools.cache(lambda: anyio.CapacityLimiter(_WITH_IMAGES_AT_ONCE))
 
     def check_model(name: str | None) -> None:
         if name not in (model_name, *_ANY_MODEL):
@@ -80,19 +84,32 @@ def create_app(engine: EngineClient, model_name: str, is_strict: bool) -> FastAP
         body.check_fields(ignored := IgnoredFields(is_strict))
         return ignored
 
+    async def read(
+        body: GenerationRequest,
+        work: Callable[[IgnoredFields], _Result],
+        threads: anyio.CapacityLimiter | None = None,
+    ) -> tuple[_Result, IgnoredFields]:
+        """Requests with images have threads of their own, which slow downloads may fill."""
+        if builder.max_images and await anyio.to_thread.run_sync(body.has_images):
+            threads = image_threads()
+        return await anyio.to_thread.run_sync(
+            lambda: (work(ignored := check(body)), ignored), limiter=threads
+        )
+
     async def respond(body: GenerationRequest, new_reply: Callable[[Prompt], Reply]) -> Response:
-        def prepare() -> tuple[Generation, Reply, IgnoredFields]:
-            ignored = check(body)
-            params, prompts = body.sampling_params(), body.prompts(builder, ignored)
+        def prepare() -> tuple[Generation, Reply]:
             body.check_size(prompts, params)
             if params.prediction and not (engine.uses_predictions and params.speculative):
                 ignored.add("prediction")
-            return engine.prepare(prompts, [params] * len(prompts)), new_reply(prompts[0]), ignored
+            return engine.prepare(prompts, [params] * len(prompts)), new_reply(prompts[0])
 
         connection.check_accepting()
         # A long prompt or a large grammar takes a while, and must not hold up other streams.
         threads = grammar_threads() if body.may_have_grammar else None
-        generation, reply, ignored = await anyio.to_thread.run_sync(prepare, limiter=threads)
+        (params, prompts), ignored = await read(
+            body, lambda ignored: (body.sampling_params(), body.prompts(builder, ignored)), threads
+        )
+        generation, reply = await anyio.to_thread.run_sync(prepare, limiter=threads)
         if connection.num_open + generation.num_choices > MAX_QUEUED_CHOICES:
             raise Refusal(429, f"the queue is full: it holds {MAX_QUEUED_CHOICES} choices")
         pieces = metrics.watch(generation.stream_async())
@@ -123,15 +140,15 @@ def create_app(engine: EngineClient, model_name: str, is_strict: bool) -> FastAP
         return await respond(body, lambda p: MessagesReply(model_name, body, len(p.token_ids)))
 
     @app.post("/v1/messages/count_tokens")
-    def count_tokens(body: MessagesRequest) -> Response:
-        [prompt] = body.prompts(builder, ignored := check(body))
+    async def count_tokens(body: MessagesRequest) -> Response:
+        [prompt], ignored = await read(body, functools.partial(body.prompts, builder))
         return _answer({"input_tokens": len(prompt.token_ids)}, ignored)
 
     @app.post("/tokenize")
-    def tokenize(body: TokenizeRequest) -> Response:
-        tokens = body.token_ids(builder, ignored := check(body))
+    async def tokenize(body: TokenizeRequest) -> Response:
+        tokens, ignored = await read(body, functools.partial(body.token_ids, builder))
         counted = {"tokens": tokens, "count": len(tokens), "max_model_len": max_model_len}
-        return _answer(counted, ignored)
+        return await anyio.to_thread.run_sync(_answer, counted, ignored)
 
     @app.post("/detokenize")
     def detokenize(body: DetokenizeRequest) -> Response:

@@ -1,7 +1,8 @@
 """What the chat, Responses and Messages APIs share: each is translated to a Conversation."""
 
+import contextlib
 from abc import abstractmethod
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -42,6 +43,7 @@ class Thinking(Body):
 
 class ConversationRequest(GenerationRequest):
     UNSUPPORTED = {"chat_template": Unsupported(advice="start the server with --chat-template")}
+    TURNS_FIELD: ClassVar[str] = "messages"
 
     chat_template_kwargs: dict[str, Any] = {}
     documents: List[dict[str, Any]] | None = None
@@ -63,6 +65,11 @@ class ConversationRequest(GenerationRequest):
     def may_have_grammar(self) -> bool:
         return "tools" in self.model_fields_set or super().may_have_grammar
 
+    def has_images(self) -> bool:
+        with contextlib.suppress(InputError):  # It is raised again when the prompt is built.
+            return any(turn.images for turn in self._turns(IgnoredFields()))
+        return False
+
     @abstractmethod
     def _turns(self, ignored: IgnoredFields) -> list[Turn]: ...
 
@@ -71,6 +78,8 @@ class ConversationRequest(GenerationRequest):
 
     def _prompts(self, builder: PromptBuilder, ignored: IgnoredFields) -> list[Prompt]:
         prompt = self._encode(builder, self._conversation(builder, ignored))
+        for kind in prompt.left_out:
+            ignored.add(f"{self.TURNS_FIELD}.{kind}")
         if prompt.ignores_reasoning:
             given = (each for each in _REASONING_FIELDS if each in self.model_fields_set)
             ignored.add(next(given, "output_config.effort"))

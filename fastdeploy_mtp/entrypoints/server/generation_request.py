@@ -150,6 +150,9 @@ class GenerationRequest(Body):
     def may_have_grammar(self) -> bool:
         return any(self._output_formats()) or any(self._older_formats().values())
 
+    def has_images(self) -> bool:
+        return False
+
     @property
     def token_limit(self) -> int | None:
         if self.max_completion_tokens == 0:

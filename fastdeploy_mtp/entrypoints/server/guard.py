@@ -15,10 +15,16 @@ from fastdeploy_mtp.entrypoints.server.errors import Refusal
 from fastdeploy_mtp.entrypoints.server.options import ServerOptions
 
 MAX_BODY_BYTES = 8 << 20
+MAX_BODY_BYTES_WITH_IMAGES = 64 << 20
+MAX_LARGE_BODIES = 16  # above MAX_BODY_BYTES. Each is held until its answer ends.
 MAX_JSON_DEPTH = 64
 MAX_JSON_VALUES = 500_000
 _PART_BYTES = 64 << 10
 _OPEN_PATHS = ("/health", "/")
+_CONVERSATION_PATHS = (
+    *("/v1/chat/completions", "/v1/responses", "/tokenize"),
+    *("/v1/messages", "/v1/messages/count_tokens"),
+)
 
 
 class _ClientGone(Exception):
@@ -26,11 +32,12 @@ class _ClientGone(Exception):
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
+    def __init__(self, app: ASGIApp, options: ServerOptions, takes_images: bool = False) -> None:
         self._app = app
         self._options = options
         self._keys = [key.encode() for key in options.api_key]
-        self._open_posts = 0
+        self._takes_images = takes_images
+        self._open_posts = self._large_bodies = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -63,8 +70,11 @@ class Guard:
         if self._open_posts >= options.max_concurrency:
             raise Refusal(429, f"{self._open_posts} requests are open, which is --max-concurrency")
         self._open_posts += 1
+        may_have_images = self._takes_images and scope["path"] in _CONVERSATION_PATHS
+        most = MAX_BODY_BYTES_WITH_IMAGES if may_have_images else MAX_BODY_BYTES
+        held = contextlib.ExitStack()
         try:
-            unread = [await self._read_body(headers, receive)]
+            unread = [await self._read_body(headers, receive, most, held)]
 
             async def receive_again() -> Message:
                 return {"type": "http.request", "body": unread.pop()} if unread else await receive()
@@ -72,12 +82,30 @@ class Guard:
             await self._app(scope, receive_again, send)
         finally:
             self._open_posts -= 1
+            held.close()
 
-    async def _read_body(self, headers: Headers, receive: Receive) -> bytes:
+    @contextlib.contextmanager
+    def _large_body(self) -> Iterator[None]:
+        if self._large_bodies >= MAX_LARGE_BODIES:
+            size = f"{MAX_BODY_BYTES >> 20} MiB"
+            raise Refusal(429, f"{MAX_LARGE_BODIES} requests of more than {size} are open")
+        self._large_bodies += 1
+        try:
+            yield
+        finally:
+            self._large_bodies -= 1
+
+    async def _read_body(
+        self, headers: Headers, receive: Receive, most: int, held: contextlib.ExitStack
+    ) -> bytes:
         body, seconds = bytearray(), self._options.client_timeout
         declared = int(headers.get("content-length", 0))
+        is_large = False
         with anyio.move_on_after(seconds) as wait:
-            while max(declared, len(body)) <= MAX_BODY_BYTES:
+            while max(declared, len(body)) <= most:
+                if len(body) > MAX_BODY_BYTES and not is_large:
+                    held.enter_context(self._large_body())
+                    is_large = True
                 message = await receive()
                 if message["type"] == "http.disconnect":
                     raise _ClientGone
@@ -86,12 +114,12 @@ class Guard:
                     break
         if wait.cancelled_caught:
             raise Refusal(408, f"the body did not arrive within {seconds:g} s")
-        if max(declared, len(body)) > MAX_BODY_BYTES:
-            raise Refusal(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
+        if max(declared, len(body)) > most:
+            raise Refusal(413, f"the body is larger than {most >> 20} MiB")
         if b"\0" in body:
             raise Refusal(400, "the body must be JSON in UTF-8")
         if len(body) > MAX_JSON_VALUES or body.count(b"[") + body.count(b"{") > MAX_JSON_DEPTH:
-            await run_in_threadpool(_check_shape, bytes(body))
+            await run_in_threadpool(_check_shape, body)
         return bytes(body)
 
 
@@ -111,7 +139,7 @@ def _has_key(headers: Headers, keys: Sequence[bytes]) -> bool:
     return sum(hmac.compare_digest(*pair) for pair in pairs) > 0
 
 
-def _check_shape(body: bytes) -> None:
+def _check_shape(body: bytearray) -> None:
     """Measures JSON without building it, which would hold up every other request."""
     text = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     text = text[~np.logical_xor.accumulate(text == ord('"'))]

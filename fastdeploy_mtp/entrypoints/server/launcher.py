@@ -67,7 +67,8 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
         routes = create_app(
             engine, options.served_model_name or config.model, options.strict_requests
         )
-        app = with_cors(Guard(routes, options), options.allowed_origins)
+        guard = Guard(routes, options, takes_images=engine.prompts.max_images > 0)
+        app = with_cors(guard, options.allowed_origins)
         gc.freeze()  # Collections then skip everything that start-up made.
         for listener in listeners:
             if hasattr(socket, "TCP_USER_TIMEOUT"):  # It closes connections that nobody reads.

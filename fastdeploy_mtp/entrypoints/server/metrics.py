@@ -87,6 +87,7 @@ class ServerMetrics(Collector):
         yield _counter("prompt_tokens", "Prompt tokens", self._prompt_tokens)
         yield _counter("cached_prompt_tokens", "Those in the prefix cache", self._cached_tokens)
         yield _counter("generation_tokens", "Output tokens", self._output_tokens)
+        yield _counter("encoded_images", "Images or tiles encoded", stats.encoded_images)
         yield _counter("num_preemptions", "Requests set aside for blocks", stats.preemptions)
         yield _counter("engine_restarts", "Restarts of engine and worker", connection.restarts)
         used = stats.used_blocks / connection.ready.num_blocks

@@ -96,7 +96,11 @@ class ChatRequest(_ChatFields, ChoicesOptions):
             return [builder.plain({"prompt_token_ids": self.prompt_token_ids, **salt})]
         if len(self.messages) != 1:
             raise InputError("with disable_chat_template, messages must hold one message")
-        return [builder.plain({"prompt": self._turns(ignored)[0].text, **salt})]
+        if (turn := self._turns(ignored)[0]).images:
+            raise InputError(
+                f"a content part of type {turn.images[0].kind!r} needs the chat template"
+            )
+        return [builder.plain({"prompt": turn.text, **salt})]
 
 
 class CompletionRequest(GenerationRequest, ChoicesOptions):

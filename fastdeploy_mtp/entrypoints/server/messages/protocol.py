@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Literal
 
-from fastdeploy_mtp.chat.conversation import Attachment, Block, Text, Thought, ToolCall, Turn
+from fastdeploy_mtp.chat.conversation import Block, Text, Thought, ToolCall, Turn
 from fastdeploy_mtp.chat.effort import Effort, ReasoningRequest
 from fastdeploy_mtp.chat.ignored_fields import IgnoredFields
+from fastdeploy_mtp.chat.image_parts import read_attachment
 from fastdeploy_mtp.chat.messages import check_turns
 from fastdeploy_mtp.chat.tool_results import as_text, read_result
 from fastdeploy_mtp.chat.tools import ToolChoice, ToolUse, function_tool, read_tool_use
@@ -20,7 +21,10 @@ _BILLING_LINE = "x-anthropic-billing-header:"
 
 
 class _Block(HistoryBody):
-    READ_TYPES = ("text", "thinking", "tool_use", "tool_result", "document", "search_result")
+    READ_TYPES = (
+        *("text", "image", "thinking", "tool_use", "tool_result"),
+        *("document", "search_result"),
+    )
     LABELS = ("cache_control", "citations", "signature", "caller", "parsed_output")
 
     type: str
@@ -47,7 +51,7 @@ class _Block(HistoryBody):
         elif self.type == "tool_result":
             yield from _read_nested(["Error:", self.content] if self.is_error else self.content)
         elif self.type != "redacted_thinking":
-            yield Attachment(self.type)
+            yield read_attachment({"type": self.type, "source": self.source})
 
 
 class _Message(HistoryBody):
@@ -122,10 +126,8 @@ class MessagesRequest(SingleAnswerRequest):
     def _turns(self, ignored: IgnoredFields) -> list[Turn]:
         if not self.messages:
             raise InputError("messages must be a non-empty list")
-        system = Turn("system", _read(self.system)).text
-        if system.startswith(_BILLING_LINE):
-            system = system.partition("\n")[2]
-        turns = [Turn("system", [Text(system)])] if system else []
+        system = Turn("system", _without_billing_line(_read(self.system)))
+        turns = [system] if system.text else []
         turns += (turn for message in self.messages for turn in message.turns())
         check_turns(turns, "messages", ignored)
         return turns
@@ -151,6 +153,13 @@ class MessagesRequest(SingleAnswerRequest):
 
     def _output_formats(self) -> list[OutputFormat | StructuredOutputs | None]:
         return [*super()._output_formats(), self.output_config.format]
+
+
+def _without_billing_line(blocks: list[Block]) -> list[Block]:
+    match blocks:
+        case [Text(text), *others] if text.startswith(_BILLING_LINE):
+            return [Text(text.partition("\n")[2]), *others] if "\n" in text else others
+    return blocks
 
 
 def _read(content: str | list[_Block]) -> list[Block]:

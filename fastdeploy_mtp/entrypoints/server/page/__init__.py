@@ -16,7 +16,7 @@ _REFERENCES = {
 _POLICY = (
     "default-src 'none'",
     "connect-src 'self'",
-    "img-src data:",  # the empty icon, without which browsers ask for /favicon.ico
+    "img-src data:",  # attached images, and the empty icon that spares asking for /favicon.ico
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",

@@ -38,8 +38,8 @@ function setRunning(run) {
 }
 
 function messagesUpTo(last) {
-  const messages = turns.slice(0, turns.indexOf(last) + 1).flatMap(({question, answer}) => [
-    {role: "user", content: question}, {role: "assistant", content: answer.text},
+  const messages = turns.slice(0, turns.indexOf(last) + 1).flatMap(turn => [
+    {role: "user", content: contentOf(turn)}, {role: "assistant", content: turn.answer.text},
   ]);
   return messages.slice(0, -1);
 }
@@ -109,10 +109,12 @@ function readSettings() {
 
 function send() {
   const box = $("question"), question = box.value;
-  const settings = !running && question.trim() && readSettings();
+  const isReady = !running && !attached.reading && (question.trim() || attached.images.length);
+  const settings = isReady && readSettings();
   if (!settings) return;
   const answer = newAnswer($("speculative").checked);
-  const view = addTurn({question, settings, answer, other: null});
+  const {images} = attached, view = addTurn({question, images, settings, answer, other: null});
+  setAttached([]);
   box.value = "";
   box.focus();
   followsEnd = true;
@@ -122,6 +124,7 @@ function send() {
     turns.pop();
     view.element.remove();
     box.value = box.value ? `${question}\n${box.value}` : question;
+    setAttached([...images, ...attached.images]);
   });
 }
 
@@ -140,9 +143,13 @@ function rerun(view) {
 /** Session storage belongs to one tab and ends with it, which also suits the key. */
 function save() {
   const typed = Object.fromEntries(TYPED_FIELDS.map(id => [id, $(id).value]));
-  const state = {turns, typed, speculative: $("speculative").checked};
-  // An overlong paste may not fit, and must not take the chat with it.
-  for (const attempt of [state, {...state, typed: {...typed, question: ""}}]) {
+  const state = {turns, typed, attached: attached.images, speculative: $("speculative").checked};
+  // Images or an overlong paste may not fit, and must not take the chat with them.
+  const lighter = {...state, attached: [], turns: turns.map(withoutPixels)};
+  const attempts = [state, lighter].flatMap(each => [
+    each, {...each, attached: [], typed: {...typed, question: ""}},
+  ]);
+  for (const attempt of attempts) {
     try {
       return sessionStorage.setItem(STORE, JSON.stringify(attempt));
     } catch {
@@ -157,7 +164,8 @@ function restore() {
     if (!state) return;
     for (const id of TYPED_FIELDS) $(id).value = state.typed[id];
     $("speculative").checked = state.speculative;
-    state.turns.forEach(addTurn);
+    for (const turn of state.turns) addTurn({images: [], ...turn});
+    setAttached(state.attached ?? []);
   } catch {
     // Storage is forbidden, or holds another version's chat.
   }

@@ -17,6 +17,7 @@ async function checkServer() {
   try {
     server.model ??= await api.model();
     $("model").textContent = server.model.id;
+    $("attach").hidden = !server.model.max_images;
     const {used, capacity} = await api.cacheUse();
     const [part, whole] = [used, capacity].map(count => count.toLocaleString("en"));
     $("status").textContent = capacity ? `KV cache: ${part} of ${whole} tokens` : "";

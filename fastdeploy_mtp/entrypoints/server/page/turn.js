@@ -1,7 +1,7 @@
 // One question with its answer: what is known about it, and how it is shown.
 //
-// A turn is {question, settings, answer, other}. `other` is the answer that a rerun replaced, which
-// was made with speculation the other way. All of it is plain data, so that it can be stored.
+// A turn is {question, images, settings, answer, other}. `other` is the answer that a rerun
+// replaced, made with speculation the other way. All of it is plain data, so that it can be stored.
 "use strict";
 
 const MAX_QUESTION_SHOWN = 50_000; // A paste of megabytes takes seconds to lay out.
@@ -68,6 +68,7 @@ class TurnView {
     this.element = $("turn").content.firstElementChild.cloneNode(true);
     this.thoughtWasAlone = false;
     this.part(".user").textContent = abridged(turn.question);
+    this.part(".images").append(...turn.images.map(pictureOf));
     this.part(".rerun").onclick = () => rerun(this);
     this.draw();
   }

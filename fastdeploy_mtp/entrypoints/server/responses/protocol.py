@@ -3,7 +3,6 @@
 from typing import Any, Literal
 
 from fastdeploy_mtp.chat.conversation import (
-    Attachment,
     Block,
     Conversation,
     Role,
@@ -13,6 +12,7 @@ from fastdeploy_mtp.chat.conversation import (
     Turn,
 )
 from fastdeploy_mtp.chat.ignored_fields import IgnoredFields
+from fastdeploy_mtp.chat.image_parts import read_attachment
 from fastdeploy_mtp.chat.messages import check_turns
 from fastdeploy_mtp.chat.tool_results import as_text, read_result
 from fastdeploy_mtp.chat.tools import ToolUse, read_tool_use
@@ -43,6 +43,11 @@ class _Part(HistoryBody):
 
     type: str = "input_text"
     text: str | None = None
+    image_url: Any = None
+    detail: Any = None
+
+    def read(self) -> Block:
+        return read_attachment(dict(self)) if self.text is None else Text(self.text)
 
 
 class _Item(HistoryBody):
@@ -96,6 +101,7 @@ class ResponsesRequest(SingleAnswerRequest):
         ),
         "background": Unsupported(False, advice="this server stores nothing, so stream instead"),
     }
+    TURNS_FIELD = "input"
 
     input: str | List[_Item] = []
     instructions: str | None = None
@@ -127,7 +133,7 @@ class ResponsesRequest(SingleAnswerRequest):
                 turns.append(Turn(turn.role, blocks := list(turn.blocks), None, turn.tool_call_id))
         if not turns:
             raise InputError("input is required")
-        check_turns(turns, "input", ignored)
+        check_turns(turns, self.TURNS_FIELD, ignored)
         return turns
 
     def _tool_use(self, ignored: IgnoredFields) -> ToolUse | None:
@@ -149,4 +155,4 @@ class ResponsesRequest(SingleAnswerRequest):
 def _blocks(content: str | list[_Part]) -> list[Block]:
     if isinstance(content, str):
         return [Text(content)]
-    return [Attachment(part.type) if part.text is None else Text(part.text) for part in content]
+    return [part.read() for part in content]
