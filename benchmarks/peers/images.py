@@ -25,7 +25,7 @@ _TRANSFORMERS_SIDE = Path(__file__).with_name("transformers_image.py")
 
 
 def time_ours(llm: LLM, image: bytes) -> float:
-    llm._engine.connection.inspect(reset_caches=True)
+    llm.reset_caches()
     before, started = llm._engine.connection.inspect().encoded_images, time.perf_counter()
     content = [
         {"type": "image", "image": Image.open(io.BytesIO(image))},

@@ -80,7 +80,9 @@ class PromptBuilder:
         self.template = ChatTemplate(folder, self.tokenizer, config, template_folder, vision)
         self._images = ImageReader(vision, self.tokenizer, config) if vision else None
         self.max_images = config.max_images if vision else 0
-        self._why_no_images = "" if config.max_images else "--limit-mm-per-prompt allows no image"
+        self._why_no_images = "--limit-mm-per-prompt allows no image"
+        if config.max_images:
+            self._why_no_images = "this model's files hold no image encoder that we can run"
         self.vocab_size = model.vocab_size
         self.max_model_len = config.max_model_len or model.max_position_embeddings
         self._max_step_rows = config.max_num_batched_tokens
