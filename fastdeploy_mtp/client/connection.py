@@ -82,6 +82,12 @@ class Connection:
     def num_open(self) -> int:
         return len(self._requests)
 
+    @property
+    def image_bytes(self) -> int:
+        """Of the open requests."""
+        with self._lock:
+            return self._requests.image_bytes
+
     def submit(self, requests: Sequence[Request], listener: Listener) -> None:
         """`listener` runs on the reading thread, so it must not block."""
         with self._lock:

@@ -156,7 +156,9 @@ class EngineClient:
             clipping.clipped,
         )
 
-    def prepare(self, prompts: Sequence[Prompt], params: Sequence[SamplingParams]) -> Generation:
+    def prepare(
+        self, prompts: Sequence[Prompt], params: Sequence[SamplingParams], first_index: int = 0
+    ) -> Generation:
         """Checks every request before any is sent."""
         choices = []
         samplings = self._sampling.build(prompts, params, self.connection.ready.max_model_len)
@@ -171,7 +173,6 @@ class EngineClient:
                     prompt.cache_salt,
                     prompt.images,
                 )
-                choices.append(
-                    Choice(request, prompt, prompt_index, options, self.prompts.tokenizer)
-                )
+                number = first_index + prompt_index
+                choices.append(Choice(request, prompt, number, options, self.prompts.tokenizer))
         return Generation(self, choices)

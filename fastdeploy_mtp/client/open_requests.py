@@ -38,6 +38,12 @@ class OpenRequests:
     def __len__(self) -> int:
         return len(self._open)
 
+    @property
+    def image_bytes(self) -> int:
+        """A prompt's choices share its images."""
+        images = (image for entry in self._open.values() for image in entry.request.images)
+        return sum({id(image.pixels): len(image.pixels) for image in images}.values())
+
     def add(self, requests: Sequence[Request], listener: Listener) -> list[Admission]:
         self._open.update((each.request_id, _Open(each, listener)) for each in requests)
         return [] if self._is_holding else [Admission(each, []) for each in requests]

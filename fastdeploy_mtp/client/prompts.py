@@ -45,6 +45,10 @@ class Prompt:
     images: list[ImageInput] = field(default_factory=list)
     left_out: Sequence[str] = ()  # the types of the parts that the model does not get
 
+    @property
+    def image_bytes(self) -> int:
+        return sum(len(image.pixels) for image in self.images)
+
 
 class Truncation(NamedTuple):
     length: int

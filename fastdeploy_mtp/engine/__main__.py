@@ -31,7 +31,7 @@ def step_forever(core: EngineCore, executor: MultiprocExecutor, front_end: Chann
     deltas: list[Delta] = []
 
     def report() -> None:
-        front_end.send(Progress(deltas, core.scheduler.stats(), sorted(core.scheduler.under_way)))
+        front_end.send(Progress(deltas, core.scheduler.stats(), core.scheduler.stepping))
         deltas.clear()
 
     while True:

@@ -1,5 +1,6 @@
 """Decides which image the worker encodes next, and which images' embeddings it keeps."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 
@@ -26,6 +27,21 @@ class EncoderCacheManager:
             self._encoded.move_to_end(image.key)
         return len(state.token_ids)
 
+    def first_to_admit(
+        self, waiting: Iterable[RequestState], running: Iterable[RequestState]
+    ) -> RequestState | None:
+        """One request at a time waits for the encoder in a seat. More would keep text out, and
+        would all be admitted before the prefix that they may share is there."""
+        is_busy = functools.cache(lambda: any(map(self._lacks_image, running)))
+        return next((each for each in waiting if not (self._lacks_image(each) and is_busy())), None)
+
+    def encoding_for(self, running: Iterable[RequestState]) -> Iterator[int]:
+        """The ids of the requests whose image is under way."""
+        if image := self._encoding:
+            for state in running:
+                if any(each.key == image.key for each in _still_needed(state)):
+                    yield state.request.request_id
+
     def schedule(self, running: Iterable[RequestState], plan: StepPlan) -> None:
         needed = {image.key: image for state in running for image in _still_needed(state)}
         if self._encoding and self._encoding.key not in needed:
@@ -49,6 +65,9 @@ class EncoderCacheManager:
         if self._encoding and num_ended == self.num_started:
             self._encoded[self._encoding.key] = self._encoding.length
             self._encoding = None
+
+    def _lacks_image(self, state: RequestState) -> bool:
+        return any(image.key not in self._encoded for image in _still_needed(state))
 
 
 def _still_needed(state: RequestState) -> Iterator[ImageInput]:

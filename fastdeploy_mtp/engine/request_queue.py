@@ -27,10 +27,6 @@ class RequestQueue:
         return self._by_id[request_id]
 
     @property
-    def first(self) -> RequestState:
-        return self._in_order[0]
-
-    @property
     def last(self) -> RequestState:
         return self._in_order[-1]
 

@@ -52,6 +52,11 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self._running or self._waiting or self._released or self._reset_worker)
 
+    @property
+    def stepping(self) -> list[int]:
+        """The requests that the worker is busy with, and so the suspects if it crashes."""
+        return sorted({*self.under_way, *self._encoder_cache.encoding_for(self._running)})
+
     def stats(self) -> Stats:
         used_blocks = self.kv_cache.num_used_blocks
         running, waiting = len(self._running), len(self._waiting)
@@ -179,7 +184,8 @@ class Scheduler:
         """Admits with blocks for the whole prompt, so that a prefill seldom has to preempt."""
         if not self._waiting or len(self._running) >= self._config.max_num_seqs:
             return None
-        if not self.kv_cache.admit(state := self._waiting.first):
+        state = self._encoder_cache.first_to_admit(self._waiting, self._running)
+        if not (state and self.kv_cache.admit(state)):
             return None
         self._running.add(self._waiting.pop(state.request.request_id))
         if not state.num_outputs:

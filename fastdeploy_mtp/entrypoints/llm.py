@@ -3,9 +3,9 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -20,11 +20,17 @@ from fastdeploy_mtp.client.outputs import Collector, RequestOutput
 from fastdeploy_mtp.client.prompts import Prompt, PromptInput
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.media.limits import MAX_BYTES_HELD
 from fastdeploy_mtp.sampling_params import SamplingParams
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Chats = Sequence[Message] | Sequence[Sequence[Message]]
 Prompts = PromptInput | Sequence[PromptInput]
+
+
+class _Answers(NamedTuple):
+    pieces: Generator[RequestOutput, None, None]
+    num_choices: int
 
 
 class LLM:
@@ -40,7 +46,8 @@ class LLM:
         self, prompts: Prompts, sampling_params: Params = None, use_tqdm: bool = True
     ) -> list[RequestOutput]:
         """Completes one prompt or a list. A prompt is text, token ids or a dict."""
-        return _collect(self._prepare(self._prompts(prompts), sampling_params), use_tqdm)
+        encoded = self._prompts(prompts)
+        return _collect(self._start(encoded, len(encoded), sampling_params), use_tqdm)
 
     def chat(
         self,
@@ -55,7 +62,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answers one conversation or a list of them."""
         options = _chat_options(chat_template_kwargs, tools, tool_choice, continue_final_message)
-        return _collect(self._prepare(self._chats(messages, options), sampling_params), use_tqdm)
+        return _collect(self._start(*self._chats(messages, options), sampling_params), use_tqdm)
 
     def stream(
         self,
@@ -74,8 +81,10 @@ class LLM:
             raise InputError(
                 "chat_template_kwargs, tools and continue_final_message are only for chats"
             )
-        encoded = self._chats(given, options) if _is_chat(given) else self._prompts(given)
-        return self._prepare(encoded, sampling_params).stream()
+        if _is_chat(given):
+            return self._start(*self._chats(given, options), sampling_params).pieces
+        encoded = self._prompts(given)
+        return self._start(encoded, len(encoded), sampling_params).pieces
 
     def reset_caches(self) -> None:
         """Forgets all cached prefixes, and the outputs kept for suffix drafts."""
@@ -104,22 +113,51 @@ class LLM:
         is_batch = is_list and not (given and isinstance(given[0], Integral))
         return [self._engine.prompts.plain(each) for each in (given if is_batch else [given])]
 
-    def _chats(self, given: Any, options: Conversation) -> list[Prompt]:
+    def _chats(self, given: Any, options: Conversation) -> tuple[Iterator[Prompt], int]:
+        """The prompts, which are made as they are taken, and their number."""
         is_batch = isinstance(given, list | tuple) and not (given and isinstance(given[0], Mapping))
-        prompts = [
-            self._engine.prompts.chat(dataclasses.replace(options, turns=read_messages(each)))
-            for each in (given if is_batch else [given])
-        ]
-        for kind in {kind for prompt in prompts for kind in prompt.left_out}:
-            IgnoredFields().add(f"messages.{kind}")
-        return prompts
+        chats = [read_messages(each) for each in (given if is_batch else [given])]
+        return (self._chat(dataclasses.replace(options, turns=each)) for each in chats), len(chats)
 
-    def _prepare(self, prompts: list[Prompt], params: Params) -> Generation:
+    def _chat(self, conversation: Conversation) -> Prompt:
+        prompt = self._engine.prompts.chat(conversation)
+        for kind in prompt.left_out:
+            IgnoredFields().add(f"messages.{kind}")
+        return prompt
+
+    def _start(self, prompts: Iterable[Prompt], count: int, params: Params) -> _Answers:
+        """All prompts are checked before any runs, unless their images are too many to hold."""
         if not isinstance(params, Sequence):
-            params = [SamplingParams() if params is None else params] * len(prompts)
-        if len(params) != len(prompts):
-            raise InputError(f"{len(prompts)} prompts came with {len(params)} sampling_params")
-        return self._engine.prepare(prompts, params)
+            params = [SamplingParams() if params is None else params] * count
+        if len(params) != count:
+            raise InputError(f"{count} prompts came with {len(params)} sampling_params")
+        generations = (
+            self._engine.prepare(group, params[first : first + len(group)], first)
+            for first, group in _in_groups(prompts)
+        )
+        pieces = _one_after_another(next(generations), generations)
+        return _Answers(pieces, sum(each.n for each in params))
+
+
+def _in_groups(prompts: Iterable[Prompt]) -> Iterator[tuple[int, list[Prompt]]]:
+    """Each with the index of its first prompt."""
+    group: list[Prompt] = []
+    first = held = 0
+    for index, prompt in enumerate(prompts):
+        if held >= MAX_BYTES_HELD:
+            yield first, group
+            group, first, held = [], index, 0
+        group.append(prompt)
+        held += prompt.image_bytes
+    yield first, group
+
+
+def _one_after_another(
+    current: Generation | None, later: Iterator[Generation]
+) -> Generator[RequestOutput, None, None]:
+    while current:
+        yield from current.stream()
+        current = next(later, None)
 
 
 def _chat_options(
@@ -143,10 +181,10 @@ def _is_chat(given: object) -> bool:
     return isinstance(given, Mapping) and "role" in given
 
 
-def _collect(generation: Generation, use_tqdm: bool) -> list[RequestOutput]:
+def _collect(answers: _Answers, use_tqdm: bool) -> list[RequestOutput]:
     collector = Collector()
-    bar = tqdm(total=generation.num_choices, unit="answer", miniters=0, disable=not use_tqdm)
-    with bar, contextlib.closing(generation.stream()) as pieces:
+    bar = tqdm(total=answers.num_choices, unit="answer", miniters=0, disable=not use_tqdm)
+    with bar, contextlib.closing(answers.pieces) as pieces:
         num_tokens = 0
         for piece in pieces:
             num_tokens += len(piece.outputs.token_ids)

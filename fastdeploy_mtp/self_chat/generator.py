@@ -5,6 +5,7 @@ The engine works in this process, so the states never cross a socket.
 
 import dataclasses
 import itertools
+import logging
 import random
 import string
 from collections.abc import Sequence
@@ -34,6 +35,8 @@ _LONG_EVERY, _LONG_CHAT = 29, 2000
 _BLOCK_SIZE = 16
 _POOL_MEMORY_SHARE = 0.1  # Chats are short, and the corpus needs the room.
 _NO_SPECULATION = SpeculativeConfig("none")
+
+logger = logging.getLogger("fastdeploy_mtp")
 
 
 @dataclass(frozen=True)
@@ -123,6 +126,10 @@ class SelfChat:
             else self._encode_given(number, chat, shorten_prompts_to)
             for number, chat in enumerate(self._given, 1)
         ]
+        # A mistake is mostly in all of them. These two also ensure a held-out chat and another.
+        for index, token_ids in enumerate(self._prompts[:2]):
+            if not token_ids:
+                self._with_images(index)
         # A file is often sorted by subject, and the time may run out before its end.
         self._prompt_order = [
             0,
@@ -208,8 +215,13 @@ class SelfChat:
         if self._prompts:
             if token_ids := self._prompts[index]:
                 self._answer(conversation, token_ids)
-            else:
+                return
+            try:
                 conversation.shown = self._with_images(index)
+            except InputError as error:  # It must not end a long run.
+                if number < len(self._prompts):
+                    logger.warning("Skipping %s", error)
+            else:
                 self._answer(conversation, conversation.shown.token_ids)
             return
         task = draw_task(conversation.rng, self._words)
@@ -257,6 +269,8 @@ class SelfChat:
             prompt = self._builder.chat(Conversation(read_messages(self._given[index])))
         except InputError as error:
             raise InputError(f"prompt {index + 1}: {error}") from None
+        if prompt.left_out:
+            raise InputError(f"prompt {index + 1}: its {prompt.left_out[0]} part cannot be used")
         self._check_length(index + 1, prompt.token_ids)
         return prompt
 

@@ -8,7 +8,9 @@ import numpy as np
 from fastdeploy_mtp.ipc.messages import ImageInput, StepPlan
 from fastdeploy_mtp.models.vision.encoder import Encoder, Encoding
 
-_SECONDS_A_STEP = 0.05  # Open streams wait for this, and for the piece that is under way.
+# A step gives the encoder this long, or as long as the rest of the last step took, up to a limit.
+# Open streams wait for that, and for the piece that is under way.
+_SECONDS_A_STEP, _MOST_STRETCH = 0.05, 40
 
 
 class EncoderRunner:
@@ -18,20 +20,24 @@ class EncoderRunner:
         self._encoder = encoder
         self._embeddings: dict[bytes, np.ndarray] = {}
         self._under_way: tuple[bytes, Encoding] | None = None
+        self._paused_at = 0.0
 
     def execute(self, plan: StepPlan) -> None:
+        paused = time.perf_counter() - self._paused_at if self._under_way else 0.0
         for key in plan.freed_images:
             self._embeddings.pop(key, None)
             if self._under_way and self._under_way[0] == key:
                 self._end()
         if image := plan.image_to_encode:
             self._under_way = image.key, self._encoder.encode(image)
-        deadline = time.perf_counter() + _SECONDS_A_STEP
+        seconds = min(max(paused, _SECONDS_A_STEP), _MOST_STRETCH * _SECONDS_A_STEP)
+        deadline = time.perf_counter() + seconds
         while self._under_way:
             if self._advance(*self._under_way):
                 self._end()
             if time.perf_counter() > deadline:
                 break
+        self._paused_at = time.perf_counter()
 
     def encode_now(self, image: ImageInput) -> None:
         """For a request that no scheduler knows of. No other image may be under way."""

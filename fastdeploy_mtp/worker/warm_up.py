@@ -3,7 +3,10 @@
 import random
 import time
 
-from fastdeploy_mtp.ipc.messages import Admission, Request, Sampling, StepPlan
+from PIL import Image
+
+from fastdeploy_mtp.ipc.messages import Admission, ImageInput, Request, Sampling, StepPlan
+from fastdeploy_mtp.models.vision.spec import VisionSpec
 from fastdeploy_mtp.sampling.sequence import SequenceState
 from fastdeploy_mtp.speculative.cost import PassCost, StepCosts, token_counts
 from fastdeploy_mtp.speculative.drafter import Drafter
@@ -33,6 +36,15 @@ def run_every_size(runner: ModelRunner, pool_tokens: int) -> None:
     most = min(limits.tokens, limits.context - 1, pool_tokens)
     for tokens in {min(most, 1 << shift) for shift in range(most.bit_length() + 1)}:
         prefill(runner, [index % vocab_size for index in range(tokens)])
+
+
+def encode_an_image(runner: ModelRunner, vision: VisionSpec) -> None:
+    """Otherwise every stream would wait while the first image's kernels compile."""
+    assert runner.encoder
+    tile = vision.prepare(Image.new("RGB", (64, 64))).tiles[0]
+    length = vision.num_tokens(tile.height, tile.width)
+    runner.encoder.encode_now(ImageInput(b"", 0, length, tile.height, tile.width, tile.tobytes()))
+    runner.execute(StepPlan([], [], [], freed_images=[b""]))
 
 
 def measure_costs(runner: ModelRunner, drafter: Drafter) -> StepCosts:

@@ -17,7 +17,7 @@ from fastdeploy_mtp.worker.model_runner import ModelRunner
 from fastdeploy_mtp.worker.report import report_ready
 from fastdeploy_mtp.worker.sampler import Sampler
 from fastdeploy_mtp.worker.target import LocalTarget, Target
-from fastdeploy_mtp.worker.warm_up import measure_costs, run_every_size, warm_up
+from fastdeploy_mtp.worker.warm_up import encode_an_image, measure_costs, run_every_size, warm_up
 
 
 class Worker:
@@ -65,6 +65,8 @@ def create_runner(loader: ModelLoader, target: Target, pools: Pools) -> ModelRun
 
     if backend.checks_first_runs:
         run_every_size(runner, pools.blocks * limits.block_size)
+        if plan.files.encoder:
+            encode_an_image(runner, plan.files.encoder.spec)
     warm_up(runner, speculative.max_drafts)
     if drafter and speculative.adaptive:
         drafter.costs = measure_costs(runner, drafter)

@@ -115,6 +115,27 @@ def test_other_requests_go_on_while_an_image_is_encoded(model, one_piece_a_step)
     assert len(engine.tokens(1)) == 20
 
 
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_vl"])
+def test_choices_that_wait_for_an_image_share_it_and_keep_no_text_out(model, one_piece_a_step):
+    engine = InProcess(model, max_num_seqs=2, max_num_batched_tokens=32, block_size=16)
+    for number in range(4):
+        engine.add(image_request(model, number, [picture(37, 23), TEXT], SHORT))
+    engine.add(image_request(model, 9, [TEXT[:5]], Sampling(1)))
+    engine.step()
+    assert engine.tokens(9) and engine.scheduler.stepping == [0]  # A crash now is its image's.
+    engine.finish()
+    assert all(engine.deltas[number][0].num_cached_tokens >= 64 for number in (1, 2, 3))
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl"])
+def test_a_request_goes_on_the_same_in_a_new_engine(model):
+    request = image_request(model, 0, [TEXT[:9], picture(37, 23)], Sampling(9, num_logprobs=1))
+    (first := InProcess(model)).finish(request)
+    (second := InProcess(model)).add(request, first.tokens(0)[:4])
+    second.finish()
+    assert second.logprobs(0) == first.logprobs(0)[4:]
+
+
 @pytest.mark.parametrize("family", ["qwen3_vl"])
 def test_an_aborted_request_stops_its_encoding(model, one_piece_a_step):
     engine, fresh = InProcess(model), InProcess(model)

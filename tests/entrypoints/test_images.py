@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
+from fastdeploy_mtp import LLM, InputError, SamplingParams
 from fastdeploy_mtp.media.sources import read_own
 from tests.entrypoints.test_page import CHROMIUM, browser, context, tab  # noqa: F401
 from tests.media.files import RED, data_url, image_host, in_base64, part, plain, saved
@@ -144,3 +145,19 @@ def test_chat_takes_the_users_own_file(tmp_path):
 def test_chat_names_a_bad_image_before_it_looks_for_the_model(tmp_path):
     done = command("chat", "--model", tmp_path / "absent", "--image", tmp_path / "b.png", "Hi")
     assert done.returncode == 2 and "b.png cannot be used: its file cannot be read" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_batch_with_too_many_images_to_hold_runs_in_parts(monkeypatch):
+    chats = [asking(part(data_url(plain(each))), QUESTION) for each in ("red", "blue", "green")]
+    params = [SamplingParams(temperature=0, max_tokens=count) for count in (3, 2, 1)]
+    with LLM(SMOLVLM, mm_processor_kwargs=ONE_TILE[1]) as llm:
+        whole = llm.chat(chats, params, use_tqdm=False)
+        monkeypatch.setattr("fastdeploy_mtp.entrypoints.llm.MAX_BYTES_HELD", 1 << 20)
+        in_parts = llm.chat(chats, params, use_tqdm=False)
+        assert [e.outputs for e in in_parts] == [e.outputs for e in whole]
+        assert [each.prompt_index for each in in_parts] == [0, 1, 2]
+        pieces = llm.stream([*chats, asking(part("data:,"))], params[2])
+        assert next(pieces).prompt_index < 2  # The bad one has not been read yet.
+        with pytest.raises(InputError, match="image 1 cannot be used"):
+            list(pieces)

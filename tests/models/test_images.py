@@ -44,7 +44,19 @@ def test_logits(model, device):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_in_wint8(model):
-    assert np.median(errors(model, quantization="wint8")) < 0.04
+    """The tiny models differ thirtyfold in what rounding costs them, so each sets its own bound.
+
+    The kernels round the activations too, which doubles the variance.
+    """
+    found = np.median(errors(model, quantization="wint8"))
+    tensors = load_file(path := model / "model.safetensors")
+    for name, tensor in tensors.items():
+        if tensor.ndim > 1 and "conv1d" not in name:
+            rows = tensor.astype(np.float32).reshape(len(tensor), -1)
+            steps = np.abs(rows).max(axis=1, keepdims=True) / 127
+            tensors[name] = (np.round(rows / steps) * steps).reshape(tensor.shape)
+    save_file(tensors, path)
+    assert found < 2 * np.median(errors(model, backend="portable"))
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma4-clipped"])
@@ -131,6 +143,7 @@ def test_a_folder_that_lacks_a_part_serves_text_and_says_so(model):
     [
         ("qwen3_5", {"max_pixel": 100}, "Did you mean 'max_pixels'"),
         ("qwen3_5", {"max_pixels": 0}, "max_pixels"),
+        ("qwen3_5", {"min_pixels": 1 << 20}, "min_pixels is above max_pixels"),
         ("gemma3", {"do_pan_and_scan": True}, "do_pan_and_scan"),
         ("gemma4-clipped", {"max_soft_tokens": 71}, "max_soft_tokens"),
         ("idefics3", {"max_image_size": {"longest_edge": 8}}, "max_image_size must be"),
@@ -139,6 +152,12 @@ def test_a_folder_that_lacks_a_part_serves_text_and_says_so(model):
 def test_settings_that_cannot_be_honoured_are_refused(model, overrides, message):
     with pytest.raises(InputError, match=message):
         processor_of(model, mm_processor_kwargs=overrides)
+
+
+@pytest.mark.parametrize("family", ["gemma4-bidirectional"])
+def test_a_step_too_small_for_any_image_is_refused_at_the_start(model):
+    with pytest.raises(InputError, match=r"70 tokens .* Raise max_num_batched_tokens"):
+        processor_of(model, max_num_batched_tokens=69)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5"])

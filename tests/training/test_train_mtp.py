@@ -20,6 +20,7 @@ from fastdeploy_mtp.training.corpus import Corpus
 from fastdeploy_mtp.training.head import TrainableHead
 from fastdeploy_mtp.worker.scoring import prefill
 from tests import tiny
+from tests.pictures import picture
 from tests.support import COMMAND, InProcess, command, fixed_drafts
 
 
@@ -93,6 +94,26 @@ def test_training_from_a_prompt_file_holds_some_prompts_out(tiny_model, tmp_path
         for held in (False, True)
     )
     assert len(held_out) == 1 and 1 <= len(trained) <= 2 and not trained & held_out
+
+
+@pytest.mark.slow
+def test_training_on_images_skips_a_missing_one(tmp_path):
+    def write_prompts(*names):
+        question = {"type": "text", "text": "Describe it."}
+        parts = ([{"type": "image", "path": str(tmp_path / name)}, question] for name in names)
+        chats = ({"messages": [{"role": "user", "content": each}]} for each in parts)
+        (tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, chats)))
+
+    picture(64, 64).save(tmp_path / "there.png")
+    flags = ["--model", "HuggingFaceTB/SmolVLM-256M-Instruct", "--max-minutes", "0.3", "-pp", "1"]
+    flags += ["--mm-processor-kwargs", '{"size": {"longest_edge": 512}}']
+    flags += ["--prompts", tmp_path / "prompts.jsonl", "--output"]
+    write_prompts("there.png", "gone.png")
+    assert "error: prompt 2: image 1 cannot" in command("train-mtp", *flags, tmp_path / "a").stderr
+    write_prompts("there.png", "there.png", "gone.png")
+    done = command("train-mtp", *flags, tmp_path / "b")
+    assert done.stderr.count("Skipping prompt 3") == 1 and "depth 4" in done.stdout
+    assert all(chat.answer_start > 64 for chat in Corpus(tmp_path / "b" / "state").chats)
 
 
 @pytest.mark.slow

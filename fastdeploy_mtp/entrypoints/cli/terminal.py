@@ -38,6 +38,8 @@ def chat(
     """The images go with the first question."""
     parts = [{"type": "image", "image": each} for each in images]
     history: list[Message] = [{"role": "system", "content": system_prompt}] if system_prompt else []
+    if parts:  # The request is only checked. Images that are refused would spoil every question.
+        llm.stream([*history, {"role": "user", "content": parts}], params).close()
     for text in _prompts(prompt):
         question = {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
         answer = _answer(llm, [*history, question], params, prompt is None, show_drafts)

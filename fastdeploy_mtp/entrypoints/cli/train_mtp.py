@@ -15,7 +15,8 @@ from fastdeploy_mtp.formats.model_folder import PROBE_FILE
 if TYPE_CHECKING:
     from fastdeploy_mtp.training.probe import ProbeReport
 
-_OPTIONS = ["model", "base_model", *DEVICE_OPTIONS, "quantization", "mm_processor_kwargs"]
+_OPTIONS = ["model", "base_model", *DEVICE_OPTIONS, "quantization"]
+_OPTIONS += ["limit_mm_per_prompt", "mm_processor_kwargs"]
 _FEW_POSITIONS = 1000
 
 

@@ -43,6 +43,7 @@ from fastdeploy_mtp.entrypoints.server.reply import Reply
 from fastdeploy_mtp.entrypoints.server.responses.protocol import ResponsesRequest
 from fastdeploy_mtp.entrypoints.server.responses.replies import ResponsesReply
 from fastdeploy_mtp.errors import EngineError, InputError, PromptTooLongError
+from fastdeploy_mtp.media.limits import MAX_BYTES_HELD
 
 _NAMES_IN_HEADER = 32  # Proxies refuse large headers.
 _GRAMMARS_AT_ONCE = 4
@@ -112,6 +113,8 @@ def create_app(engine: EngineClient, model_name: str, is_strict: bool) -> FastAP
         generation, reply = await anyio.to_thread.run_sync(prepare, limiter=threads)
         if connection.num_open + generation.num_choices > MAX_QUEUED_CHOICES:
             raise Refusal(429, f"the queue is full: it holds {MAX_QUEUED_CHOICES} choices")
+        if prompts[0].images and connection.image_bytes >= MAX_BYTES_HELD:
+            raise Refusal(429, f"the queue is full: it holds {MAX_BYTES_HELD >> 20} MiB of images")
         pieces = metrics.watch(generation.stream_async())
         return GenerationResponse(pieces, reply, body.stream, _headers(ignored))
 

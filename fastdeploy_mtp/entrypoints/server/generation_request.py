@@ -89,6 +89,7 @@ class GenerationRequest(Body):
         "functions": Unsupported([], advice="use tools"),
         "function_call": Unsupported("none", "auto", advice="use tool_choice"),
         "length_penalty": Unsupported(1),
+        "mm_processor_kwargs": Unsupported({}, advice="start with --mm-processor-kwargs"),
         "modalities": Unsupported(["text"]),
         "prompt_logprobs": Unsupported(advice="use echo with logprobs, on /v1/completions"),
         "suffix": Unsupported("", advice="write the model's fill-in tokens into the prompt"),

@@ -85,6 +85,8 @@ class Qwen3VlVision(VisionSpec, kw_only=True):
             raise ValueError("the size of the encoder's heads must be a multiple of 4")
         if any(index >= self.vision_config.depth for index in self.deepstack):
             raise ValueError("deepstack_visual_indexes names a layer that the encoder lacks")
+        if (self.processor.min_pixels or 0) > self._max_pixels:
+            raise ValueError(f"min_pixels is above max_pixels, which is {self._max_pixels}")
 
     @classmethod
     def overridden(cls, processor: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
