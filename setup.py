@@ -116,7 +116,11 @@ class BuildOps(build_ext):
             "-D_GLIBCXX_USE_CXX11_ABI=1",
             f'-DFDMTP_PADDLE_VERSION="{PADDLE.version}"',
         ]
-        commands = {Path(source).stem: [*cxx, *paddle_flags, source] for source in ext.sources}
+        # Only the bindings see Paddle, so a compiler cache keeps the rest across its versions.
+        commands = {
+            source.stem: [*cxx, *paddle_flags * (source.parent.name == "bindings"), str(source)]
+            for source in map(Path, ext.sources)
+        }
         if platform.machine() == "x86_64":
             for isa, flags in X86_VARIANTS.items():
                 commands[f"kernels_{isa}"] = [*cxx, f"-DFDMTP_ISA_{isa.upper()}", *flags, KERNELS]

@@ -49,14 +49,18 @@ def refuse_unknown(kind: str, given: Iterable[str], known: list[str], advice: st
 # Each speculative method, with the modules in speculative/proposers that draft for it. They run in
 # this order, so the cheapest comes first: its sure drafts can spare the others some work.
 PROPOSERS: dict[str, tuple[str, ...]] = {
-    "auto": ("suffix", "mtp"),
+    "auto": ("suffix", "mtp", "eagle3", "dflash", "draft_model"),
     "mtp": ("mtp",),
+    "eagle3": ("suffix", "eagle3"),
+    "dflash": ("suffix", "dflash"),
+    "draft_model": ("suffix", "draft_model"),
     "suffix": ("suffix",),
     "ngram": ("suffix",),
     "ngram_match": ("suffix",),
     "none": (),
     "naive": (),
 }
+_NEED_A_MODEL = ("eagle3", "dflash", "draft_model")
 # vLLM's names for formats, with the modules in chat/formats that declare them
 TOOL_CALL_PARSERS = {
     **dict.fromkeys(["hermes", "ernie45"], "hermes"),
@@ -103,10 +107,10 @@ class SpeculativeConfig:
     def __post_init__(self) -> None:
         refuse_unknown("speculative method", [self.method], list(PROPOSERS))
         refuse_unknown("mtp_strategy", [self.mtp_strategy], ["default", "with_ngram"])
-        if self.quantization.lower() != "wint8":
-            raise InputError(
-                f"speculative quantization {self.quantization!r} is not supported: heads are wint8"
-            )
+        precisions = [*WEIGHT_BITS, "bf16"]
+        refuse_unknown("speculative quantization", [self.quantization.lower()], precisions)
+        if not (self.model and "draft_model" in self.proposers):
+            self.check_head_precision()
         if self.verify_strategy != "target_match":
             raise InputError(
                 f"verify_strategy {self.verify_strategy!r} is not supported: only target_match "
@@ -125,7 +129,9 @@ class SpeculativeConfig:
             raise InputError("suffix_cache_tokens must be at least 0")
         if self.suffix_cache_tokens and "suffix" not in self.proposers:
             raise InputError(f'suffix_cache_tokens does nothing with method "{self.method}"')
-        if self.model is not None and not self.uses_head:
+        if self.method in _NEED_A_MODEL and not self.model:
+            raise InputError(f'method "{self.method}" needs "model": the drafter\'s folder or name')
+        if self.model is not None and not (self.uses_head or self.method in _NEED_A_MODEL):
             raise InputError(f'speculative_config names a model, but its method is "{self.method}"')
         if self.probe is not None and not self.probe.strip():
             raise InputError("probe is empty; give a file or a folder")
@@ -135,6 +141,13 @@ class SpeculativeConfig:
             raise InputError('probe and prune_below do nothing while "prune" is false')
         if self.asks_for_pruning and not self.max_drafts:
             raise InputError(f'method "{self.method}" has no drafts to prune')
+
+    def check_head_precision(self) -> None:
+        if self.quantization.lower() != "wint8":
+            raise InputError(
+                f"speculative quantization {self.quantization!r} is only for a draft model: heads "
+                "are wint8"
+            )
 
     @property
     def asks_for_pruning(self) -> bool:
@@ -149,7 +162,7 @@ class SpeculativeConfig:
     @property
     def proposers(self) -> tuple[str, ...]:
         with_ngram = self.method == "mtp" and self.mtp_strategy == "with_ngram"
-        return PROPOSERS["auto" if with_ngram else self.method]
+        return ("suffix",) * with_ngram + PROPOSERS[self.method]
 
     @property
     def uses_head(self) -> bool:
@@ -189,7 +202,8 @@ class EngineConfig:
     )
     speculative_config: SpeculativeConfig = option(
         SpeculativeConfig(),
-        'speculative decoding, as JSON such as {"method": "none"}. "model" names an MTP head. '
+        'speculative decoding, as JSON such as {"method": "none"}. "model" names a drafter: '
+        "a smaller model, or an MTP, EAGLE-3 or DFlash head. "
         f"The methods are {', '.join(PROPOSERS)}",
     )
     max_model_len: int | None = option(

@@ -5,8 +5,9 @@ import json
 import subprocess
 import sys
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -31,6 +32,7 @@ from fastdeploy_mtp.worker.scoring import score
 
 ROOT = Path(__file__).parent.parent
 CYCLE = "one two three four five six " * 3 + "one two"
+NO_SUFFIX = {"min_ngram_size": 999, "max_ngram_size": 999}
 COMMAND = [sys.executable, "-m", "fastdeploy_mtp"]
 
 
@@ -50,6 +52,12 @@ def run_check(backend, check):
 
 
 every_check = pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.name)
+
+
+def quick_only(values, every):
+    """Parameters for a costly test. `make test` takes some, and `make test-all` the rest too."""
+    slow = [pytest.mark.slow]
+    return [pytest.param(v, marks=slow if at % every else []) for at, v in enumerate(values)]
 
 
 def fixed_drafts(count, head=None):
@@ -114,6 +122,12 @@ def write_scales(path, model, kv_type=INT8, per_channel=True, zero_points=None, 
     return calibrate(config, recipe, path, None, max_loss=np.inf)
 
 
+def write_rough_scales(path, model, **options):
+    """From less text, for a test that any scales will do for."""
+    with mock.patch("fastdeploy_mtp.calibration.texts._TOKENS", 1200):
+        write_scales(path, model, **options)
+
+
 def set_costs(engine, free_tokens, head_share=0.03):
     """Stands in for the clock: tokens are nearly free up to a number, and cost in full after it."""
     most, drafter = engine.runner.limits.sampled_tokens, engine.runner.drafter
@@ -166,8 +180,24 @@ class InProcess(InProcessEngine):
     def logprobs(self, request_id):
         return [entry for delta in self.deltas[request_id] for entry in delta.logprobs]
 
+    def sources(self):
+        """How many accepted drafts each drafter gave."""
+        return Counter(s for deltas in self.deltas.values() for d in deltas for s in d.accepted)
+
     def accepted(self, request_id):
         return sum(len(delta.accepted) for delta in self.deltas[request_id])
+
+
+def spy_on_draft_logits(engine):
+    """A list that gains the logits of each pass of a drafter."""
+    found, rank_drafts = [], engine.runner.backend.rank_drafts
+
+    def keep(logits, specs, *others):
+        found.append(logits.read(len(specs)).copy())
+        rank_drafts(logits, specs, *others)
+
+    engine.runner.backend.rank_drafts = keep
+    return found
 
 
 def spy_on_moves(engine):

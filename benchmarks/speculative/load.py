@@ -13,7 +13,7 @@ from unittest import mock
 from benchmarks.stepping import Engine, Job, race, share_weights, short_jobs
 from fastdeploy_mtp.ipc.messages import Sampling
 from fastdeploy_mtp.speculative import drafter
-from fastdeploy_mtp.speculative.budget import AdaptiveBudget
+from fastdeploy_mtp.speculative.budget import AdaptiveBudget, PassKind
 from fastdeploy_mtp.speculative.tree import Tip
 
 STREAMS = (1, 2, 4, 8, 16, 32)
@@ -45,8 +45,8 @@ def compare(
 class OverruledBudget(AdaptiveBudget):
     """Does all of its work, and then takes the chain."""
 
-    def choose_to_extend(self, source: int, tips: Sequence[Tip]) -> list[Tip]:
-        super().choose_to_extend(source, tips)
+    def choose_to_extend(self, source: int, tips: Sequence[Tip], kind: PassKind) -> list[Tip]:
+        super().choose_to_extend(source, tips, kind)
         return list(tips[:1])
 
     def choose_to_verify(self) -> None:

@@ -11,9 +11,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from fastdeploy_mtp import LLM, SamplingParams, host
+from fastdeploy_mtp import LLM, SamplingParams, block_pool, host
 from fastdeploy_mtp.chat.prompt_file import Entry, read_entries
-from fastdeploy_mtp.engine import block_pool
 from fastdeploy_mtp.entrypoints.bench.offline import ALL, measure_speculation, speculation_table
 
 

@@ -44,8 +44,8 @@ class DriverWorker:
 
         assert loader.model
         self.target = SplitTarget(backend, loader.model, plan, connections)
-        if ranks and loader.head and loader.head.layer.shard.size > 1:
-            share_head_passes(loader.head.layer, ranks, connections, self.target, plan.limits)
+        if ranks and loader.head_layer and loader.head_layer.shard.size > 1:
+            share_head_passes(loader.head_layer, ranks, connections, self.target, plan.limits)
         self.runner = create_runner(loader, self.target, pools)
         self.target.end_warm_up()
         kv_bytes = sum(each.bytes_of(pools) for each in capacities.values())

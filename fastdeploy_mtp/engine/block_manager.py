@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from operator import attrgetter
 
+from fastdeploy_mtp.block_pool import BlockPool
 from fastdeploy_mtp.config import EngineConfig
-from fastdeploy_mtp.engine.block_pool import BlockPool
 from fastdeploy_mtp.engine.request import BlockTable, RequestState
 
 

@@ -3,7 +3,7 @@
 A state cannot be taken back to an earlier token, so a prefix hit must end where one was kept.
 """
 
-from fastdeploy_mtp.engine.block_pool import BlockPool
+from fastdeploy_mtp.block_pool import BlockPool
 from fastdeploy_mtp.engine.request import RequestState
 from fastdeploy_mtp.ipc.messages import NO_STATE
 

@@ -17,6 +17,7 @@ PROBE_FILE = "probe.safetensors"
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 SENTENCEPIECE_FILES = ("tokenizer.model", "sentencepiece.bpe.model")
 TOKENIZER_FILES = ("tokenizer.json", *SENTENCEPIECE_FILES, "vocab.json")  # by preference
+TORCH_WEIGHTS = "pytorch_model.bin"  # It is read only for a published drafter.
 _WEIGHT_FILES = ("model.safetensors", "model_state.pdparams")  # likewise
 
 
@@ -46,6 +47,19 @@ def read_config(folder: Path) -> dict[str, Any]:
     if algorithm := given.get("quant_algo"):  # There is none if only the KV cache is quantised.
         settings["quantization_config"] = {"quant_method": "modelopt", "quant_algo": algorithm}
     return settings
+
+
+def published_drafter(settings: dict[str, Any]) -> str | None:
+    """The kind of drafter that a config.json describes, such as eagle3. Not all are supported."""
+    if kind := settings.get("speculators_model_type"):
+        return str(kind)
+    named = str(settings.get("architectures")).lower()
+    by_name = (each for each in ("dspark", "dflash2", "dflash", "eagle3") if each in named)
+    if "dflash_config" in settings:
+        return next(by_name, "dflash")
+    # EAGLE-3's own heads pass for Llama. Ours have a draft vocabulary too.
+    is_eagle3 = "draft_vocab_size" in settings and "base_fingerprint" not in settings
+    return next(by_name, "eagle3" if is_eagle3 else None)
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -11,10 +11,10 @@ from fastdeploy_mtp.formats.text_files import read_json
 from fastdeploy_mtp.models.config import ModelConfig
 from fastdeploy_mtp.models.families import ASSISTANT_TYPES, naming_faults_of, text_settings
 from fastdeploy_mtp.models.families.gemma import Gemma4
+from fastdeploy_mtp.models.head_source import HeadSource
 from fastdeploy_mtp.models.layers.attention import AttentionSpec
 from fastdeploy_mtp.models.layers.decoder_layer import LayerSpec
 from fastdeploy_mtp.models.layers.names import layer_prefix
-from fastdeploy_mtp.models.mtp_head import HeadSource
 
 
 def is_assistant(folder: Path) -> bool:

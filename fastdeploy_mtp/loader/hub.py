@@ -20,8 +20,10 @@ from fastdeploy_mtp.formats.model_folder import (
     PROBE_FILE,
     PROCESSOR_FILES,
     TOKENIZER_FILES,
+    TORCH_WEIGHTS,
     holds_adapter,
     listed_weight_files,
+    published_drafter,
     weight_files,
 )
 from fastdeploy_mtp.formats.text_files import read_json
@@ -133,11 +135,13 @@ def _download_gguf(
 def _is_complete(folder: Path) -> bool:
     if (folder / ADAPTER_CONFIG).exists():  # Its weights are downloaded last.
         return all(map(Path.exists, [folder / ADAPTER_WEIGHTS, *listed_weight_files(folder)]))
+    config = read_json(folder / "config.json", required=False)
+    if published_drafter(config) and (folder / TORCH_WEIGHTS).exists():
+        return True
     for each in [folder, *folder.glob(f"{MTP_FOLDER}/")]:
         if not (files := listed_weight_files(each)) or not all(map(Path.exists, files)):
             return False
-    config = read_json(folder / "config.json", required=False)
-    is_head = "base_fingerprint" in config
+    is_head = "base_fingerprint" in config or bool(published_drafter(config))
     return bool(config) and (is_head or any((folder / name).exists() for name in TOKENIZER_FILES))
 
 
@@ -181,7 +185,8 @@ def _download(model: str, weights: bool, check: Check | None, revision: str | No
     with _explaining_failure(model):
         download(allow_patterns=_SAFETENSORS)
         if not any(folder.glob("*.safetensors")):
-            download(allow_patterns=_PDPARAMS)
+            is_drafter = published_drafter(read_json(folder / "config.json", required=False))
+            download(allow_patterns=[TORCH_WEIGHTS] if is_drafter else _PDPARAMS)
         if is_adapter:
             download(allow_patterns=[ADAPTER_WEIGHTS])
     return folder

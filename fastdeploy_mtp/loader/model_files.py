@@ -24,6 +24,7 @@ from fastdeploy_mtp.loader.bundled_heads import (
     find_head_of_same_shape,
     means_bundled,
 )
+from fastdeploy_mtp.loader.drafter_method import drafter_method
 from fastdeploy_mtp.loader.hub import hub_name, locate
 from fastdeploy_mtp.loader.image_encoders import find_vision, open_encoder, wants_images
 from fastdeploy_mtp.loader.lora_merge import merge_adapter, merge_into_encoder
@@ -36,9 +37,10 @@ from fastdeploy_mtp.loader.mtp_heads import (
     take_mtp_tensors,
 )
 from fastdeploy_mtp.loader.paddle_layout import language_model_of
+from fastdeploy_mtp.loader.published_drafters import open_published_drafter
 from fastdeploy_mtp.models.config import ModelConfig
 from fastdeploy_mtp.models.families import read_model_config
-from fastdeploy_mtp.models.mtp_head import HeadSource
+from fastdeploy_mtp.models.head_source import HeadSource
 from fastdeploy_mtp.models.probe import Probe, read_probes
 
 _PROBE_ADVICE = (
@@ -83,7 +85,16 @@ class ModelFiles:
             self._merge(source.adapter)
         self._probe_warnings: list[str] = []
         self._is_head_of_base = self._is_head_of_original = False
-        self.head = self._find_head(speculative) if speculative.uses_head else None
+        self.head: HeadSource | None = None
+        self.draft_model: Path | None = None
+        if speculative.model and not means_bundled(speculative.model):
+            self._open_drafter(locate(speculative.model))
+        elif speculative.uses_head:
+            self.head = self._find_head(speculative)
+        elif speculative.model:
+            raise InputError(f'the bundled heads are not for method "{speculative.method}"')
+        if self.head:
+            speculative.check_head_precision()
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -145,7 +156,8 @@ class ModelFiles:
                 f"The head in {trained.checkpoint.folder} was trained for other weights "
                 f"({trained.config.base_model}). Output is unchanged, but may be slower."
             )
-        if self._speculative.uses_head and not head and config.mtp and config.declared_mtp_layers:
+        lacks_head = self._speculative.uses_head and not (head or self.draft_model)
+        if lacks_head and config.mtp and config.declared_mtp_layers:
             yield (
                 "config.json declares an MTP layer, but the weights lack it, as after saving with "
                 'transformers. To use the original model\'s, name that as "model" in '
@@ -198,18 +210,24 @@ class ModelFiles:
         self._is_head_of_base = bool(of_base)
         return of_base
 
+    def _open_drafter(self, folder: Path) -> None:
+        method = drafter_method(folder, self.config, self._speculative.method)
+        if method == "draft_model":
+            self.draft_model = folder
+        elif method != "mtp":
+            self.head = open_published_drafter(folder, method, self.config)
+        elif is_assistant(folder):
+            self.head = open_assistant(folder, self.config)
+        elif self.config.mtp and not is_trained_head(folder):
+            self.head = open_native_head(folder, self.checkpoint, self.config)
+        else:
+            self.head = open_trained_head(folder, self.config)
+
     def _find_head(self, speculative: SpeculativeConfig) -> HeadSource | None:
-        """The named one, or else the model's own, or else a bundled one."""
+        """The model's own, or else a bundled one."""
         if means_bundled(speculative.model):
             folder = self._find_bundled_head() or find_head_of_same_shape(self._config_for_bundled)
             return open_trained_head(folder, self._config_for_bundled)
-        if speculative.model:
-            folder = locate(speculative.model)
-            if is_assistant(folder):
-                return open_assistant(folder, self.config)
-            if self.config.mtp and not is_trained_head(folder):
-                return open_native_head(folder, self.checkpoint, self.config)
-            return open_trained_head(folder, self.config)
         if native := find_native_head(self.checkpoint, self._mtp_tensors, self.config):
             return native
         if bundled := self._find_bundled_head():

@@ -1,5 +1,6 @@
 """Streams one worker's part of a model and head onto its device, after checking that it fits."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,16 +10,21 @@ from fastdeploy_mtp.backend import Backend
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.host import mebibytes
 from fastdeploy_mtp.ipc.messages import DRIVER, KVCapacity, Pools, WorkerId
+from fastdeploy_mtp.loader.draft_models import draft_pools, plan_draft_model
 from fastdeploy_mtp.loader.image_encoders import TEXT_ONLY_ADVICE
 from fastdeploy_mtp.loader.plan import LoadPlan
 from fastdeploy_mtp.loader.weight_bytes import bytes_per_value, quantization_advice
 from fastdeploy_mtp.models.assistant import Assistant, AssistantLayers
-from fastdeploy_mtp.models.config import ModelConfig
+from fastdeploy_mtp.models.config import ModelConfig, MtpSpec
 from fastdeploy_mtp.models.decoder import Decoder
+from fastdeploy_mtp.models.dflash import DFlash
+from fastdeploy_mtp.models.draft_model import DraftModel
+from fastdeploy_mtp.models.eagle3 import Eagle3Head
+from fastdeploy_mtp.models.head_source import DFlashSpec, Eagle3Spec, HeadSource
 from fastdeploy_mtp.models.layers.kv_cache import PagedCache
 from fastdeploy_mtp.models.layers.names import layer_of
 from fastdeploy_mtp.models.layers.weight_loader import WeightLoader
-from fastdeploy_mtp.models.mtp_head import HeadLayer, HeadSource, MtpHead
+from fastdeploy_mtp.models.mtp_head import HeadLayer, MtpHead
 from fastdeploy_mtp.models.sharding import Ranks
 from fastdeploy_mtp.models.stack import LayerStack
 from fastdeploy_mtp.models.vision.encoder import Encoder
@@ -31,7 +37,7 @@ _QUIET_SECONDS = 5
 
 
 class ModelLoader:
-    """With a split model, only the driver has a `model`, a `head` and an image `encoder`.
+    """With a split model, only the driver has a `model`, `head`, `draft_model` and `encoder`.
 
     Every worker has a `stack` of layers, and each rank of the first stage may have a `head_layer`.
     """
@@ -49,7 +55,7 @@ class ModelLoader:
         self._load = WeightLoader(backend, own, hidden_size, plan.precision, ranks, plan.keeps_fp8)
         self._load_head = None
         if files.head and worker.stage == 0:
-            if isinstance(files.head.spec, ModelConfig):
+            if not isinstance(files.head.spec, MtpSpec):
                 hidden_size = files.head.spec.hidden_size
             head_ranks = ranks if ranks and files.head.can_be_split(ranks.shard.size) else None
             if worker == DRIVER or head_ranks:
@@ -61,10 +67,15 @@ class ModelLoader:
             self._load_encoder = replace(
                 self._load, checkpoint=files.encoder.checkpoint, ranks=None
             )
+        self._draft_loader = None
+        if files.draft_model and worker == DRIVER:
+            self._draft_loader = ModelLoader(plan_draft_model(plan), backend)
         self._check_fit()
+        self.draft_model: DraftModel | None = None
         self.encoder: Encoder | None = None
         self.model: Decoder | None = None
-        self.head: MtpHead | Assistant | None = None
+        self.head: MtpHead | Assistant | Eagle3Head | DFlash | None = None
+        self._unquantized_caches: Sequence[PagedCache] = ()
         self.head_layer: HeadLayer | AssistantLayers | None = None
 
     @property
@@ -87,6 +98,8 @@ class ModelLoader:
                 each.on_read = bar.update
             self._read_weights()
         self._load.checkpoint.check_all_read()
+        if self._draft_loader:
+            self._draft_loader.load()
 
     def kv_capacity(self) -> KVCapacity:
         backend, quant_type = self.backend, self.plan.scales.quant_type
@@ -98,6 +111,12 @@ class ModelLoader:
                 capacity.block_bytes += backend.kv_block_bytes(cache.shape, quant_type)
         for layer in self.stack.recurrent_layers:
             capacity.state_bytes += backend.state_bytes(layer.shape)
+        for cache in self._unquantized_caches:
+            capacity.block_bytes += backend.kv_block_bytes(cache.shape)
+        if draft := self._draft_loader:
+            own = draft.kv_capacity()
+            capacity.block_bytes += own.block_bytes + own.window_block_bytes
+            capacity.available_bytes -= own.bytes_of(draft_pools(draft.plan.limits, 0))
         return capacity
 
     def allocate_caches(self, pools: Pools) -> None:
@@ -107,6 +126,19 @@ class ModelLoader:
             cache.allocate(self.backend, pools, own)
         for layer in self.stack.recurrent_layers:
             layer.allocate(pools.states)
+        for cache in self._unquantized_caches:
+            cache.allocate(self.backend, pools, None)
+        if (draft := self._draft_loader) and draft.model:
+            draft.allocate_caches(own_pools := draft_pools(draft.plan.limits, pools.blocks))
+            self.draft_model = DraftModel(
+                draft.model,
+                draft.plan.limits,
+                own_pools.blocks,
+                self.plan.config.enable_prefix_caching,
+                draft.plan.files.source.tokenizer_folder,
+                self.plan.files.source.tokenizer_folder,
+                self.plan.files.config.vocab_size,
+            )
 
     def _holds(self, name: str) -> bool:
         layer = layer_of(name, self.plan.files.config.num_hidden_layers)
@@ -121,7 +153,9 @@ class ModelLoader:
         if self._worker == DRIVER:
             vocabulary = Vocabulary(load, config, limits)
         layers = plan.stages[self._worker.stage]
-        self.stack = LayerStack(load, config, limits, layers, plan.aux_layers)
+        self.stack = LayerStack(
+            load, config, limits, layers, plan.aux_layers, normalizes_aux=plan.normalizes_aux
+        )
         if vocabulary:
             self.model = Decoder(load, config, vocabulary, self.stack, limits)
         if source and self._load_head:
@@ -142,7 +176,16 @@ class ModelLoader:
         self, load: WeightLoader, source: HeadSource, vocabulary: Vocabulary | None
     ) -> None:
         spec, limits = source.spec, self.plan.limits
-        if isinstance(spec, ModelConfig):
+        if isinstance(spec, Eagle3Spec | DFlashSpec):
+            assert vocabulary
+            parts = source.aux_layers, vocabulary, limits
+            self.head = (
+                Eagle3Head(load, spec, *parts)
+                if isinstance(spec, Eagle3Spec)
+                else DFlash(load, spec, *parts)
+            )
+            self._unquantized_caches = self.head.caches
+        elif isinstance(spec, ModelConfig):
             self.head_layer = layers = AssistantLayers(load, spec, limits, self.stack)
             if vocabulary:
                 self.head = Assistant(load, spec, layers, self.plan.files.config, vocabulary)
@@ -168,6 +211,8 @@ class ModelLoader:
             total += self._load_head.checkpoint.size / self._load_head.shard.size
         if self._load_encoder:
             total += self._load_encoder.checkpoint.size * bytes_of("", "", in_layer=False)
+        if draft := self._draft_loader:
+            total += draft._bytes_needed(draft.plan.precision)
         return round(total)
 
     def _check_fit(self) -> None:

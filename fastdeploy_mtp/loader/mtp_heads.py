@@ -15,11 +15,11 @@ from fastdeploy_mtp.formats.trained_head import (
 )
 from fastdeploy_mtp.loader.paddle_layout import open_checkpoint
 from fastdeploy_mtp.models.config import ModelConfig, MtpSpec
+from fastdeploy_mtp.models.head_source import HeadSource
 from fastdeploy_mtp.models.layers.attention import AttentionSpec
 from fastdeploy_mtp.models.layers.decoder_layer import LayerSpec
 from fastdeploy_mtp.models.layers.mlp import MlpSpec
 from fastdeploy_mtp.models.layers.norm import RMSNormSpec
-from fastdeploy_mtp.models.mtp_head import HeadSource
 from fastdeploy_mtp.models.rope import Rope, Rotary
 
 BUNDLED_HEADS = Path(__file__).parent.parent / "heads"

@@ -32,6 +32,7 @@ class LoadPlan:
         self.scales = find_scales(config, quantization, files)
         self.limits = _limits(config, files)
         self.aux_layers = sorted({*aux_layers, *(files.head.aux_layers if files.head else ())})
+        self.normalizes_aux = not (files.head and files.head.is_published_drafter)
         for layer in files.config.layers:
             layer.check_tensor_parallel(config.tensor_parallel_size)
         self.stages = split_layers(config, files)

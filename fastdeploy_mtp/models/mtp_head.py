@@ -2,34 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
 from fastdeploy_mtp.backend import Buffer, Rows, filled_buffer
-from fastdeploy_mtp.formats.checkpoint import Checkpoint
-from fastdeploy_mtp.formats.trained_head import TrainedHead
-from fastdeploy_mtp.models.config import ModelConfig, MtpSpec
+from fastdeploy_mtp.models.config import MtpSpec
+from fastdeploy_mtp.models.head_source import HeadSource
 from fastdeploy_mtp.models.image_tokens import ImageRows
 from fastdeploy_mtp.models.layers.decoder_layer import BlockInput
 from fastdeploy_mtp.models.layers.weight_loader import Projection, WeightLoader
 from fastdeploy_mtp.models.layers.workspace import Workspace
 from fastdeploy_mtp.models.rows import Limits
 from fastdeploy_mtp.models.vocabulary import Vocabulary
-
-
-@dataclass(frozen=True)
-class HeadSource:
-    """A head that has been found and not yet loaded: the model's own, or one from train-mtp."""
-
-    spec: MtpSpec | ModelConfig  # The latter describes an assistant's layers.
-    checkpoint: Checkpoint
-    aux_layers: tuple[int, ...]  # the target's layers whose output it reads
-    trained: TrainedHead | None = None
-
-    def can_be_split(self, ranks: int) -> bool:
-        """A trained head has two attention heads. With more ranks, the first holds all of it."""
-        return not self.trained or ranks <= self.trained.config.layer.num_attention_heads
 
 
 class HeadLayer:
@@ -55,6 +39,8 @@ class HeadLayer:
 
 
 class MtpHead:
+    window: int | None = None
+
     def __init__(
         self, load: WeightLoader, source: HeadSource, vocabulary: Vocabulary, limits: Limits
     ) -> None:

@@ -23,6 +23,7 @@ class LayerStack:
         indices: range,
         aux_layers: Sequence[int] = (),
         other_caches: Sequence[PagedCache] = (),
+        normalizes_aux: bool = True,
     ) -> None:
         self.indices, self.is_last = indices, indices.stop == config.num_hidden_layers
         self._backend = backend = load.backend
@@ -45,7 +46,8 @@ class LayerStack:
 
         shape = limits.tokens, config.hidden_size
         self.aux_hidden_states = {index: backend.buffer(shape, "float32") for index in aux_layers}
-        """The normalised outputs of the layers that a drafter reads, by layer."""
+        """The outputs of the layers that a drafter reads, by layer."""
+        self._every_row = None if normalizes_aux else space.every_row()
         unit_gain = filled_buffer(backend, np.ones(config.hidden_size, np.float32))
         self._aux_norm = Norm(unit_gain, config.final_norm.epsilon)
 
@@ -62,5 +64,9 @@ class LayerStack:
                 self._backend.add_weighted(
                     rows.count, features, self._deepstack[index], self.residual
                 )
-            if (out := self.aux_hidden_states.get(index)) is not None:
+            if (out := self.aux_hidden_states.get(index)) is None:
+                continue
+            if self._every_row is None:
                 self._backend.rms_norm(rows.count, self.residual, self._aux_norm, out)
+            else:
+                self._backend.gather_rows(rows.count, self.residual, self._every_row, out)

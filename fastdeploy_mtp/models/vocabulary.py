@@ -48,6 +48,7 @@ def read_embeddings(checkpoint: Checkpoint, config: ModelConfig) -> tuple[np.nda
 class Vocabulary:
     def __init__(self, load: WeightLoader, config: ModelConfig, limits: Limits) -> None:
         self.size, self.soft_cap, self._load = config.vocab_size, config.logit_soft_cap, load
+        self.hidden_size = config.hidden_size
         inputs, self._outputs = _table_names(load.checkpoint, config)
         self.embedding = self.lm_head = self._table(load, self._outputs)
         if inputs != self._outputs:

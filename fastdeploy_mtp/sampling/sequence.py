@@ -75,6 +75,14 @@ class SequenceState:
             mask.allowed if mask else sampling.allowed,
         )
 
+    def sample_spec_at(self, depth: int) -> SampleSpec:
+        """For a drafter that guesses `depth` tokens ahead, without knowing those between."""
+        spec, sampling = self.sample_spec(()), self.sampling
+        if not depth:
+            return spec
+        key = noise_key(sampling.seed, sampling.choice, len(self.token_ids) + depth)
+        return spec._replace(noise_key=key, allowed=sampling.allowed)
+
     def _must_stop_thinking(self, limit: ThinkingLimit, drafts: Sequence[int]) -> bool:
         first = self._num_prompt_tokens
         if len(self.token_ids) + len(drafts) - first < limit.max_tokens + (not limit.starts_open):

@@ -6,7 +6,7 @@ makes 100 tokens a second and one more draft adds 2 ms to the pass, its price is
 then verified only if its chance of acceptance is above 20%.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import NamedTuple, Protocol
 
@@ -16,6 +16,7 @@ from fastdeploy_mtp.speculative.tree import Node, Tip, Tree
 # A less likely draft is not worth its bookkeeping, however cheap the pass.
 _LEAST_CHANCE = 0.02
 _SPEED_UP_RATE = 0.03
+_USUAL_ANSWER = 128  # tokens
 
 
 class StepLoad(NamedTuple):
@@ -25,11 +26,21 @@ class StepLoad(NamedTuple):
     prompt_tokens: int
 
 
+class PassKind(NamedTuple):
+    """What a proposer's next pass gives and takes, besides a row for each node."""
+
+    levels: int = 1  # that it adds below a node
+    backlog: Callable[[Tree], int] | None = None  # real tokens that it must compute first
+
+
+ONE_LEVEL = PassKind()
+
+
 class Budget(Protocol):
     max_children: int
     min_chance: float
 
-    def choose_to_extend(self, source: int, tips: Sequence[Tip]) -> list[Tip]:
+    def choose_to_extend(self, source: int, tips: Sequence[Tip], kind: PassKind) -> list[Tip]:
         """Those that the proposer's next pass should take, in their order. It may be empty."""
 
     def choose_to_verify(self) -> None:
@@ -44,7 +55,7 @@ class FixedBudget:
     def __init__(self, trees: Sequence[Tree]) -> None:
         self._trees = trees
 
-    def choose_to_extend(self, source: int, tips: Sequence[Tip]) -> list[Tip]:
+    def choose_to_extend(self, source: int, tips: Sequence[Tip], kind: PassKind) -> list[Tip]:
         return list(tips)
 
     def choose_to_verify(self) -> None:
@@ -88,7 +99,7 @@ class AdaptiveBudget:
         self.marginal_price = 0.0
         """Of the last draft that was chosen."""
 
-    def choose_to_extend(self, source: int, tips: Sequence[Tip]) -> list[Tip]:
+    def choose_to_extend(self, source: int, tips: Sequence[Tip], kind: PassKind) -> list[Tip]:
         cost = self._costs.proposers[source]
         # Another proposer's draft after the node has taken some of what this one could add.
         reaches = [
@@ -101,13 +112,20 @@ class AdaptiveBudget:
         chosen = self._select()
         weakest = chosen[-1][0] if chosen else 1.0
         gain, best_gain, best_count, best_seconds, keys = 0.0, 0.0, 0, 0.0, 0
+        caught_up: set[Tree] = set()
         for count, (reach, index) in enumerate(reaches, 1):
             tree = tips[index][0]
             # A new node needs a place in the batch, or takes the weakest node's.
             bar = min(self._draft_price(len(chosen) + count - 1, 2), weakest if count == 1 else 1.0)
             bar += self._key_price * tree.position
             chances = tree.history.records[source].outlook
-            gain += sum(reach * each - bar for each in chances if reach * each > bar) / len(chances)
+            for level in range(1, kind.levels + 1):
+                values = (reach * each**level for each in chances)
+                gain += sum(value - bar for value in values if value > bar) / len(chances)
+            if kind.backlog and tree not in caught_up:
+                caught_up.add(tree)
+                once = cost.of_tokens(max(1, kind.backlog(tree))) - cost.of_tokens(1)
+                gain -= self._price * once / _tokens_to_come(tree)
             keys += tree.position
             seconds = cost.of(Work(count, keys, keys))
             if gain - self._price * seconds > best_gain:
@@ -148,3 +166,10 @@ class AdaptiveBudget:
             if (gain := tokens - price * of_tokens(before + count)) > best_gain:
                 best_gain, best_count = gain, count
         return ranked[:best_count]
+
+
+def _tokens_to_come(tree: Tree) -> int:
+    """A guess. The longer an answer has gone on, the longer it is likely to go on."""
+    sequence = tree.sequence
+    outputs = len(sequence.token_ids) - len(sequence.request.prompt_token_ids)
+    return max(1, min(sequence.sampling.max_tokens - outputs, max(_USUAL_ANSWER, outputs)))

@@ -8,22 +8,27 @@ _TYPICAL_CHANCES = [0.15, 0.9, 0.35, 0.65, 0.25, 0.97, 0.5, 0.8]
 _REMEMBERED = 16
 _KEPT = 1 - 1 / _REMEMBERED
 # A request on which a drafting model has stopped paying tries it again after this many steps.
-_IDLE_STEPS = 8
+# The wait doubles with each try that fails.
+_IDLE_STEPS, _MOST_IDLE_STEPS = 8, 64
 
 
 class ProposerRecord:
     """A drafting model's recent results, which say whether another pass is likely to pay."""
 
-    __slots__ = ("_chances", "_expected", "_hits", "_idle_steps", "outlook")
+    __slots__ = ("_chances", "_expected", "_hits", "_idle_steps", "_wait", "outlook")
 
     def __init__(self) -> None:
         self.outlook = _TYPICAL_CHANCES
         """A sample of the chances of acceptance that its next best token may have."""
         self._chances = _TYPICAL_CHANCES
         self._hits = self._expected = 0.0
-        self._idle_steps = 0
+        self._idle_steps, self._wait = 0, _IDLE_STEPS
 
     def note_draft(self, chance: float, was_right: bool) -> None:
+        if was_right:
+            self._wait = _IDLE_STEPS
+        elif self._idle_steps >= self._wait:
+            self._wait = min(2 * self._wait, _MOST_IDLE_STEPS)
         self._idle_steps = 0
         self._chances = [*self._chances[1 - _REMEMBERED :], chance]
         self._hits = _KEPT * self._hits + was_right
@@ -34,7 +39,7 @@ class ProposerRecord:
 
     def note_idle(self) -> None:
         self._idle_steps += 1
-        if self._idle_steps == _IDLE_STEPS:
+        if self._idle_steps == self._wait:
             self.outlook = _TYPICAL_CHANCES
 
 

@@ -7,12 +7,15 @@ from typing import NamedTuple
 from fastdeploy_mtp.backend import Backend, Buffer, Rows
 from fastdeploy_mtp.config import SpeculativeConfig
 from fastdeploy_mtp.models.assistant import Assistant
+from fastdeploy_mtp.models.dflash import DFlash
+from fastdeploy_mtp.models.draft_model import DraftModel
+from fastdeploy_mtp.models.eagle3 import Eagle3Head
 from fastdeploy_mtp.models.image_tokens import Embeddings
 from fastdeploy_mtp.models.mtp_head import MtpHead
 from fastdeploy_mtp.models.rows import Limits
 from fastdeploy_mtp.sampling.sequence import SequenceState
 from fastdeploy_mtp.speculative.acceptance import AcceptanceModel
-from fastdeploy_mtp.speculative.budget import Budget
+from fastdeploy_mtp.speculative.budget import ONE_LEVEL, Budget, PassKind
 from fastdeploy_mtp.speculative.cost import Work
 from fastdeploy_mtp.speculative.tree import Node, Tip, Tree
 
@@ -36,7 +39,9 @@ class ProposerContext(NamedTuple):
     backend: Backend
     limits: Limits
     target: TargetOutputs
-    head: MtpHead | Assistant | None  # if the model has one, and the method uses it
+    # If the model has one, and the method uses it
+    head: MtpHead | Assistant | Eagle3Head | DFlash | None
+    draft_model: DraftModel | None = None
 
 
 class DraftStep:
@@ -80,10 +85,10 @@ class DraftStep:
         self._acceptance.rate(tree, parent)
         return nodes
 
-    def choose_to_extend(self, tips: Sequence[Tip]) -> list[Tip]:
+    def choose_to_extend(self, tips: Sequence[Tip], kind: PassKind = ONE_LEVEL) -> list[Tip]:
         """For a proposer that runs a model: the nodes that are worth a place in its next pass."""
         assert self._on_pass, _NEEDS_LAYERS
-        return self._budget.choose_to_extend(self._source, tips)
+        return self._budget.choose_to_extend(self._source, tips, kind)
 
     def report_pass(self, work: Work, seconds: float) -> None:
         """For a proposer that runs a model: what a pass took, which the budget learns from."""

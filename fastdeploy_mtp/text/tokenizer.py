@@ -43,6 +43,11 @@ class Tokenizer:
         """No token stands for more characters."""
         return max(map(len, self._tokenizer.get_vocab()))
 
+    def has_ids_of(self, other: "Tokenizer") -> bool:
+        """Whether the two differ at most in their added tokens."""
+        own, others = (each._tokenizer.get_vocab(with_added_tokens=False) for each in (self, other))
+        return own == others
+
     def added_id(self, text: str) -> int | None:
         """The token that was added to the vocabulary for this text, special or not."""
         return self.added_ids.get(text)

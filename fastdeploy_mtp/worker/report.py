@@ -1,11 +1,14 @@
 """What a worker tells the engine and the user once it is ready."""
 
+import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from fastdeploy_mtp.backend.blocks import BLOCK_TYPES
 from fastdeploy_mtp.host import mebibytes
 from fastdeploy_mtp.ipc.messages import Ready
+from fastdeploy_mtp.loader.draft_models import known_draft_model
+from fastdeploy_mtp.loader.hub import hub_name
 from fastdeploy_mtp.loader.plan import LoadPlan
 from fastdeploy_mtp.quantization.settings import BF16
 from fastdeploy_mtp.worker.model_runner import ModelRunner
@@ -113,6 +116,11 @@ def _speculation(plan: LoadPlan, runner: ModelRunner) -> str:
     text = f"up to {speculative.max_drafts} drafts a step from {' and '.join(runner.drafter.names)}"
     if files.head:
         return f"{text} ({files.describe_head()})"
+    if folder := files.draft_model:
+        return f"{text} ({hub_name(folder) or folder}, in {speculative.quantization.lower()})"
+    if speculative.uses_head and (name := known_draft_model(files)):
+        flag = f"--speculative-config '{json.dumps({'model': name})}'"
+        return f"{text} (for more speed, let a small model draft: {flag})"
     if speculative.uses_head:
         return f"{text} (`fastdeploy-mtp train-mtp` makes an MTP head for this model)"
     return text

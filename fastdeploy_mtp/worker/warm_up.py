@@ -87,7 +87,9 @@ def _measure_proposers(
         if depth:
             share = drafter.fastest_pass.get(source, target.of_tokens(1)) / target.of_tokens(1)
             seconds = {tokens: share * target.of_tokens(tokens) for tokens in token_counts(most)}
-            attention = target.per_token_key * depth / runner.target.model.config.num_hidden_layers
+            # A small model's layers are narrow, which its number of layers would not show.
+            layers = min(depth / runner.target.model.config.num_hidden_layers, 2 * share)
+            attention = target.per_token_key * layers
             costs[source] = PassCost(seconds, attention, most)
     return costs
 

@@ -54,7 +54,7 @@ def create_runner(loader: ModelLoader, target: Target, pools: Pools) -> ModelRun
         target.rows, model.hidden, model.aux_hidden_states, sampler.next_tokens, target.next_images
     )
     proposers = create_proposers(
-        ProposerContext(speculative, backend, limits, outputs, loader.head)
+        ProposerContext(speculative, backend, limits, outputs, loader.head, loader.draft_model)
     )
     drafter = Drafter(proposers, model.config.vocab_size) if proposers else None
     matchers = Matchers(

@@ -73,6 +73,7 @@ def test_the_whole_engine_with_mtp_and_c8(tiny_model, tiny_head, tiny_scales):
     assert results["cuda"].metrics.num_accepted_tokens > 0
 
 
+@pytest.mark.slow
 def test_drafts_are_those_of_the_head_as_trained(tiny_model, tiny_head):
     drafts = fixed_drafts(2, tiny_head)
     engine = InProcess(tiny_model, backend="cuda", speculative_config=drafts, **SMALL)

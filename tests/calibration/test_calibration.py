@@ -26,7 +26,7 @@ from fastdeploy_mtp.models.rope import Rope
 from fastdeploy_mtp.text.tokenizer import Tokenizer
 from fastdeploy_mtp.worker.scoring import Comparison, score
 from tests import tiny
-from tests.support import CYCLE, InProcess, command, fixed_drafts, run, write_scales
+from tests.support import CYCLE, InProcess, command, fixed_drafts, quick_only, run, write_scales
 
 STORY = (
     "The ferry left at six, before the fog had lifted. Marta counted the crates twice, found one "
@@ -142,7 +142,7 @@ def test_the_bundled_scales_keep_the_model():
         assert 0 < comparison.divergence < limit
 
 
-@pytest.mark.parametrize("kv_type", KV_QUANT_TYPES)
+@pytest.mark.parametrize("kv_type", quick_only(KV_QUANT_TYPES, every=2))
 def test_the_flag_alone_halves_the_cache_and_keeps_the_drafts(speculating, kv_type, caplog):
     prompt = STORY * 2 + "The ferry left"
     expected, wide = run(speculating, prompt, max_tokens=40), speculating.kv_cache_stats()
@@ -160,6 +160,7 @@ def test_the_flag_alone_halves_the_cache_and_keeps_the_drafts(speculating, kv_ty
     assert re.search(memory, caplog.text)
 
 
+@pytest.mark.slow
 def test_traffic_outside_the_calibration_shows_in_the_rate_and_the_log(tmp_path, caplog):
     contents = json.loads((BUNDLED_SCALES / "SmolLM2-135M-Instruct.int8.json").read_text())
     for key, values in contents["scales"].items():

@@ -80,6 +80,7 @@ def test_streams_go_on_with_the_same_tokens_after_deaths_and_hangs(faulty):
         assert health(url) == 503
 
 
+@pytest.mark.slow
 def test_a_dead_or_silent_stage_is_handled_like_a_dead_worker(faulty):
     with faulty("-pp", "2", "--link-timeout", "1", "--max-restarts", "1") as (client, url, process):
         expected, streams = undisturbed(client), [begin(client), begin(client)]

@@ -79,6 +79,7 @@ def drafts_and_scores(model, options):
         return engine.drafts[0], scores, engine.clipping(), engine.branched
 
 
+@pytest.mark.slow
 def test_with_stages_c8_and_a_trained_heads_trees(tiny_model, tiny_head, tiny_scales):
     options = {**PLAIN, "kv_cache_scales": tiny_scales[INT8]}
     options["speculative_config"] = {**fixed_drafts(5, tiny_head), "benchmark_mode": True}

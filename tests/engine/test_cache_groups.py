@@ -11,7 +11,14 @@ from fastdeploy_mtp.loader.kv_pool import size_pools
 from fastdeploy_mtp.loader.plan import LoadPlan
 from fastdeploy_mtp.worker import worker
 from tests import tiny
-from tests.support import InProcess, edit_json, fixed_drafts, set_costs, spy_on_moves, write_scales
+from tests.support import (
+    InProcess,
+    edit_json,
+    fixed_drafts,
+    set_costs,
+    spy_on_moves,
+    write_rough_scales,
+)
 from tests.traffic import SOLO, check_random_traffic, random_request
 
 TEXT = random.Random(0).choices(range(256), k=400)
@@ -40,7 +47,7 @@ def model(tmp_path, family):
 def test_exactness_in_random_traffic(model, tmp_path, monkeypatch, family, quantization, has_c8):
     rng, common = random.Random(family), {"quantization": quantization, "max_model_len": 200}
     if has_c8:
-        write_scales(scales := tmp_path / "scales.json", model, max_model_len=200)
+        write_rough_scales(scales := tmp_path / "scales.json", model, max_model_len=200)
         common["kv_cache_scales"] = scales
     stem = rng.choices(range(256), k=140)
     stems = [stem, [*stem[:16], 7, *stem[17:]], [*stem[:50], 7, *stem[51:]]]

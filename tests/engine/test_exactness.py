@@ -9,12 +9,23 @@ from fastdeploy_mtp import LLM, SamplingParams
 from fastdeploy_mtp.config import FP8, INT8
 from fastdeploy_mtp.ipc.messages import Request, Sampling
 from tests import tiny
-from tests.support import CYCLE, InProcess, fixed_drafts, run, set_costs, spy_on_moves, stats
+from tests.support import (
+    CYCLE,
+    InProcess,
+    fixed_drafts,
+    quick_only,
+    run,
+    set_costs,
+    spy_on_moves,
+    stats,
+)
 from tests.traffic import SOLO, check_random_traffic, random_request
 
 
-@pytest.mark.parametrize("seed,shape", [*enumerate(["chains", "chains", "trees", "trees"] * 3)])
-def test_random_traffic_on_a_tight_pool(tiny_model, tiny_head, tiny_scales, device, seed, shape):
+# The quick seeds have every precision and type of cache, and both shapes.
+@pytest.mark.parametrize("seed", quick_only(range(12), every=2))
+def test_random_traffic_on_a_tight_pool(tiny_model, tiny_head, tiny_scales, device, seed):
+    shape = "trees" if seed % 4 > 1 else "chains"
     if device["backend"] == "portable":
         pytest.skip("portable does not promise exactness")
     rng = random.Random(seed)

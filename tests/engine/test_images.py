@@ -9,7 +9,7 @@ from fastdeploy_mtp.ipc.messages import Sampling
 from fastdeploy_mtp.worker import encoder_runner
 from tests.image_requests import image_request
 from tests.pictures import copy_image_model, picture
-from tests.support import InProcess, set_costs, write_scales
+from tests.support import InProcess, set_costs, write_rough_scales
 from tests.traffic import SOLO, check_random_traffic, random_request
 
 TEXT = random.Random(0).choices(range(128), k=60)
@@ -55,7 +55,7 @@ def test_exactness_in_random_traffic(model, tmp_path, monkeypatch, family, has_c
     monkeypatch.setattr(encoder_runner, "_SECONDS_A_STEP", 0.002)
     rng, common = random.Random(family), {"quantization": "wint8", "max_model_len": 270}
     if has_c8:
-        write_scales(scales := tmp_path / "scales.json", model, max_model_len=200)
+        write_rough_scales(scales := tmp_path / "scales.json", model, max_model_len=200)
         common["kv_cache_scales"] = scales
     requests, solo = random_image_requests(model, rng, 60), InProcess(model, **common, **SOLO)
     for request in requests:

@@ -54,6 +54,7 @@ def test_speculation(bench, tiny_model, tmp_path):
     assert (tmp_path / "gain.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_throughput(bench, tiny_model):
     _, results = bench("throughput", "--model", tiny_model, "--num-prompts", "9")
     assert results["total_output_tokens"] == 360

@@ -6,6 +6,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from fastdeploy_mtp import SamplingParams
 from tests import tiny
 from tests.support import CYCLE, command, run
@@ -22,6 +24,7 @@ def test_complete_streams_text_and_reports_speed():
     assert len(done.stderr.splitlines()) == 2
 
 
+@pytest.mark.slow
 def test_chat_remembers_earlier_turns(plain):
     keyboard, terminal = pty.openpty()
     os.write(keyboard, b"My name is Zelda.\nWhat is my name?\n\x04")
@@ -38,6 +41,7 @@ def test_chat_remembers_earlier_turns(plain):
     assert second == remembering.outputs.text != forgetting.outputs.text
 
 
+@pytest.mark.slow
 def test_piped_input_comes_before_the_prompt_and_must_not_be_empty(plain):
     flags = ["--model", tiny.SMOLLM2, "--temperature", "0", "--max-tokens", "8"]
     done = command("complete", *flags, "The cat's name is", input="\ufeffThe cat is named Bob.\r\n")

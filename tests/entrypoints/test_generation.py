@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from fastdeploy_mtp import LLM, InputError, SamplingParams
-from tests.support import CYCLE, fixed_drafts, run, stats
+from tests.support import CYCLE, fixed_drafts, quick_only, run, stats
 from tests.tiny import SMOLLM2, bidirectional_offsets
 
 FIVE = 2531
@@ -24,7 +24,7 @@ def test_the_bundled_head_is_found_and_continues_a_cycle():
     assert result.metrics.tokens_per_step > 1.5
 
 
-@pytest.mark.parametrize("drafts", range(1, 6))
+@pytest.mark.parametrize("drafts", quick_only(range(1, 6), every=3))
 def test_ends_are_judged_token_by_token_and_drafts_shrink_at_the_context_limit(plain, drafts):
     with LLM(SMOLLM2, speculative_config=fixed_drafts(drafts), max_model_len=64) as llm:
         result = run(llm, CYCLE, stop_token_ids=[FIVE])

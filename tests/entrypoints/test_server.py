@@ -1,6 +1,7 @@
 """`fastdeploy-mtp serve`, through the openai client."""
 
 import json
+import re
 from typing import Literal
 
 import httpx
@@ -42,6 +43,10 @@ def both_ways(create, text_of, **request):
     assert last.choices == [] and all(chunk.usage is None for chunk in chunks)
     for usage in (whole.usage, last.usage):
         usage.prompt_tokens_details = None  # The second request finds the first one's prefix.
+        if re.search("guided_|response_format|tools", str(request)):
+            # A grammar gets drafts only in the steps in which its masks come in time.
+            usage.completion_tokens_details.accepted_prediction_tokens = None
+            usage.completion_tokens_details.rejected_prediction_tokens = None
     assert last.usage == whole.usage
     for choice in whole.choices:
         pieces = [c.choices[0] for c in chunks if c.choices[0].index == choice.index]

@@ -164,6 +164,7 @@ def test_templates_run_in_a_sandbox(tiny_model, tmp_path):
         LLM(tiny_model, chat_template=template)
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(server, tmp_path):
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server[1]}/openapi.json"]
     flags = ["--checks", "not_a_server_error", "--max-examples", "40", "--seed", "1"]

@@ -86,6 +86,7 @@ def test_fp16_weights(tiny_model, folder):
         )
 
 
+@pytest.mark.slow
 def test_smollm2_as_newer_software_or_a_windows_editor_saves_it(tmp_path, plain):
     for path in locate(tiny.SMOLLM2).iterdir():
         if path.suffix == ".json":

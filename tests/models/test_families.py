@@ -18,7 +18,16 @@ from fastdeploy_mtp.training.run import train_head
 from fastdeploy_mtp.worker.scoring import prefill
 from tests import tiny
 from tests.oracles import errors, head_errors, share_of_drafts_as_trained, tolerance
-from tests.support import InProcess, edit_json, fixed_drafts, run, set_costs, write_scales
+from tests.support import (
+    InProcess,
+    edit_json,
+    fixed_drafts,
+    quick_only,
+    run,
+    set_costs,
+    write_rough_scales,
+    write_scales,
+)
 from tests.traffic import SOLO, random_request
 
 WITH_HEADS = ["deepseek_v3", "ernie4_5_moe", "glm4_moe", "mimo"]
@@ -50,7 +59,7 @@ def test_logits(model, device, family):
     assert np.quantile(by_row, share) < bound
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *NEWER, *OUTLIERS])
+@pytest.mark.parametrize("family", quick_only([*FAMILIES, *NEWER, *OUTLIERS], every=2))
 def test_logits_in_wint8_with_c8(model, tmp_path, family):
     """Scales in the wrong channels would clip."""
     write_scales(scales := tmp_path / "scales.json", model, max_model_len=160)
@@ -83,9 +92,9 @@ def test_draft_logits(model, monkeypatch):
     assert draft_errors(model, backend="portable").max() < 3e-4
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", quick_only(FAMILIES, every=3))
 def test_exactness_with_speculation_c8_and_wint8(model, tmp_path, family):
-    write_scales(scales := tmp_path / "scales.json", model, max_model_len=200)
+    write_rough_scales(scales := tmp_path / "scales.json", model, max_model_len=200)
     common = {"quantization": "wint8", "kv_cache_scales": scales, "max_model_len": 200}
     rng = random.Random(family)
     stems = [rng.choices(range(256), k=140)]
@@ -108,7 +117,9 @@ def test_exactness_with_speculation_c8_and_wint8(model, tmp_path, family):
     assert sum(map(busy.accepted, range(40))) > 50 and busy.scheduler.stats().preemptions
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "gemma3_text-outliers", "qwen3_5"])
+@pytest.mark.parametrize(
+    "family", quick_only([*FAMILIES, "gemma3_text-outliers", "qwen3_5"], every=3)
+)
 def test_a_head_can_be_trained_and_takes_precedence(model, tmp_path):
     train_head(EngineConfig(str(model)), output := tmp_path / "head", None, None, max_minutes=0.02)
     engine = InProcess(model, backend="portable", speculative_config=fixed_drafts(2, output))

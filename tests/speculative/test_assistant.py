@@ -30,7 +30,7 @@ def test_chains_of_a_batch_are_transformers(model, monkeypatch):
     expected, rows = np.load(model / "expected.npz"), range(3, 139, 9)
     token_ids, drafts = expected["token_ids"].tolist(), fixed_drafts(2, model / "assistant")
     engine = InProcess(model, speculative_config=drafts, backend="portable", block_size=16)
-    engine.runner.drafter.proposers[0]._for_head = lambda spec: spec._replace(edits=None)
+    engine.runner.drafter.proposers[0]._ranker._by_column = lambda spec: spec._replace(edits=None)
     forced = {row: Sampling(4, logit_bias={token_ids[row + 1]: 100.0}) for row in rows}
     engine.finish(*(Request(row, token_ids[: row + 1], forced[row]) for row in rows))
     for row in rows:

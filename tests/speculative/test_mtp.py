@@ -105,7 +105,7 @@ def test_every_node_of_a_tree_is_what_the_head_gives_after_its_own_path(
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(FixedBudget, "max_children", width)
             patch.setattr(
-                FixedBudget, "choose_to_extend", lambda _, source, tips: choose_tips(tips)
+                FixedBudget, "choose_to_extend", lambda _, source, tips, kind: choose_tips(tips)
             )
             patch.setattr(FixedBudget, "choose_to_verify", lambda self: trees.extend(self._trees))
             engine.step()

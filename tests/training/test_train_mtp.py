@@ -133,6 +133,7 @@ def test_init_goes_on_from_a_head(tiny_model, tiny_head, tmp_path):
     assert "another --init" in command(*flags).stderr
 
 
+@pytest.mark.slow
 def test_some_chats_go_on_for_several_turns(tmp_path):
     model = tiny.write_model(tmp_path)
     settings = tiny.CONFIGS["llama"] | {"max_position_embeddings": 2400}

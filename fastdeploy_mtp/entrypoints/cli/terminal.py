@@ -9,6 +9,7 @@ from PIL.Image import Image
 
 from fastdeploy_mtp.chat.messages import Message
 from fastdeploy_mtp.client.outputs import RequestOutput
+from fastdeploy_mtp.config import PROPOSERS
 from fastdeploy_mtp.entrypoints.llm import LLM, Chats
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.formats.text_files import decode_text
@@ -16,7 +17,8 @@ from fastdeploy_mtp.media.decoding import decode
 from fastdeploy_mtp.media.sources import read_own
 from fastdeploy_mtp.sampling_params import SamplingParams
 
-_COLOURS = {"mtp": "\x1b[32m", "suffix": "\x1b[36m"}
+_GREEN, _CYAN = "\x1b[32m", "\x1b[36m"
+_COLOURS = dict.fromkeys(PROPOSERS["auto"], _GREEN) | {"suffix": _CYAN}
 _PLAIN = "\x1b[0m"
 
 
@@ -78,14 +80,16 @@ def _prompts(given: str | None) -> Iterator[str]:
 def _answer(
     llm: LLM, prompt: str | Chats, params: SamplingParams, may_go_on: bool, show_drafts: bool
 ) -> str | None:
-    text, interactive = "", may_go_on and sys.stdin.isatty()
+    text, drafter, interactive = "", "mtp", may_go_on and sys.stdin.isatty()
     try:
         with contextlib.closing(llm.stream(prompt, params)) as pieces:
             for piece in pieces:
                 text += piece.outputs.text
+                models = (source for _, source in piece.sources if _COLOURS.get(source) == _GREEN)
+                drafter = next(models, drafter)
                 shown = _coloured(piece.sources) if show_drafts else piece.outputs.text
                 print(shown, end="\n" * piece.finished, flush=True)
-        legend = _coloured([(f" {source}", source) for source in _COLOURS])
+        legend = f"{_GREEN} {drafter}{_PLAIN}{_CYAN} suffix{_PLAIN}"
         print(_summary(piece) + legend * show_drafts, file=sys.stderr)
     except KeyboardInterrupt:
         if not interactive:

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.formats.model_folder import read_config, settings_path
+from fastdeploy_mtp.formats.model_folder import published_drafter, read_config, settings_path
 from fastdeploy_mtp.models.config import ModelConfig
 from fastdeploy_mtp.models.families.family import Family
 
@@ -63,6 +63,8 @@ def _choose_family(settings: dict[str, Any]) -> type[Family]:
     model_type, named = settings.get("model_type"), settings.get("architectures")
     if "base_fingerprint" in settings or model_type in ASSISTANT_TYPES:
         raise ValueError('this is an MTP head; name it as "model" in speculative_config')
+    if kind := published_drafter(settings):
+        raise ValueError(f'this is a drafter ({kind}); name it as "model" in speculative_config')
     if model_type is None:
         raise KeyError("model_type")
     text_type = (settings.get("text_config") or {}).get("model_type")

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from fastdeploy_mtp.backend import NO_PARENT
 from fastdeploy_mtp.models.assistant import Assistant
+from fastdeploy_mtp.models.eagle3 import Eagle3Head
 from fastdeploy_mtp.models.image_tokens import Embeddings
 from fastdeploy_mtp.models.mtp_head import MtpHead
 from fastdeploy_mtp.models.rows import Span, Visibility, slot_of
@@ -24,10 +25,10 @@ from fastdeploy_mtp.speculative.tree import Node, Tip, Tree
 class MtpProposer(HeadProposer):
     num_layers = 1
 
-    def __init__(self, context: ProposerContext, head: MtpHead) -> None:
+    def __init__(self, context: ProposerContext, head: MtpHead | Eagle3Head) -> None:
         super().__init__(context, head)
         backend, limits, target, rows = context.backend, context.limits, context.target, self._rows
-        self._block_size = limits.block_size
+        self._block_size, self._window = limits.block_size, head.window
         self._visibility = Visibility(backend, rows, limits)
         self._num_drafting = backend.buffer((1,), "int32")
         self._drafting_rows = backend.buffer((limits.sequences,), "int32")
@@ -94,6 +95,10 @@ class MtpProposer(HeadProposer):
         if not tips:
             return
         self._rows.table_of_row.write([tree.table for tree, _ in tips])
+        if window := self._window:  # As in training, it stays where it is for the root.
+            ranges = ((max(0, t.position - window), _position(t, node) + 1) for t, node in tips)
+            self._rows.key_ranges.write([edge for pair in ranges for edge in pair])
+            return
         spans = []
         for _, group in itertools.groupby(tips, key=lambda tip: tip[0]):
             positions = [_position(*tip) for tip in group]
@@ -134,4 +139,4 @@ def _position(tree: Tree, node: Node) -> int:
 def create(context: ProposerContext) -> Proposer | None:
     if isinstance(context.head, Assistant):
         return AssistantProposer(context, context.head)
-    return MtpProposer(context, context.head) if context.head else None
+    return MtpProposer(context, context.head) if isinstance(context.head, MtpHead) else None
