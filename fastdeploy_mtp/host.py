@@ -78,5 +78,9 @@ def available_memory(root: Path = Path("/")) -> int:
     return max(0, min(limits) // seat.workers)
 
 
+def duration(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
+
+
 def mebibytes(size: int) -> str:
     return f"{round(size / 2**20):,} MiB"

@@ -138,8 +138,10 @@ def _fit(
     runner = worker.runner
     if runner.pools.window and runner.pools.window_blocks < runner.pools.blocks:
         raise InputError("the texts' K and V do not fit in memory. Lower --max-model-len")
-    reference = [prefill(runner, text) for text in _with_progress("reference", texts.held_out)]
-    for text, block in zip(_with_progress("sampling", texts.fitted), first_blocks, strict=False):
+    reference = [prefill(runner, text) for text in _with_progress("2/5 reference", texts.held_out)]
+    for text, block in zip(
+        _with_progress("3/5 sampling", texts.fitted), first_blocks, strict=False
+    ):
         prefill(runner, text, block)
 
     lengths = [len(text) for text in texts.fitted]
@@ -151,7 +153,7 @@ def _fit(
     caches = worker.caches
     tables = {rotary: rotary.table(context) for rotary in {each.spec.rotary for each in caches}}
     scales: dict[str, Any] = {}
-    for cache in tqdm(caches, "fitting", unit="layer", mininterval=1):
+    for cache in tqdm(caches, "4/5 fitting", unit="layer", mininterval=1):
         sample = Sample(runner.backend.read_kv(cache.blocks, slots), positions, halves)
         fitted = fit_scales(spread_over_positions(sample, tables[cache.spec.rotary]), recipe)
         fitted = reorder_keys(fitted, np.argsort(cache.spec.key_order))
@@ -161,6 +163,6 @@ def _fit(
 
 def _judge(config: EngineConfig, texts: list[Text], reference: list[np.ndarray]) -> Report:
     runner, comparison = _load(config, max(map(_blocks_for, texts))).runner, Comparison()
-    for text, expected in zip(_with_progress("judging", texts), reference, strict=True):
+    for text, expected in zip(_with_progress("5/5 judging", texts), reference, strict=True):
         comparison.add(text, logits_in_parts(runner, expected), score(runner, text))
     return Report(comparison, runner.backend.clipping().rate, max(map(len, texts)))

@@ -59,7 +59,7 @@ def _generate(
     longest = min(_LONGEST_PROMPT, context // 2)
     writer = SelfChat(config, files, prompts, 0, for_training=False, shorten_prompts_to=longest)
     finished = []
-    with tqdm(desc="writing texts", total=_TOKENS, unit="token", mininterval=1) as bar:
+    with tqdm(desc="1/5 writing texts", total=_TOKENS, unit="token", mininterval=1) as bar:
         while True:
             for _ in range(4):
                 finished += writer.step(_CONCURRENCY)

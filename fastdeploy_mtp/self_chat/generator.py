@@ -3,12 +3,13 @@
 The engine works in this process, so the states never cross a socket.
 """
 
+import contextlib
 import dataclasses
 import itertools
 import logging
 import random
 import string
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -115,8 +116,8 @@ class SelfChat:
         self._words = self._find_words()
         self._turns: dict[int, _Turn] = {}
 
-        self._engine = InProcessEngine(config, aux_layers)
-        self.runner, ready = self._engine.runner, self._engine.ready
+        self.engine = InProcessEngine(config, aux_layers)
+        self.runner, ready = self.engine.runner, self.engine.ready
         self._context = ready.max_model_len
         # Pixels are too large to hold for a whole file, so prompts with images are made when due.
         self._given = prompts or []
@@ -146,7 +147,7 @@ class SelfChat:
         """Runs one engine step, and returns the chats that it completed."""
         while len(self._turns) < concurrency:
             self._begin_chat()
-        deltas = self._engine.step()
+        deltas = self.engine.step()
         plan = self.runner.last_step.plan
         count = sum(run.num_tokens for run in plan.runs)
         slots = self.runner.target.rows.slots.read(count)
@@ -170,6 +171,17 @@ class SelfChat:
 
     def unfinished_chats(self) -> list[Chat]:
         return [chat for turn in self._turns.values() if (chat := self._latest(turn))]
+
+    def held_out_prompts(self) -> Iterator[Prompt]:
+        """Those of the file that training leaves out."""
+        for index in range(0, len(self._prompts), _HOLD_OUT_EVERY):
+            with contextlib.suppress(InputError):  # Generating has warned of it.
+                token_ids = self._prompts[index]
+                yield Prompt(None, token_ids) if token_ids else self._with_images(index)
+
+    def greedy_request(self, prompt: Prompt, max_tokens: int) -> Request:
+        """For a caller that steps the `engine` itself."""
+        return self._request(prompt, Sampling(max_tokens, min_tokens=MIN_ANSWER_TOKENS))
 
     def _follow(self, turn: _Turn) -> Chat | None:
         """Starts the conversation's next turn, or else returns it."""
@@ -251,18 +263,16 @@ class SelfChat:
         self, conversation: _Conversation, prompt: list[int], sampling: Sampling, task: Task | None
     ) -> None:
         prompt = prompt[-(self._context - MIN_ANSWER_TOKENS) :]
-        sampling.max_tokens = min(sampling.max_tokens, self._context - len(prompt))
         sampling.seed = 2 * conversation.number + (task is None)
+        request = self._request(conversation.shown or Prompt(None, prompt), sampling)
+        self._turns[request.request_id] = _Turn(conversation, list(prompt), len(prompt), task)
+        self.engine.add(request)
+
+    def _request(self, prompt: Prompt, sampling: Sampling) -> Request:
+        sampling.max_tokens = min(sampling.max_tokens, self._context - len(prompt.token_ids))
         sampling.stop_token_ids = self._eos
-        request_id = next(self._request_ids)
-        self._turns[request_id] = _Turn(conversation, list(prompt), len(prompt), task)
-        request = Request(request_id, prompt, sampling)
-        if shown := conversation.shown:
-            request.attention_mask_offset, request.images = (
-                shown.attention_mask_offset,
-                shown.images,
-            )
-        self._engine.add(request)
+        number, offsets = next(self._request_ids), prompt.attention_mask_offset
+        return Request(number, prompt.token_ids, sampling, offsets, images=prompt.images)
 
     def _with_images(self, index: int) -> Prompt:
         try:

@@ -29,7 +29,7 @@ class StepLoad(NamedTuple):
 class PassKind(NamedTuple):
     """What a proposer's next pass gives and takes, besides a row for each node."""
 
-    levels: int = 1  # that it adds below a node
+    levels: int = 1  # below a node, whose drafts count as its gain
     backlog: Callable[[Tree], int] | None = None  # real tokens that it must compute first
 
 

@@ -36,9 +36,11 @@ from fastdeploy_mtp.training.progress import (
     show,
     time_bar,
 )
+from fastdeploy_mtp.training.speed import SpeedUps, measure_speed_ups
 from fastdeploy_mtp.training.trainer import RECIPE, Acceptance, Trainer
 
 GENERATION_SHARE, PROBE_SHARE = 0.45, 0.1
+_MEASURING_SHARE, _MOST_MEASURING_SECONDS = 0.1, 120
 _SAVE_SECONDS = 120
 _MAX_CONCURRENCY = 32
 _CORPUS_MEMORY_SHARE = 0.5
@@ -47,6 +49,24 @@ _CORPUS_MEMORY_SHARE = 0.5
 class Outcome(NamedTuple):
     acceptance: Acceptance
     before: Acceptance | None  # of the head that training began with
+    held_out_prompts: list[list[int]]
+
+
+class Schedule(NamedTuple):
+    """The seconds of each phase. Measuring comes on top of the budget."""
+
+    generating: float
+    training: float
+    probes: float
+    measuring: float
+
+    @classmethod
+    def of(cls, config: EngineConfig, max_minutes: float) -> "Schedule":
+        seconds = _check(config, max_minutes)
+        probes = PROBE_SHARE * seconds * (config.pipeline_parallel_size > 1)
+        generating = GENERATION_SHARE * (seconds - probes)
+        measuring = min(_MEASURING_SHARE * seconds, _MOST_MEASURING_SECONDS)
+        return cls(generating, seconds - probes - generating, probes, measuring)
 
 
 def train_head(
@@ -57,12 +77,18 @@ def train_head(
     max_minutes: float,
 ) -> Outcome:
     """Spends what is left of the budget, writes the head, and returns its acceptance."""
-    seconds = _check(config, max_minutes)
-    probe_share = PROBE_SHARE if config.pipeline_parallel_size > 1 else 0
+    schedule = Schedule.of(config, max_minutes)
     run = TrainingRun(config, output, prompt_file, init)
     with _exclusive(output / "state"):
-        run.generate(seconds * (1 - probe_share) * GENERATION_SHARE)
-        return run.distil(seconds * (1 - probe_share) * (1 - GENERATION_SHARE))
+        run.generate(schedule.generating)
+        return run.distil(schedule.training)
+
+
+def measure_head(
+    config: EngineConfig, output: Path, prompt_file: Path | None, outcome: Outcome, seconds: float
+) -> SpeedUps:
+    chats, head = read_prompts(prompt_file) if prompt_file else None, str(output.absolute())
+    return measure_speed_ups(in_one_piece(config), chats, outcome.held_out_prompts, head, seconds)
 
 
 def add_probes(
@@ -243,7 +269,8 @@ class TrainingRun:
             tapped_layers=progress.tapped_layers,
         )
         write_head(self._output, config, trainer.head.export(), trainer.draft_token_ids)
-        return Outcome(acceptance, before)
+        prompts = [chat.token_ids[: chat.answer_start].tolist() for chat in held_out]
+        return Outcome(acceptance, before, prompts)
 
 
 def _find_initial_head(name: str, model: ModelFiles) -> TrainedHead:

@@ -47,11 +47,11 @@ def errors_against_transformers(model, options):
     "family,options",
     [
         ("deepseek_v3", PLAIN),
-        ("qwen3_next", PORTABLE),
         ("gemma4", PLAIN),
         *(
             pytest.param(*each, marks=pytest.mark.slow)
             for each in [
+                ("qwen3_next", PORTABLE),
                 ("glm4_moe", PORTABLE),
                 ("qwen3_5", PLAIN | {"tensor_parallel_size": 3}),
                 ("gemma4_text-moe", PORTABLE),

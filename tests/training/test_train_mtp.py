@@ -27,6 +27,7 @@ from tests.support import COMMAND, InProcess, command, fixed_drafts
 @pytest.mark.slow
 def test_training_survives_ctrl_c_resumes_and_gives_a_head_that_drafts(tiny_model, tmp_path):
     arguments = ["train-mtp", "--model", tiny_model, "--output", tmp_path, "--max-minutes", "0.4"]
+    arguments += ["-pp", "2"]
     for phase in (b"generating", b"step"):
         with subprocess.Popen([*COMMAND, *arguments], stderr=subprocess.PIPE) as process:
             shown = b""
@@ -87,7 +88,12 @@ def test_training_from_a_prompt_file_holds_some_prompts_out(tiny_model, tmp_path
     (tmp_path / "prompts.txt").write_text("apples\nbeans\ncorn\n")
     flags = ["--prompts", tmp_path / "prompts.txt", "--max-minutes", "0.02"]
     done = command("train-mtp", "--model", tiny_model, "--output", tmp_path / "head", *flags)
-    assert "depth 4" in done.stdout
+    assert "Phases: generate chats (1 s), train the head (1 s), measure" in done.stderr
+    assert re.search(r"depth 4.*On 1 held-out prompts.* as fast as before.*took", done.stdout, re.S)
+    assert not (tmp_path / "head" / "probe.safetensors").exists()
+    drafts = json.dumps({"model": str(tmp_path / "head")})
+    serve = f"fastdeploy-mtp serve --model {tiny_model} --speculative-config '{drafts}'"
+    assert done.stdout.splitlines()[-1].strip() == serve
     corpus = Corpus(tmp_path / "head" / "state")
     trained, held_out = (
         {chat.token_ids[: chat.answer_start].tobytes() for chat in corpus.select(held_out=held)}

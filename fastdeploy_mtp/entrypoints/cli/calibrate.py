@@ -3,11 +3,13 @@
 import argparse
 import shlex
 import sys
+import time
 from pathlib import Path
 
 from fastdeploy_mtp.config import INT8, KV_QUANT_TYPES, EngineConfig
 from fastdeploy_mtp.entrypoints.flags import DEVICE_OPTIONS, add_engine_flags, given
 from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.host import duration
 
 _OPTIONS = [
     "model",
@@ -66,6 +68,7 @@ def _calibrate(args: argparse.Namespace) -> None:
     zero_points = is_int8 and args.zero_points is not False
     recipe = Recipe(args.kv_cache_quant_type, args.granularity == "channel", zero_points)
     config = EngineConfig.from_options(given(args, _OPTIONS))
+    started = time.monotonic()
     report = calibrate(config, recipe, args.output, args.prompts, limit / 100)
     comparison = report.comparison
     print(
@@ -76,6 +79,7 @@ def _calibrate(args: argparse.Namespace) -> None:
     print(f"  perplexity of this text: {comparison.perplexity_change:+.2%}")
     print(f"  same likeliest token: {comparison.top1_agreement:.1%}")
     print(f"  values clipped: {report.clip_rate:.4%}")
+    print(f"Calibrating took {duration(time.monotonic() - started)}.")
     if not report.loss <= limit / 100:
         sys.exit(f"error: the loss is above --max-loss, so {args.output} was not written")
     print(f"Wrote {args.output}. Serve with --kv-cache-scales {shlex.quote(str(args.output))}")

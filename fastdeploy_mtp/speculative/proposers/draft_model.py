@@ -15,6 +15,8 @@ from fastdeploy_mtp.speculative.ranking import LEAST_PROBABILITY, DraftRanker
 from fastdeploy_mtp.speculative.translation import DraftText, create_translator
 from fastdeploy_mtp.speculative.tree import Node, Tip, Tree
 
+# A pass adds one level, but is worth about two: it offers alternatives, and leads to the next.
+_LEVELS_COUNTED = 2
 _BEHIND_IN_A_DRAFTING_PASS = 32  # More real tokens than this get a pass of their own.
 
 
@@ -44,7 +46,7 @@ class DraftModelProposer(Proposer):
         others = [(tree, node) for tree in step.trees for node in tree.nodes]
         tips = [(tree, tree.root) for tree in step.trees] + others * (step.max_children > 1)
         tips = self._extendable(tips)
-        chosen = step.choose_to_extend(tips, PassKind(backlog=self._follow))
+        chosen = step.choose_to_extend(tips, PassKind(_LEVELS_COUNTED, self._follow))
         ready = self._catch_up([*dict.fromkeys(tree for tree, _ in chosen)], step)
         chosen, tips = ([tip for tip in each if tip[0] in ready] for each in (chosen, tips))
         seen = set(tips)
@@ -55,7 +57,7 @@ class DraftModelProposer(Proposer):
             seen.update(added)
             done = set(chosen)
             tips = [tip for tip in tips if tip not in done] + self._extendable(added)
-            chosen = step.choose_to_extend(tips)
+            chosen = step.choose_to_extend(tips, PassKind(_LEVELS_COUNTED))
         for tree in ready:
             self._cache.publish(self._requests[tree.sequence].cached)
 
