@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fastdeploy_mtp.config import EngineConfig, SpeculativeConfig
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.formats.model_folder import read_config
-from fastdeploy_mtp.ipc.messages import Pools
+from fastdeploy_mtp.ipc.messages import KVCapacity, Pools
 from fastdeploy_mtp.loader.model_files import ModelFiles
 from fastdeploy_mtp.loader.plan import LoadPlan
 from fastdeploy_mtp.models.draft_model import DRAFT_SLOTS, STATES_PER_REQUEST
@@ -16,6 +16,7 @@ from fastdeploy_mtp.models.rows import Limits
 # Earlier text seldom changes a small model's guess, but it would have to read all of it.
 _LONGEST_CONTEXT = 4096
 _LEAST_TOKENS_A_PASS = 256
+_SHARE_OF_KV_MEMORY = 0.2
 
 
 class _Pair(NamedTuple):
@@ -44,10 +45,15 @@ def known_draft_model(files: ModelFiles) -> str | None:
     return None
 
 
-def draft_pools(limits: Limits, target_blocks: int) -> Pools:
-    """It has room for the tokens that the target has room for, and for every request's drafts."""
-    for_drafts = limits.sequences * (-(-DRAFT_SLOTS // limits.block_size) + 1)
-    blocks = for_drafts + target_blocks
+def draft_pools(limits: Limits, capacity: KVCapacity, config: EngineConfig) -> Pools:
+    """With room for one context at least. A request that finds none goes without its drafts."""
+    per_context = -(-limits.context // limits.block_size)
+    room = _SHARE_OF_KV_MEMORY * config.gpu_memory_utilization * capacity.available_bytes
+    fitting = int(room) // (capacity.block_bytes + capacity.window_block_bytes)
+    blocks = max(per_context, min(fitting, limits.sequences * per_context))
+    if of_target := config.num_gpu_blocks_override:
+        for_drafts = limits.sequences * (-(-DRAFT_SLOTS // limits.block_size) + 1)
+        blocks = min(blocks, of_target + for_drafts)
     return Pools(blocks, blocks, STATES_PER_REQUEST * limits.sequences, limits.window)
 
 

@@ -41,6 +41,9 @@ def _method_of(folder: Path, target: ModelConfig, asked: str) -> str:
     if asked in ("mtp", "draft_model"):
         return asked
     # A fine-tune may have lost its MTP layer, and borrow that of the original.
-    if not settings or (target.mtp and read_model_config(folder).hidden_size == target.hidden_size):
+    if not settings:
         return "mtp"
-    return "draft_model"
+    own = read_model_config(folder)
+    names = own.mtp and own.mtp.layer_name, own.hidden_size
+    is_alike = target.mtp and names == (target.mtp.layer_name, target.hidden_size)
+    return "mtp" if is_alike else "draft_model"

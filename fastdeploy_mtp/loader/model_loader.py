@@ -67,7 +67,7 @@ class ModelLoader:
             self._load_encoder = replace(
                 self._load, checkpoint=files.encoder.checkpoint, ranks=None
             )
-        self._draft_loader = None
+        self._draft_loader, self._draft_pools = None, Pools(0)
         if files.draft_model and worker == DRIVER:
             self._draft_loader = ModelLoader(plan_draft_model(plan), backend)
         self._check_fit()
@@ -114,9 +114,11 @@ class ModelLoader:
         for cache in self._unquantized_caches:
             capacity.block_bytes += backend.kv_block_bytes(cache.shape)
         if draft := self._draft_loader:
-            own = draft.kv_capacity()
-            capacity.block_bytes += own.block_bytes + own.window_block_bytes
-            capacity.available_bytes -= own.bytes_of(draft_pools(draft.plan.limits, 0))
+            own, config = draft.kv_capacity(), self.plan.config
+            self._draft_pools = draft_pools(draft.plan.limits, own, config)
+            # So that the two pools together stay within the share that was asked for.
+            taken = own.bytes_of(self._draft_pools) / config.gpu_memory_utilization
+            capacity.available_bytes -= min(int(taken), capacity.available_bytes // 2)
         return capacity
 
     def allocate_caches(self, pools: Pools) -> None:
@@ -129,11 +131,11 @@ class ModelLoader:
         for cache in self._unquantized_caches:
             cache.allocate(self.backend, pools, None)
         if (draft := self._draft_loader) and draft.model:
-            draft.allocate_caches(own_pools := draft_pools(draft.plan.limits, pools.blocks))
+            draft.allocate_caches(self._draft_pools)
             self.draft_model = DraftModel(
                 draft.model,
                 draft.plan.limits,
-                own_pools.blocks,
+                self._draft_pools.blocks,
                 self.plan.config.enable_prefix_caching,
                 draft.plan.files.source.tokenizer_folder,
                 self.plan.files.source.tokenizer_folder,

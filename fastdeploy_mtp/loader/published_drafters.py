@@ -16,7 +16,7 @@ from fastdeploy_mtp.formats.text_files import read_json
 from fastdeploy_mtp.formats.torch_file import list_torch_file
 from fastdeploy_mtp.models.config import ModelConfig, MtpSpec
 from fastdeploy_mtp.models.families import naming_faults_of, text_settings
-from fastdeploy_mtp.models.families.family import Family
+from fastdeploy_mtp.models.families.family import Family, Positive
 from fastdeploy_mtp.models.families.llama import Llama
 from fastdeploy_mtp.models.families.qwen import Qwen3
 from fastdeploy_mtp.models.head_source import DFlashSpec, Eagle3Spec, HeadSource
@@ -42,6 +42,10 @@ class _DFlash(msgspec.Struct, kw_only=True):
     aux_hidden_state_layer_ids: tuple[int, ...] = ()
     sample_from_anchor: bool = False
     sliding_window_non_causal: bool = False
+    is_causal: bool | None = None
+    input_embedding_scale: Positive = 1.0
+    output_multiplier: Positive = 1.0
+    final_logit_softcapping: Annotated[float, msgspec.Meta(ge=0)] = 0.0
 
 
 def open_published_drafter(folder: Path, method: str, target: ModelConfig) -> HeadSource:
@@ -132,15 +136,18 @@ def _read_eagle3(
 def _read_dflash(
     settings: dict[str, Any], model: ModelConfig, target_layers: int
 ) -> tuple[DFlashSpec, tuple[int, ...], int | None]:
-    own = msgspec.convert(text_settings(settings | settings.get("dflash_config", {})), _DFlash)
+    own = msgspec.convert(text_settings(settings | (settings.get("dflash_config") or {})), _DFlash)
     by_speculators = "speculators_model_type" in settings
+    scale, cap = own.input_embedding_scale, own.final_logit_softcapping or None
     spec = DFlashSpec(
-        model,
+        dataclasses.replace(model, embedding_scale=scale, logit_soft_cap=cap),
         own.block_size,
         own.mask_token_id,
         own.sample_from_anchor,
         window_moves=not by_speculators,
-        window_is_causal=by_speculators and not own.sliding_window_non_causal,
+        window_is_causal=own.is_causal is not False and not own.sliding_window_non_causal,
+        full_attention_is_causal=bool(own.is_causal),
+        output_multiplier=own.output_multiplier,
     )
     count, last = model.num_hidden_layers, target_layers - 3
     spread = [round(1 + at * (last - 1) / max(1, count - 1)) for at in range(count)]

@@ -44,6 +44,10 @@ class DFlash:
                 zip(spec.model.layers, spec.model.kv_caches, strict=True)
             )
         ]
+        self._scales = (
+            space.column(spec.model.embedding_scale),
+            space.column(spec.output_multiplier),
+        )
         self._residual, self.caches = space.residual, space.caches
         self.logits = backend.buffer((limits.sampled_tokens, len(self.token_ids)), "float32")
         load.checkpoint.check_all_read()
@@ -62,7 +66,12 @@ class DFlash:
         """Takes blocks to logits. The two sets of rows differ only in the keys that they see."""
         backend, residual = self._backend, self._residual
         backend.embed(rows.count, self._tables.embedding, rows.token_ids, residual)
+        backend.scale_rows(rows.count, residual, self._scales[0], self.spec.hidden_size)
         for input_norm, layer, has_window in self._layers:
             backend.rms_norm(rows.count, residual, input_norm, self._x)
             layer.forward(in_window if has_window else rows)
         backend.linear(rows.count, residual, self._tables.lm_head, self.logits, norm=self._norm)
+        if self.spec.output_multiplier != 1:
+            backend.scale_rows(rows.count, self.logits, self._scales[1], len(self.token_ids))
+        if cap := self.spec.model.logit_soft_cap:
+            backend.soft_cap(rows.count, self.logits, cap)

@@ -24,8 +24,10 @@ class DFlashSpec:
     block_size: int  # the last real token, and then masks
     mask_token_id: int
     sample_from_anchor: bool  # Each row predicts the next position, and not its own.
-    window_moves: bool  # with each row. Otherwise it ends at the block.
+    window_moves: bool  # with each row. Otherwise it is that of the block's first row.
     window_is_causal: bool
+    full_attention_is_causal: bool
+    output_multiplier: float
 
     @property
     def hidden_size(self) -> int:

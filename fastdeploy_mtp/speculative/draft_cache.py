@@ -49,7 +49,7 @@ class DraftCache:
         limits = model.limits
         self._block_size, self._has_states = limits.block_size, limits.has_states
         self._blocks = BlockPool(model.num_blocks)
-        self._states = BlockPool(STATES_PER_REQUEST * limits.sequences)
+        self._states = BlockPool(STATES_PER_REQUEST * limits.sequences * limits.has_states)
         self._caches_prefixes = model.caches_prefixes and not limits.has_states
         self._stride = (limits.context - DRAFT_SLOTS) // 2
 
@@ -61,6 +61,8 @@ class DraftCache:
             self.free(sequence)
             sequence.first = first
         new = token_ids[first + len(sequence.token_ids) :]
+        if first and not sequence.token_ids:
+            new = [token_ids[0], *new[1:]]  # Many models are lost without their first token.
         kept = () if self._has_states else sequence.trunk
         matches = map(operator.eq, kept, itertools.chain(new, likely))
         right = sum(itertools.takewhile(bool, matches))
@@ -75,11 +77,11 @@ class DraftCache:
         """Says whether its tokens and drafts now have room."""
         length = len(sequence.token_ids)
         missing = -(-(length + DRAFT_SLOTS) // self._block_size) - len(sequence.block_ids)
-        if not length or missing > self._blocks.num_free:
+        states = STATES_PER_REQUEST * self._has_states - len(sequence.states)
+        if not length or missing > self._blocks.num_free or states > self._states.num_free:
             return False
         sequence.block_ids += [self._blocks.allocate() for _ in range(missing)]
-        if not sequence.states:
-            sequence.states = [self._states.allocate() for _ in range(STATES_PER_REQUEST)]
+        sequence.states += [self._states.allocate() for _ in range(states)]
         return True
 
     def publish(self, sequence: DraftSequence) -> None:

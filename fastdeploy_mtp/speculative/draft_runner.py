@@ -40,6 +40,20 @@ class DraftRunner:
 
         self._through_layers, self._to_logits = map(backend.record, (through_layers, to_logits))
 
+    def run_every_size(self) -> None:
+        """So that no request meets a slow first run. Everything is written to block 0."""
+        limits = self._limits
+        most = min(limits.tokens, limits.context) - 2
+        blocks = [0] * -(-most // limits.block_size)
+        for count in {min(most, 1 << shift) for shift in range(most.bit_length() + 1)}:
+            for is_predicting in (False, True):
+                text = [0] * (count + (not is_predicting))
+                sequence = DraftSequence(b"", token_ids=text, block_ids=blocks, states=[0, 1])
+                if is_predicting:
+                    self.predict([(sequence, ())])
+                else:
+                    self.catch_up([sequence])
+
     def catch_up(self, sequences: Sequence[DraftSequence]) -> Work:
         """Computes real tokens, as many as fit one pass, but leaves each sequence its last."""
         rows: list[_Row] = []

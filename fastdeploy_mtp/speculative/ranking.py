@@ -42,8 +42,10 @@ class DraftRanker:
         self._backend, shape = backend, (max_rows, AdaptiveBudget.max_children)
         self._ranked = Samples(backend.buffer(shape, "int32"), backend.buffer(shape, "float32"))
         self._token_of_column = filled_buffer(backend, token_of_column)
-        self._column_of_token = np.full(vocab_size, -1, np.int32)
-        self._column_of_token[token_of_column] = np.arange(len(token_of_column))
+        # A token may have no column, or with another tokenizer several.
+        self._by_token = np.argsort(token_of_column, kind="stable").astype(np.int32)
+        self._num_columns = np.bincount(token_of_column, minlength=vocab_size)
+        self._ends = self._num_columns.cumsum()
 
     def rank(self, logits: Buffer, specs: Sequence[SampleSpec]) -> list[Ranking]:
         """Under the target's own sampling settings, noise included."""
@@ -56,7 +58,9 @@ class DraftRanker:
         edits = spec.edits
         if edits is None:
             return spec
-        columns = self._column_of_token[edits.columns]
-        kept = columns >= 0
-        edits = LogitEdits(columns[kept], edits.repetition_penalties[kept], edits.biases[kept])
+        counts = self._num_columns[edits.columns]
+        kept = np.repeat(np.arange(len(counts)), counts)
+        firsts = self._ends[edits.columns] - counts.cumsum()
+        columns = self._by_token[firsts[kept] + np.arange(len(kept))]
+        edits = LogitEdits(columns, edits.repetition_penalties[kept], edits.biases[kept])
         return spec._replace(edits=edits)

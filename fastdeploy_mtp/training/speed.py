@@ -57,26 +57,25 @@ def _speed_up(chat: SelfChat, prompts: Iterable[Prompt], seconds: float) -> tupl
     deadline, count = time.monotonic() + seconds, 0
     as_plain = drafting = 0.0
     for prompt in tqdm(prompts, "measuring", unit=" prompts", mininterval=1):
-        tokens, whole, _ = _decode(chat.engine, chat.greedy_request(prompt, _ANSWER_TOKENS))
+        tokens, whole = _decode(chat.engine, chat.greedy_request(prompt, _ANSWER_TOKENS))
         (plain := chat.greedy_request(prompt, _PLAIN_TOKENS)).sampling.speculative = False
-        # A head keeps its cache up to date even then, which plain decoding would not pay for.
-        plain_tokens, _, of_target = _decode(chat.engine, plain)
-        as_plain, drafting = as_plain + tokens * of_target / plain_tokens, drafting + whole
+        # A head would keep its cache up to date even then.
+        drafter, chat.runner.drafter = chat.runner.drafter, None
+        plain_tokens, plain_seconds = _decode(chat.engine, plain)
+        chat.runner.drafter = drafter
+        as_plain, drafting = as_plain + tokens * plain_seconds / plain_tokens, drafting + whole
         count += 1
         if time.monotonic() > deadline:
             break
     return as_plain / drafting, count
 
 
-def _decode(engine: InProcessEngine, request: Request) -> tuple[int, float, float]:
-    """The tokens after the first, their seconds, and the target's part of those."""
+def _decode(engine: InProcessEngine, request: Request) -> tuple[int, float]:
+    """The tokens after the first, and their seconds."""
     engine.add(request)
     while not engine.step():
         pass
-    tokens, whole, of_target = 0, 0.0, 0.0
+    tokens, started = 0, time.perf_counter()
     while engine.has_work:
-        started = time.perf_counter()
         tokens += sum(len(delta.token_ids) for delta in engine.step())
-        whole += (now := time.perf_counter()) - started
-        of_target += now - engine.runner.last_step.started
-    return tokens, whole, of_target
+    return tokens, time.perf_counter() - started

@@ -117,7 +117,7 @@ def _speculation(plan: LoadPlan, runner: ModelRunner) -> str:
     if files.head:
         return f"{text} ({files.describe_head()})"
     if folder := files.draft_model:
-        return f"{text} ({hub_name(folder) or folder}, in {speculative.quantization.lower()})"
+        return f"{text} ({hub_name(folder) or folder})"
     if speculative.uses_head and (name := known_draft_model(files)):
         flag = f"--speculative-config '{json.dumps({'model': name})}'"
         return f"{text} (for more speed, let a small model draft: {flag})"

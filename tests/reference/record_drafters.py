@@ -1,18 +1,19 @@
 """Has the drafters' own libraries save tiny random EAGLE-3 and DFlash drafters, with their logits.
 
-From the project's root, in an environment with torch, transformers, speculators 0.9 and ml-dtypes,
-and with checkouts of SafeAILab/EAGLE and z-lab/dflash:
+From the project's root, in an environment with torch, transformers, speculators 0.9, dflash 0.1
+and ml-dtypes, and with a checkout of SafeAILab/EAGLE:
 
-    PYTHONPATH=EAGLE/eagle/model:dflash/dflash python -m tests.reference.record_drafters
+    PYTHONPATH=EAGLE/eagle/model python -m tests.reference.record_drafters
 """
 
+import functools
 import json
 import shutil
 import tempfile
 from pathlib import Path
 
 import cnets
-import model as zlab
+import dflash.model as zlab
 import numpy as np
 import torch
 from configs import EConfig
@@ -110,20 +111,21 @@ def eagle3_by_speculators(layer, **options):
     return record
 
 
-def dflash(target, folder):
+def dflash(target, folder, scale=1.0, **options):
     own = {"block_size": BLOCK, "num_target_layers": 8, "architectures": ["DFlashDraftModel"]}
     own["dflash_config"] = {"mask_token_id": MASK, "target_layer_ids": [0, 3, 6]}
-    config = AutoConfig.for_model("qwen3", **LAYER | {"num_hidden_layers": 2}, **own)
+    own["dflash_config"]["input_embedding_scale"] = scale
+    config = AutoConfig.for_model("qwen3", **LAYER | {"num_hidden_layers": 2}, **own, **options)
     drafter = randomize(zlab.DFlashDraftModel(config), has_draft_vocabulary=False)
     config.save_pretrained(folder)
     save_file(weights(drafter), folder / "model.safetensors")
-    block = target.model.embed_tokens(torch.tensor([[FORCED] + [MASK] * (BLOCK - 1)]))
+    block = scale * target.model.embed_tokens(torch.tensor([[FORCED] + [MASK] * (BLOCK - 1)]))
     for length in LENGTHS:
         outputs = target(torch.tensor([PROMPT[:length]]), output_hidden_states=True).hidden_states
         context = zlab.extract_context_feature(outputs, drafter.target_layer_ids)
         positions = torch.arange(length + BLOCK)[None]
-        hidden = drafter(positions, None, block, context, is_causal=False)
-        yield from target.lm_head(hidden)[0]
+        hidden = drafter(position_ids=positions, noise_embedding=block, target_hidden=context)
+        yield from drafter.compute_logits(hidden, target.lm_head)[0]
 
 
 def dflash_by_speculators(target, folder):
@@ -156,6 +158,14 @@ RECORDERS = {
         {"model_type": "llama"}, eagle_aux_hidden_state_layer_ids=[3, 1, 6], norm_before_fc=True
     ),
     "dflash": dflash,
+    "dflash-scaled": functools.partial(
+        dflash,
+        scale=3.0,
+        output_multiplier=2.0,
+        final_logit_softcapping=5.0,
+        layer_types=["sliding_attention", "full_attention"],
+        **WINDOWED,
+    ),
     "dflash-speculators": dflash_by_speculators,
 }
 

@@ -124,7 +124,9 @@ def test_a_text_longer_than_its_context_is_drafted_from_the_end(tiny_model, monk
     engine.finish(Request(0, PROMPT, Sampling(60)))
     assert all(delta.num_drafted for delta in engine.deltas[0][1:-1])
     text = (PROMPT + engine.tokens(0))[: max(engine.drafts[0])]
-    assert np.array_equal(found[-1][0], all_logits(InProcess(tiny_model).runner, text[256:])[-1])
+    assert np.array_equal(
+        found[-1][0], all_logits(InProcess(tiny_model).runner, text[:1] + text[257:])[-1]
+    )
 
 
 def trained_tokenizer(folder, kind, size):
@@ -222,8 +224,26 @@ def test_a_smaller_real_model_drafts_and_is_named(caplog):
     drafts = {"model": tiny.SMOLLM2, "adaptive": False}
     with LLM(larger, quantization="wint8", speculative_config=drafts) as llm:
         found = run(llm, prompt, max_tokens=40)
-        assert f"({tiny.SMOLLM2}, in wint8)" in llm._engine.connection.ready.summary
+        assert f"({tiny.SMOLLM2})" in llm._engine.connection.ready.summary
     assert found.outputs == expected.outputs and found.metrics.tokens_per_step > 2
+
+
+def test_a_ban_covers_every_token_of_another_tokenizer_that_stands_for_it(tiny_model, tmp_path):
+    engine = InProcess(tiny_model, **chains(trained_tokenizer(tmp_path, "byte-level", 90), 1))
+    columns = engine.runner.drafter.proposers[-1]._translator.token_of_column
+    shared = np.flatnonzero(np.bincount(columns) > 1).tolist()
+    engine.finish(Request(0, PROMPT[:9], Sampling(60, logit_bias=dict.fromkeys(shared, -100.0))))
+    drafted = {token for each in engine.drafts[0].values() for token in each}
+    assert len(shared) > 5 and drafted and drafted.isdisjoint(shared)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5"])
+def test_a_request_that_finds_no_free_state_goes_without_drafts(model):
+    engine = InProcess(model, **chains(model, 1), max_num_seqs=2)
+    states = engine.runner.drafter.proposers[-1]._cache._states
+    states.allocate()
+    engine.finish(Request(0, PROMPT[:9], Sampling(19)), Request(1, PROMPT[:5], Sampling(7)))
+    assert (engine.accepted(0), engine.accepted(1)) == (9, 0)
 
 
 def test_a_model_with_no_drafter_is_told_of_one(tiny_model, monkeypatch):

@@ -69,8 +69,8 @@ def test_drafts_are_the_tokens_that_the_logits_stand_for(target, name):
     found = spy_on_draft_logits(engine)
     engine.finish(Request(0, PROMPT, Sampling(9)))
     rows = np.concatenate(found[:DEPTH]) if name.startswith("eagle3") else found[0]
-    columns = rows.argmax(1)[1:] if name == "dflash" else rows.argmax(1)[:4]
-    assert engine.drafts[0][51] == (columns if name == "dflash" else 1 + 3 * columns).tolist()
+    columns, by_z_lab = rows.argmax(1), name in ("dflash", "dflash-scaled")
+    assert engine.drafts[0][51] == (columns[1:] if by_z_lab else 1 + 3 * columns[:4]).tolist()
 
 
 @pytest.mark.parametrize("name", ["eagle3", "dflash"])

@@ -17,6 +17,7 @@ from fastdeploy_mtp.host import duration
 if TYPE_CHECKING:
     from fastdeploy_mtp.training.probe import ProbeReport
     from fastdeploy_mtp.training.run import Schedule
+    from fastdeploy_mtp.training.speed import SpeedUps
 
 _OPTIONS = ["model", "base_model", *DEVICE_OPTIONS, "quantization"]
 _OPTIONS += ["limit_mm_per_prompt", "mm_processor_kwargs"]
@@ -87,14 +88,22 @@ def _train_mtp(args: argparse.Namespace) -> None:
     if acceptance.positions < _FEW_POSITIONS:
         print("That is too few to trust. A larger --max-minutes continues this run.")
     _report_probes(run.add_probes(config, args.output, args.prompts, args.max_minutes), args.output)
-    speed = run.measure_head(config, args.output, args.prompts, outcome, schedule.measuring)
+    try:
+        _report_speed(
+            run.measure_head(config, args.output, args.prompts, outcome, schedule.measuring)
+        )
+    finally:  # The head is whole, even if measuring is interrupted.
+        print(f"This run took {duration(time.monotonic() - started)}. Serve the head with:")
+        print(f"  {_serve_command(args)}")
+    return None
+
+
+def _report_speed(speed: "SpeedUps") -> None:
     print(
         f"On {speed.num_prompts} held-out prompts, one stream is "
         f"{speed.with_head / speed.before:.2f}x as fast as before: {speed.with_head:.2f}x plain "
         f"decoding with this head, and {speed.before:.2f}x with the model's default drafts."
     )
-    print(f"This run took {duration(time.monotonic() - started)}. Serve the head with:")
-    return print(f"  {_serve_command(args)}")
 
 
 def _show_schedule(schedule: "Schedule") -> None:

@@ -78,11 +78,13 @@ class DFlashProposer(Proposer):
         rows.positions.write([at for _, at, _ in places])
         rows.slots.write([slot_of(tree.block_ids, self._block_size, at) for tree, at, _ in places])
         rows.table_of_row.write([tree.table for tree, _, _ in places])
-        rows.key_ranges.write([edge for _, _, end in places for edge in (0, end)])
+        ends = (at + 1 if spec.full_attention_is_causal else end for _, at, end in places)
+        rows.key_ranges.write([edge for end in ends for edge in (0, end)])
         if window:
             edges = []
             for tree, at, end in places:
                 start = (at + 1 if spec.window_moves else tree.position) - window
+                end = min(end, at + window) if spec.window_moves else end
                 edges += [max(0, start), at + 1 if spec.window_is_causal else end]
             self._in_window.key_ranges.write(edges)
 

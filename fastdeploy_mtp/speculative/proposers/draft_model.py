@@ -33,6 +33,8 @@ class DraftModelProposer(Proposer):
         self._most_behind = 1 if limits.has_states else _BEHIND_IN_A_DRAFTING_PASS
         self._translator = create_translator(model, images.token_id if images else None)
         self._cache, self._runner = DraftCache(model), DraftRunner(backend, model)
+        if backend.checks_first_runs:
+            self._runner.run_every_size()
         columns = self._translator.token_of_column
         self._ranker = DraftRanker(backend, columns, model.target_vocab_size, limits.sampled_tokens)
         self._requests: dict[SequenceState, _Request] = {}
