@@ -124,20 +124,20 @@ class StepCosts:
         self, target: PassCost, proposers: Mapping[int, PassCost], learns: bool = True
     ) -> None:
         self.target, self.proposers = target, proposers
-        self._learns = learns
+        self.learns = learns
         self._drift = 1.0  # The machine's speed changes far faster than the shape of its costs.
 
     def observe_target(self, work: Work, seconds: float) -> None:
-        if self._learns:
+        if self.learns:
             self._drift *= exp(_DRIFT_RATE * self.target.observe(work, seconds / self._drift))
 
     def observe_proposer(self, source: int, work: Work, seconds: float) -> None:
-        if self._learns:
+        if self.learns:
             self.proposers[source].observe(work, seconds / self._drift)
 
     def note_unused(self, num_decoding: int, had_drafts: bool, ran: Container[int]) -> None:
         """Lowers the costs that this step did not test. `ran` holds the proposers that it did."""
-        if num_decoding > _LIGHT_LOAD or not self._learns:
+        if num_decoding > _LIGHT_LOAD or not self.learns:
             return
         if not had_drafts:
             self.target.fade(num_decoding)

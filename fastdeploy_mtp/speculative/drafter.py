@@ -1,5 +1,6 @@
 """Runs the proposers under a budget, and learns from each step."""
 
+import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -9,10 +10,13 @@ from fastdeploy_mtp.sampling.sequence import SequenceState
 from fastdeploy_mtp.speculative.acceptance import AcceptanceModel
 from fastdeploy_mtp.speculative.budget import AdaptiveBudget, Budget, FixedBudget, SpeedUp, StepLoad
 from fastdeploy_mtp.speculative.cost import StepCosts, Work
+from fastdeploy_mtp.speculative.credit import Credit
 from fastdeploy_mtp.speculative.forced import add_forced_tokens
 from fastdeploy_mtp.speculative.history import DraftHistory
 from fastdeploy_mtp.speculative.proposer import DraftStep, Proposer
 from fastdeploy_mtp.speculative.tree import Node, Tree
+
+_MOST_OVERHEAD = 0.08  # of a step. More is a head catching up with a prompt, which it does anyway.
 
 
 class DraftCost(NamedTuple):
@@ -20,6 +24,7 @@ class DraftCost(NamedTuple):
 
     proposer_seconds: Mapping[int, float]
     marginal_price: float  # in tokens, of verifying one draft more or fewer
+    overhead: float = 0.0  # the seconds that drafting took besides those passes
 
 
 class Drafter:
@@ -31,8 +36,14 @@ class Drafter:
         self.fastest_pass: dict[int, float] = {}  # of each proposer, while there are no costs
         self.acceptance = AcceptanceModel()
         self._vocab_size = vocab_size
-        self._speed_up = SpeedUp()
+        self._speed_up, self._credit = SpeedUp(), Credit()
+        self._pass_seconds = 0.0  # in this step
         self._histories: defaultdict[SequenceState, DraftHistory] = defaultdict(DraftHistory)
+
+    @property
+    def is_resting(self) -> bool:
+        """If so, the next step should have no trees."""
+        return bool(self.costs and self._credit.is_spent)
 
     def new_tree(self, sequence: SequenceState, run: Run, last_row: int, table: int) -> Tree:
         history = self._histories[sequence]
@@ -40,7 +51,7 @@ class Drafter:
 
     def draft(self, trees: Sequence[Tree], load: StepLoad) -> DraftCost | None:
         """Grows the trees, and sets the nodes of each that are `chosen` for verification."""
-        adaptive = None
+        adaptive, started, self._pass_seconds = None, time.perf_counter(), 0.0
         if self.costs and trees:
             adaptive = AdaptiveBudget(trees, load, self.costs, self._speed_up.factor)
         budget: Budget = adaptive or FixedBudget(trees)
@@ -56,7 +67,10 @@ class Drafter:
             grammar = tree.sequence.grammar
             if grammar and not grammar.prepare([node.path for node in tree.chosen]):
                 tree.chosen = []  # Its masks would come too late for this step.
-        return DraftCost(adaptive.proposer_seconds, adaptive.marginal_price) if adaptive else None
+        if not adaptive:
+            return None
+        overhead = time.perf_counter() - started - self._pass_seconds
+        return DraftCost(adaptive.proposer_seconds, adaptive.marginal_price, overhead)
 
     def source_of(self, node: Node) -> Source:
         """Of several proposers that drafted it, the last is named."""
@@ -83,14 +97,18 @@ class Drafter:
             produced += len(token_ids) - 1
         if plain.tokens and not load.prompt_tokens:
             work, target = Work(computed, token_keys, plain.cached_keys), self.costs.target
-            time = (target.of(work) + sum(proposer_seconds.values())) / target.of(plain)
-            self._speed_up.observe(produced / plain.tokens, time)
+            steps = (target.of(work) + sum(proposer_seconds.values())) / target.of(plain)
+            self._speed_up.observe(produced / plain.tokens, steps)
+            if self.costs.learns:
+                overhead = min(cost.overhead / seconds, _MOST_OVERHEAD) if cost else 0.0
+                self._credit.add(produced / plain.tokens - steps - overhead)
             self.costs.observe_target(work, seconds)
             if outcomes:
                 self.costs.note_unused(plain.tokens, computed > plain.tokens, proposer_seconds)
 
     def release(self, sequence: SequenceState, is_finished: bool) -> None:
         self._histories.pop(sequence, None)
+        self._credit.renew(len(self._histories))
         for proposer in self.proposers:
             proposer.release(sequence, is_finished)
 
@@ -99,6 +117,7 @@ class Drafter:
             proposer.reset_caches()
 
     def _on_pass(self, source: int, work: Work, seconds: float) -> None:
+        self._pass_seconds += seconds
         if self.costs:
             self.costs.observe_proposer(source, work, seconds)
         else:

@@ -150,7 +150,7 @@ class ModelRunner:
         if not self.drafter or last_rows is None:
             return {}, None
         trees = {}
-        for index, run in enumerate(runs):
+        for index, run in enumerate(() if self.drafter.is_resting else runs):
             sequence, row = self._sequences[run.request_id], last_rows.get(run.request_id)
             is_slow = sequence.grammar and not sequence.grammar.is_quick
             if run.max_drafts and row is not None and not is_slow:

@@ -168,7 +168,7 @@ def test_the_head_rests_on_text_that_it_cannot_predict(engine):
     set_costs(engine, free_tokens=6, head_share=0.06)
     passes = count_head_passes(engine)
     [mtp] = engine.runner.drafter.proposers
-    unknown = np.flatnonzero(mtp._column_of_token < 0)[-300:].tolist()
+    unknown = np.flatnonzero(mtp._ranker._num_columns == 0)[-300:].tolist()
     sampling = Sampling(100, temperature=5.0, logit_bias=dict.fromkeys(unknown, 100.0))
     engine.scheduler.add(Request(99, [1], sampling))
     for _ in range(60):
@@ -231,3 +231,20 @@ def test_rows_beyond_a_heavy_load_cost_what_the_last_ones_did():
         costs.observe_target(Work(rows, 0, 0), max(15 + rows, 2 * rows))
     of_tokens = costs.target.of_tokens
     assert of_tokens(48) / of_tokens(32) == pytest.approx(1.5, rel=0.05)
+
+
+def test_a_drafter_that_keeps_losing_rests_and_tries_again():
+    class SureAndWrong(Proposer):
+        def propose(self, step):
+            for tree in step.trees:
+                step.add_ranked(tree, tree.root, [(1, 0.99)])
+
+    drafter, tried = Drafter({"wrong": SureAndWrong()}, vocab_size=9), []
+    drafter.costs = StepCosts(PassCost({1: 1.0, 2: 1.2}, 1e-9, 64), {})
+    for _ in range(500):
+        # A new history each time, so that nothing but the rest can stop it.
+        load, trees = load_of([tree := new_tree([0] * 9)]), [] if drafter.is_resting else [tree]
+        cost = drafter.draft(trees, load)
+        drafter.learn([(each, [2]) for each in trees], load, cost, 1 + 0.2 * len(tree.chosen))
+        tried.append(len(tree.chosen))
+    assert all(tried[:10]) and 5 <= sum(tried[100:]) <= 12
