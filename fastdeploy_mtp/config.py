@@ -19,7 +19,7 @@ INT8, FP8 = KV_QUANT_TYPES = ("int8", "float8_e4m3fn")
 WEIGHT_BITS = {"wint8": 8, "wint4": 4}
 _LONGEST_LINK_TIMEOUT = 3600
 _JSON_OPTIONS = {
-    "speculative_config": '{"method": "mtp"}',
+    "speculative_config": '{"model": "DRAFTER"} or {"method": "none"}',
     "default_chat_template_kwargs": '{"enable_thinking": false}',
     "limit_mm_per_prompt": '{"image": 4}',
     "mm_processor_kwargs": '{"max_pixels": 1000000}',
@@ -93,6 +93,9 @@ class SpeculativeConfig:
     min_ngram_size: int = 1
     max_ngram_size: int = 32
     suffix_cache_tokens: int = 0
+    # vLLM's keys for a draft model
+    max_model_len: Size | None = None
+    draft_tensor_parallel_size: int = 1
     # FastDeploy's other keys
     num_model_steps: int = MAX_SPECULATIVE_TOKENS
     mtp_strategy: str = "default"
@@ -110,7 +113,9 @@ class SpeculativeConfig:
         precisions = [*WEIGHT_BITS, "bf16"]
         refuse_unknown("speculative quantization", [self.quantization.lower()], precisions)
         if not (self.model and "draft_model" in self.proposers):
-            self.check_head_precision()
+            self.refuse_draft_model_keys()
+        if self.draft_tensor_parallel_size != 1:
+            raise InputError("draft_tensor_parallel_size can only be 1")
         if self.verify_strategy != "target_match":
             raise InputError(
                 f"verify_strategy {self.verify_strategy!r} is not supported: only target_match "
@@ -142,7 +147,9 @@ class SpeculativeConfig:
         if self.asks_for_pruning and not self.max_drafts:
             raise InputError(f'method "{self.method}" has no drafts to prune')
 
-    def check_head_precision(self) -> None:
+    def refuse_draft_model_keys(self) -> None:
+        if self.max_model_len:
+            raise InputError("max_model_len in speculative_config is only for a draft model")
         if self.quantization.lower() != "wint8":
             raise InputError(
                 f"speculative quantization {self.quantization!r} is only for a draft model: heads "
@@ -369,7 +376,8 @@ class EngineConfig:
         try:
             return msgspec.convert({**values, "speculative_config": speculative}, cls)
         except msgspec.ValidationError as error:
-            raise InputError(str(error).replace("$.", "")) from None
+            reason = error.__cause__ if isinstance(error.__cause__, InputError) else error
+            raise InputError(str(reason).replace("$.", "")) from None
 
 
 def _field_names(cls: type) -> list[str]:

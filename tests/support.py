@@ -2,10 +2,12 @@
 
 import contextlib
 import json
+import multiprocessing
 import subprocess
 import sys
 import time
 from collections import Counter, defaultdict
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -38,6 +40,12 @@ COMMAND = [sys.executable, "-m", "fastdeploy_mtp"]
 
 def command(*arguments, **options):
     return subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, **options)
+
+
+def in_a_fresh_process(function, *args):
+    """A process can join only one group of ranks."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
 
 
 def edit_json(path, **changes):

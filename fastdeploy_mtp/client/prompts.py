@@ -20,6 +20,7 @@ from fastdeploy_mtp.chat.template import ChatTemplate
 from fastdeploy_mtp.config import EngineConfig, refuse_unknown
 from fastdeploy_mtp.engine.request import allowed_cuts
 from fastdeploy_mtp.errors import InputError, PromptTooLongError
+from fastdeploy_mtp.formats.gguf.files import is_gguf
 from fastdeploy_mtp.ipc.messages import ImageInput
 from fastdeploy_mtp.media.processor import ProcessedImage
 from fastdeploy_mtp.models.config import ModelConfig
@@ -87,6 +88,8 @@ class PromptBuilder:
         self._why_no_images = "--limit-mm-per-prompt allows no image"
         if config.max_images:
             self._why_no_images = "this model's files hold no image encoder that we can run"
+            if is_gguf(folder):
+                self._why_no_images = "a GGUF file serves no images, even beside its mmproj file"
         self.vocab_size = model.vocab_size
         self.max_model_len = config.max_model_len or model.max_position_embeddings
         self._max_step_rows = config.max_num_batched_tokens

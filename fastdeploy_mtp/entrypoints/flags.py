@@ -18,7 +18,11 @@ from fastdeploy_mtp.formats.text_files import read_text
 ENGINE_OPTIONS = [field.name for field in dataclasses.fields(EngineConfig)]
 DEVICE_OPTIONS = ["backend", "cpu_isa", "num_threads"]
 _SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"]}
-_DOTTED_KEYS = {"limit_mm_per_prompt": MEDIA_KINDS}  # as in --limit-mm-per-prompt.image 4
+# As in --limit-mm-per-prompt.image 4, with the type of each value
+_DOTTED_KEYS: dict[str, dict[str, type]] = {
+    "limit_mm_per_prompt": dict.fromkeys(MEDIA_KINDS, int),
+    "speculative_config": {"model": str, "method": str, "num_speculative_tokens": int},
+}
 
 
 def flag(name: str) -> str:
@@ -102,10 +106,10 @@ def add_flags(
             help=field.metadata["help"] + f" (default: {field.default})" * shown_default,
             **({"action": argparse.BooleanOptionalAction} if kind is bool else how),
         )
-        for key in _DOTTED_KEYS.get(field.name, ()):
+        for key, kind in _DOTTED_KEYS.get(field.name, {}).items():
             dotted, hidden = f"{flag(field.name)}.{key}", argparse.SUPPRESS
             group.add_argument(
-                dotted, action=_SetKey, dest=field.name, const=key, type=int, help=hidden
+                dotted, action=_SetKey, dest=field.name, const=key, type=kind, help=hidden
             )
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from fastdeploy_mtp.config import EngineConfig, SpeculativeConfig
 from fastdeploy_mtp.errors import InputError
+from fastdeploy_mtp.formats.checkpoint import Checkpoint
 from fastdeploy_mtp.formats.model_folder import read_config
 from fastdeploy_mtp.ipc.messages import KVCapacity, Pools
 from fastdeploy_mtp.loader.model_files import ModelFiles
@@ -14,9 +15,10 @@ from fastdeploy_mtp.models.families import read_model_config, text_settings
 from fastdeploy_mtp.models.rows import Limits
 
 # Earlier text seldom changes a small model's guess, but it would have to read all of it.
-_LONGEST_CONTEXT = 4096
+_DEFAULT_CONTEXT = 4096
 _LEAST_TOKENS_A_PASS = 256
 _SHARE_OF_KV_MEMORY = 0.2
+_LARGEST_SHARE = 0.5
 
 
 class _Pair(NamedTuple):
@@ -45,6 +47,17 @@ def known_draft_model(files: ModelFiles) -> str | None:
     return None
 
 
+def size_warnings(target: ModelFiles) -> list[str]:
+    if not target.draft_model:
+        return []
+    share = Checkpoint.open(target.draft_model).size / target.checkpoint.size
+    warning = (
+        f"The draft model has {share:.0%} of the model's size, so it will seldom pay. A sixth or "
+        "less is best."
+    )
+    return [warning] * (share > _LARGEST_SHARE)
+
+
 def draft_pools(limits: Limits, capacity: KVCapacity, config: EngineConfig) -> Pools:
     """With room for one context at least. A request that finds none goes without its drafts."""
     per_context = -(-limits.context // limits.block_size)
@@ -62,6 +75,7 @@ def plan_draft_model(target: LoadPlan) -> LoadPlan:
     folder, config = target.files.draft_model, target.config
     assert folder
     precision = config.speculative_config.quantization.lower()
+    context = config.speculative_config.max_model_len or _DEFAULT_CONTEXT
     longest = read_model_config(folder).max_position_embeddings
     if longest < 2 * DRAFT_SLOTS:
         raise InputError(f"the draft model {folder} has a context of only {longest} tokens")
@@ -71,7 +85,7 @@ def plan_draft_model(target: LoadPlan) -> LoadPlan:
             quantization=None if precision == "bf16" else precision,
             kv_cache_quant_type="none",
             speculative_config=SpeculativeConfig("none"),
-            max_model_len=min(longest, _LONGEST_CONTEXT + DRAFT_SLOTS),
+            max_model_len=min(longest, max(context, DRAFT_SLOTS) + DRAFT_SLOTS),
             max_num_seqs=target.limits.sequences,
             max_num_batched_tokens=max(_LEAST_TOKENS_A_PASS, target.limits.tokens),
             block_size=config.block_size,

@@ -38,10 +38,10 @@ def _method_of(folder: Path, target: ModelConfig, asked: str) -> str:
         return kind
     if folder.is_dir() and (is_trained_head(folder) or is_assistant(folder)):
         return "mtp"
-    if asked in ("mtp", "draft_model"):
+    if asked == "draft_model" or (asked == "mtp" and target.mtp):
         return asked
     # A fine-tune may have lost its MTP layer, and borrow that of the original.
-    if not settings:
+    if "model_type" not in settings:
         return "mtp"
     own = read_model_config(folder)
     names = own.mtp and own.mtp.layer_name, own.hidden_size

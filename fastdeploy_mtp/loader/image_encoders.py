@@ -40,6 +40,8 @@ def find_vision(source: ModelSource, config: EngineConfig) -> VisionSpec | None:
     try:
         spec = parse_vision(source.base, settings, processor, overrides)
     except InputError as error:
+        if overrides:
+            raise InputError(f"with this mm_processor_kwargs, {error}") from None
         raise InputError(f"{str(error).rstrip('.')}. {TEXT_ONLY_ADVICE}") from None
     if spec.image_token_id >= source.read_config().vocab_size:
         raise InputError(f"the image token is outside the model's vocabulary. {TEXT_ONLY_ADVICE}")

@@ -94,7 +94,7 @@ class ModelFiles:
         elif speculative.model:
             raise InputError(f'the bundled heads are not for method "{speculative.method}"')
         if self.head:
-            speculative.check_head_precision()
+            speculative.refuse_draft_model_keys()
 
     @functools.cached_property
     def fingerprint(self) -> str:

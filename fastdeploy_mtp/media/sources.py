@@ -12,6 +12,7 @@ from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.media.limits import MAX_BYTES, check_bytes
 
 _WEB_SCHEMES = ("http", "https")
+_SEND_ITSELF = "To send the image itself, write data:image/png;base64,DATA"
 
 
 def scheme_of(location: str) -> str | None:
@@ -34,7 +35,10 @@ class ImageSources:
         if isinstance(location, Path):
             return self._read_file(location)
         if (scheme := scheme_of(location)) is None:
-            raise InputError("its URL must begin with data:, http:, https: or file:")
+            raise InputError(
+                f"its URL must begin with data:, http:, https: or file:. {_SEND_ITSELF}. A path "
+                "must be written file:///path, and lie under --allowed-local-media-path"
+            )
         if scheme == "data":
             return _read_data_url(location)
         if scheme == "file":
@@ -42,7 +46,7 @@ class ImageSources:
         if not self._hosts:
             raise InputError(
                 "URLs are fetched only from --allowed-media-domains, and none is set. "
-                "Send the image itself, in base64"
+                + _SEND_ITSELF
             )
         return _download(location, self._hosts)
 
@@ -50,7 +54,7 @@ class ImageSources:
         if self._folder is None:
             raise InputError(
                 "files are read only under --allowed-local-media-path, which is not set. "
-                "Send the image itself"
+                + _SEND_ITSELF
             )
         try:
             real = Path(os.path.realpath(path))
@@ -84,6 +88,8 @@ def _read_data_url(url: str) -> bytes:
     header, _, text = url.partition(",")
     if header[-7:].lower() != ";base64":
         raise InputError("a data URL must have the form data:image/png;base64,DATA")
+    if text.startswith("b'"):
+        raise InputError("its data is Python's spelling of bytes, b'...'. Call .decode() on them")
     check_bytes((len(text) - text.count("\n") - text.count("\r") - text[-2:].count("=")) * 3 // 4)
     try:
         return base64.urlsafe_b64decode(text + "==")  # It takes both alphabets.

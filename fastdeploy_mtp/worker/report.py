@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from fastdeploy_mtp.backend.blocks import BLOCK_TYPES
 from fastdeploy_mtp.host import mebibytes
 from fastdeploy_mtp.ipc.messages import Ready
-from fastdeploy_mtp.loader.draft_models import known_draft_model
+from fastdeploy_mtp.loader.draft_models import known_draft_model, size_warnings
 from fastdeploy_mtp.loader.hub import hub_name
 from fastdeploy_mtp.loader.plan import LoadPlan
 from fastdeploy_mtp.quantization.settings import BF16
@@ -29,6 +29,7 @@ def report_ready(
         *scales.warnings,
         *plan.files.head_warnings(),
         *plan.files.image_warnings,
+        *size_warnings(plan.files),
         *_widening(plan),
     ]
     pool_tokens = runner.pools.blocks * config.block_size

@@ -1,10 +1,8 @@
 """Workers that share each layer, over real gloo."""
 
 import contextlib
-import multiprocessing
 import random
 import time
-from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
@@ -16,7 +14,7 @@ from fastdeploy_mtp.models.sharding import Shard
 from tests import tiny
 from tests.oracles import errors, head_errors, tolerance
 from tests.serving import child
-from tests.support import InProcess, fixed_drafts, run, set_costs
+from tests.support import InProcess, fixed_drafts, in_a_fresh_process, run, set_costs
 
 PROMPT = random.Random(0).choices(range(256), k=40)
 # These compute in fp32, so that the order of a sum changes little.
@@ -26,12 +24,6 @@ PLAIN, PORTABLE = {"cpu_isa": "plain"}, {"backend": "portable"}
 def prompt_scores(llm, length=None):
     result = run(llm, PROMPT[:length], max_tokens=0, prompt_logprobs=0)
     return [each.logprob for each in result.prompt_logprobs[1:]]
-
-
-def in_a_fresh_process(function, *args):
-    """A process can join only one group of ranks."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
 
 
 def errors_against_transformers(model, options):

@@ -9,7 +9,7 @@ from fastdeploy_mtp.ipc.messages import Sampling
 from fastdeploy_mtp.worker import encoder_runner
 from tests.image_requests import image_request
 from tests.pictures import copy_image_model, picture
-from tests.support import InProcess, set_costs, write_rough_scales
+from tests.support import InProcess, in_a_fresh_process, set_costs, write_rough_scales
 from tests.traffic import SOLO, check_random_traffic, random_request
 
 TEXT = random.Random(0).choices(range(128), k=60)
@@ -73,19 +73,20 @@ def test_exactness_in_random_traffic(model, tmp_path, monkeypatch, family, has_c
         busy.close()
 
 
+def answer(model, ranks):
+    engine = InProcess(model, tensor_parallel_size=ranks, num_threads=1)
+    try:
+        set_costs(engine, free_tokens=64)
+        parts = TEXT[:5], picture(30, 9), TEXT[:9]
+        engine.finish(image_request(model, 0, parts, Sampling(12, num_logprobs=0)))
+        return engine.tokens(0), engine.drafts[0], [each.logprob for each in engine.logprobs(0)]
+    finally:
+        engine.close()
+
+
 @pytest.mark.parametrize("family", ["qwen3_5", pytest.param("qwen3_vl", marks=pytest.mark.slow)])
 def test_tensor_parallel_ranks_agree_with_one_worker(model):
-    def answer(**options):
-        engine = InProcess(model, **options, num_threads=1)
-        try:
-            set_costs(engine, free_tokens=64)
-            parts = TEXT[:5], picture(30, 9), TEXT[:9]
-            engine.finish(image_request(model, 0, parts, Sampling(12, num_logprobs=0)))
-            return engine.tokens(0), engine.drafts[0], [each.logprob for each in engine.logprobs(0)]
-        finally:
-            engine.close()
-
-    alone, split = answer(), answer(tensor_parallel_size=2)
+    alone, split = answer(model, 1), in_a_fresh_process(answer, model, 2)
     assert split[0] == alone[0] and split[2] == pytest.approx(alone[2], abs=0.02)
 
 

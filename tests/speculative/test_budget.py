@@ -169,7 +169,7 @@ def test_the_head_rests_on_text_that_it_cannot_predict(engine):
     passes = count_head_passes(engine)
     [mtp] = engine.runner.drafter.proposers
     unknown = np.flatnonzero(mtp._ranker._num_columns == 0)[-300:].tolist()
-    sampling = Sampling(100, temperature=5.0, logit_bias=dict.fromkeys(unknown, 100.0))
+    sampling = Sampling(200, temperature=5.0, logit_bias=dict.fromkeys(unknown, 100.0))
     engine.scheduler.add(Request(99, [1], sampling))
     for _ in range(60):
         engine.step()

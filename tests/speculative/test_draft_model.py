@@ -15,7 +15,15 @@ from fastdeploy_mtp.speculative.draft_runner import DraftRunner
 from fastdeploy_mtp.speculative.translation import DraftText
 from fastdeploy_mtp.text.tokenizer import Tokenizer
 from tests import tiny
-from tests.support import NO_SUFFIX, InProcess, all_logits, run, set_costs, spy_on_draft_logits
+from tests.support import (
+    NO_SUFFIX,
+    InProcess,
+    all_logits,
+    in_a_fresh_process,
+    run,
+    set_costs,
+    spy_on_draft_logits,
+)
 from tests.traffic import SOLO, check_random_traffic, random_request
 
 PROMPT = random.Random(0).choices(range(256), k=300)
@@ -117,9 +125,9 @@ def test_the_budget_spares_a_long_prompt_with_a_short_answer(tiny_model, compute
     assert computed[0] == len(PROMPT) and engine.accepted(1)
 
 
-def test_a_text_longer_than_its_context_is_drafted_from_the_end(tiny_model, monkeypatch):
-    monkeypatch.setattr(draft_models, "_LONGEST_CONTEXT", 128)
-    engine = InProcess(tiny_model, **chains(tiny_model, 1))
+def test_a_text_longer_than_its_context_is_drafted_from_the_end(tiny_model):
+    own = {"adaptive": False, "num_speculative_tokens": 1, "max_model_len": 128}
+    engine = InProcess(tiny_model, **drafted_by(tiny_model, **own))
     found = spy_on_draft_logits(engine)
     engine.finish(Request(0, PROMPT, Sampling(60)))
     assert all(delta.num_drafted for delta in engine.deltas[0][1:-1])
@@ -190,16 +198,20 @@ def test_exactness_in_random_traffic(tiny_model, model, tmp_path, tokens, split)
     assert cache._blocks.num_used == cache._states.num_used == 0
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("options", [{"tensor_parallel_size": 2}, {"backend": "cuda"}], ids=str)
-def test_it_drafts_with_ranks_and_in_triton(tiny_model, options):
+def accepted_with(tiny_model, options):
     sizes = {"num_gpu_blocks_override": 4, "max_num_batched_tokens": 16, "num_threads": 1}
     engine = InProcess(tiny_model, **chains(tiny_model, 3), **options, **sizes)
     try:
         engine.finish(Request(0, PROMPT[:9], Sampling(9)))
     finally:
         engine.close()
-    assert engine.accepted(0) == 6
+    return engine.accepted(0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"tensor_parallel_size": 2}, {"backend": "cuda"}], ids=str)
+def test_it_drafts_with_ranks_and_in_triton(tiny_model, options):
+    assert in_a_fresh_process(accepted_with, tiny_model, options) == 6
 
 
 def test_a_real_model_drafts_numbers_for_a_tokenizer_that_joins_digits(tmp_path):
@@ -252,11 +264,19 @@ def test_a_model_with_no_drafter_is_told_of_one(tiny_model, monkeypatch):
     assert """--speculative-config '{"model": "a/b"}'""" in InProcess(tiny_model).ready.summary
 
 
+def test_a_draft_model_that_is_no_smaller_gets_a_warning(tiny_model):
+    [warning] = InProcess(tiny_model, **chains(tiny_model)).ready.warnings
+    assert "100% of the model's size" in warning
+
+
 def test_a_wrong_method_or_precision_is_refused(tiny_model, tiny_head):
     for options, message in [
         ({"method": "draft_model"}, 'needs "model"'),
         ({"method": "draft_model", "model": tiny_head}, 'the method must be "mtp"'),
         ({"method": "eagle3", "model": tiny_model}, 'the method must be "draft_model"'),
+        ({"method": "mtp", "model": tiny_model}, 'the method must be "draft_model"'),
+        ({"model": tiny_model, "draft_tensor_parallel_size": 2}, "can only be 1"),
+        ({"model": tiny_head, "max_model_len": 256}, "only for a draft model"),
         ({"model": tiny_head, "quantization": "wint4"}, "only for a draft model"),
         ({"model": tiny_model, "quantization": "fp3"}, "speculative quantization 'fp3'"),
     ]:

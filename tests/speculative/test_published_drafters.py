@@ -18,6 +18,7 @@ from tests.support import (
     NO_SUFFIX,
     InProcess,
     edit_json,
+    in_a_fresh_process,
     set_costs,
     spy_on_draft_logits,
     write_rough_scales,
@@ -119,16 +120,20 @@ def test_exactness_in_random_traffic(target, tmp_path, name, split):
     assert busy.branched > 20 and busy.sources()[name.partition("-")[0]] > 20
 
 
+def first_logits_with(target, name, options):
+    sizes = {"num_gpu_blocks_override": 8, "max_num_batched_tokens": 66, "num_threads": 1}
+    engine = InProcess(target, speculative_config=chains(name), **options, **sizes)
+    try:
+        return first_logits(engine, name)
+    finally:
+        engine.close()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["eagle3", "dflash"])
 @pytest.mark.parametrize("options", [{"tensor_parallel_size": 2}, {"backend": "cuda"}], ids=str)
 def test_draft_logits_with_ranks_and_in_triton(target, name, options):
-    sizes = {"num_gpu_blocks_override": 8, "max_num_batched_tokens": 66, "num_threads": 1}
-    engine = InProcess(target, speculative_config=chains(name), **options, **sizes)
-    try:
-        ours, expected = first_logits(engine, name)
-    finally:
-        engine.close()
+    ours, expected = in_a_fresh_process(first_logits_with, target, name, options)
     assert np.median(np.abs(ours - expected)) < 0.03 * expected.std()
 
 
