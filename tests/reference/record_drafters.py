@@ -100,6 +100,7 @@ def eagle3_by_speculators(layer, **options):
         config = by_speculators("eagle3", Eagle3SpeculatorConfig, layer, **options)
         head, found = randomize(Eagle3DraftModel(config)), []
         config.save_pretrained(folder)
+        (folder / "config.py").unlink()  # a copy of the library's source
         save_file(weights(head, "verifier_"), folder / "model.safetensors")
         head.lm_head.register_forward_hook(lambda _, __, logits: found.append(logits[0]))
         for length in LENGTHS:
@@ -136,6 +137,7 @@ def dflash_by_speculators(target, folder):
     drafter = randomize(DFlashDraftModel(config))
     drafter.embed_tokens = target.model.embed_tokens
     config.save_pretrained(folder)
+    (folder / "config.py").unlink()
     save_file(weights(drafter), folder / "model.safetensors")
     for length in LENGTHS:
         token_ids = torch.tensor([PROMPT[:length] + [FORCED] * (BLOCK + 1)])
