@@ -51,7 +51,7 @@ def random_image_requests(model, rng, count):
     ],
 )
 def test_exactness_in_random_traffic(model, tmp_path, monkeypatch, family, has_c8, split):
-    monkeypatch.setattr(encoder_cache_manager, "CACHED_TOKENS", 40)
+    monkeypatch.setattr(encoder_cache_manager, "CACHED_TOKENS", 10)
     monkeypatch.setattr(encoder_runner, "_SECONDS_A_STEP", 0.002)
     rng, common = random.Random(family), {"quantization": "wint8", "max_model_len": 270}
     if has_c8:

@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 
 from fastdeploy_mtp import LLM, InputError
+from fastdeploy_mtp.backend import SampleSpec
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.ipc.messages import Request, Sampling
 from fastdeploy_mtp.loader import model_loader
 from fastdeploy_mtp.models.families import read_model_config
 from fastdeploy_mtp.quantization.settings import BF16
 from fastdeploy_mtp.speculative.cost import PassCost
+from fastdeploy_mtp.speculative.ranking import DraftRanker
 from fastdeploy_mtp.text.tokenizer import Tokenizer
 from fastdeploy_mtp.training.run import train_head
 from fastdeploy_mtp.worker.scoring import prefill
@@ -120,10 +122,12 @@ def test_exactness_with_speculation_c8_and_wint8(model, tmp_path, family):
 @pytest.mark.parametrize(
     "family", quick_only([*FAMILIES, "gemma3_text-outliers", "qwen3_5"], every=3)
 )
-def test_a_head_can_be_trained_and_takes_precedence(model, tmp_path):
+def test_a_head_can_be_trained_and_takes_precedence(model, tmp_path, monkeypatch):
     train_head(EngineConfig(str(model)), output := tmp_path / "head", None, None, max_minutes=0.02)
     engine = InProcess(model, backend="portable", speculative_config=fixed_drafts(2, output))
-    engine.finish(request := Request(0, [1, 2, 3], Sampling(40)))
+    # Greedy text would soon loop, so only the drafts are greedy.
+    monkeypatch.setattr(DraftRanker, "_by_column", lambda *_: SampleSpec())
+    engine.finish(request := Request(0, [1, 2, 3], Sampling(40, temperature=4.0)))
     assert share_of_drafts_as_trained(engine, request, model, output) > 0.9
 
 
