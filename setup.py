@@ -40,7 +40,7 @@ CUDA_FLAGS = [
     "-gencode=arch=compute_90,code=[sm_90,compute_90]",
 ]
 CPU_PADDLE, GPU_PADDLE, XPU_PADDLE = "paddlepaddle", "paddlepaddle-gpu", "paddlepaddle-xpu"
-GPU_REQUIREMENTS = ["triton>=3.9,<3.10", "cuda-bindings>=12.8,<13"]
+GPU_REQUIREMENTS = ["triton>=3.9,<3.10", "cuda-bindings>=12.8,<14"]  # also the `cuda` extra
 
 
 class Paddle(NamedTuple):
@@ -71,7 +71,8 @@ def requirements(paddle: Paddle) -> list[str]:
     lines = Path("requirements.txt").read_text().splitlines()
     common = [name for line in lines if (name := line.partition("#")[0].strip())]
     on_gpu = GPU_REQUIREMENTS if paddle.package == GPU_PADDLE else []
-    return [f"{paddle.package}>=3.2.2,<3.4", *common, *on_gpu]
+    oldest = "3.3" if paddle.package == XPU_PADDLE else "3.2.2"
+    return [f"{paddle.package}>={oldest},<3.4", *common, *on_gpu]
 
 
 def find_nvcc() -> str:

@@ -32,7 +32,7 @@ from fastdeploy_mtp.backend import (
     filled_buffer,
 )
 from fastdeploy_mtp.backend.blocks import BLOCK_TYPES, BadScaleError, BlockQuantized
-from fastdeploy_mtp.config import FP8, INT8, EngineConfig, refuse_unknown
+from fastdeploy_mtp.config import CPU_DEFAULTS, FP8, INT8, EngineConfig, refuse_unknown
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.ipc.messages import Clipping
 from fastdeploy_mtp.native import run_op
@@ -152,6 +152,7 @@ def _score_scale(shape: CacheShape) -> float:
 class CpuBackend:
     exact = True
     checks_first_runs = False
+    defaults = CPU_DEFAULTS
     float_bytes = 2
 
     def __init__(self, config: EngineConfig) -> None:

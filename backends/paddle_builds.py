@@ -18,6 +18,7 @@ class Build(NamedTuple):
     place: str
     package: str
     visible_devices: str
+    versions: str
 
     @property
     def is_installed(self) -> bool:
@@ -32,7 +33,7 @@ class Build(NamedTuple):
         if not self.is_installed:
             raise InputError(
                 f"the {self.backend} backend needs {self.package}, and this Paddle was not built "
-                f"for it. Uninstall this one, install {self.package} 3.2.2 to 3.3 from Paddle's "
+                f"for it. Uninstall this one, install {self.package} {self.versions} from Paddle's "
                 f"own package index, and then run:\n  {native.rebuild_command()}"
             )
         if not self.has_device:
@@ -48,9 +49,14 @@ class Build(NamedTuple):
         paddle.set_device(place := f"{self.place}:{host.seat.device}")
         return place
 
+    def empty_cache(self) -> None:
+        """Paddle would visit every visible device, and take memory on each for a context."""
+        paddle.set_flags({f"FLAGS_selected_{self.place}s": str(host.seat.device)})
+        getattr(paddle.device, self.backend).empty_cache()
 
-CUDA = Build("cuda", "gpu", "paddlepaddle-gpu", "CUDA_VISIBLE_DEVICES")
-XPU = Build("xpu", "xpu", "paddlepaddle-xpu", "XPU_VISIBLE_DEVICES")
+
+CUDA = Build("cuda", "gpu", "paddlepaddle-gpu", "CUDA_VISIBLE_DEVICES", "3.2.2 to 3.3")
+XPU = Build("xpu", "xpu", "paddlepaddle-xpu", "XPU_VISIBLE_DEVICES", "3.3")
 
 
 def create_default(config: EngineConfig) -> Backend:

@@ -33,6 +33,9 @@ def join(rendezvous: Rendezvous) -> None:
             f"FLAGS_selected_{kind}s": index,
         }
     )
+    # Ranks capture their graphs at different times, so capturing must not wait for the others.
+    for name in ("NCCL_RUNTIME_CONNECT", "NCCL_GRAPH_REGISTER"):
+        os.environ.setdefault(name, "0")
     # Each would otherwise choose an interface by the host's name, or by a rule of its own.
     for interface, addresses in psutil.net_if_addrs().items():
         if any(each.address == rendezvous.own_host for each in addresses):
@@ -45,7 +48,7 @@ def join(rendezvous: Rendezvous) -> None:
 
 def gather(own: paddle.Tensor, everyones: paddle.Tensor) -> None:
     """An all-reduce would add in an order that depends on where a value lies."""
-    paddle.distributed.stream.all_gather(everyones, own)
+    paddle.distributed.stream.all_gather(everyones, own, use_calc_stream=own.place.is_gpu_place())
 
 
 def ordered_sum(own: paddle.Tensor) -> paddle.Tensor:

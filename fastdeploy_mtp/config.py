@@ -183,6 +183,19 @@ class SpeculativeConfig:
 
 
 @dataclass(frozen=True)
+class DeviceOptions:
+    """The options whose defaults come from the back end. These values suit a CPU."""
+
+    max_num_seqs: int = 32
+    max_num_batched_tokens: int = 512
+    gpu_memory_utilization: float = 0.5
+    async_scheduling: bool = False
+
+
+CPU_DEFAULTS = DeviceOptions()
+
+
+@dataclass(frozen=True)
 class EngineConfig:
     model: str = field(
         metadata={"help": "a Hugging Face name, a GGUF file, or a model's or LoRA adapter's folder"}
@@ -216,11 +229,17 @@ class EngineConfig:
     max_model_len: int | None = option(
         None, "the most tokens in a prompt plus its output (default: the model's)"
     )
-    max_num_seqs: int = option(32, "the most requests that run at once")
-    max_num_batched_tokens: int = option(512, "the most tokens that one step computes")
+    max_num_seqs: int | None = option(
+        None, "the most requests that run at once (default: 32 on a CPU, more on a card)"
+    )
+    max_num_batched_tokens: int | None = option(
+        None, "the most tokens that one step computes (default: 512 on a CPU, 2048 on a card)"
+    )
     block_size: int = option(64, f"tokens in a KV block, a multiple of {BLOCK_SIZE_UNIT}")
-    gpu_memory_utilization: float = option(
-        0.5, "the share of the memory left free by the weights that the KV pool may take"
+    gpu_memory_utilization: float | None = option(
+        None,
+        "the share of the memory left free by the weights that the KV pool may take "
+        "(default: 0.5 on a CPU, 0.9 on a card)",
     )
     num_gpu_blocks_override: int | None = option(None, "the KV pool's size in blocks")
     enable_prefix_caching: bool = option(True, "reuse the KV of prompts that begin alike")
@@ -264,6 +283,10 @@ class EngineConfig:
     allowed_local_media_path: str | None = option(
         None, "the folder that images may be read from (default: none)"
     )
+    load_format: str = option("auto", "dummy makes random weights, and reads or downloads none")
+    async_scheduling: bool | None = option(
+        None, "plan each step while the one before it runs (default: on a card)"
+    )
 
     def __post_init__(self) -> None:
         if not self.model.strip():
@@ -279,8 +302,9 @@ class EngineConfig:
             raise InputError(
                 f"block_size must be a multiple of {BLOCK_SIZE_UNIT}, not {self.block_size}"
             )
-        if not 0 < self.gpu_memory_utilization <= 1:
+        if not 0 < self.device_options().gpu_memory_utilization <= 1:
             raise InputError("gpu_memory_utilization must be above 0 and at most 1")
+        refuse_unknown("load_format", [self.load_format], ["auto", "dummy"])
         if self.quantization not in (None, *WEIGHT_BITS) and "{" not in str(self.quantization):
             raise InputError(
                 f"quantization {self.quantization!r} is not supported, only wint8 and wint4"
@@ -328,6 +352,22 @@ class EngineConfig:
             )
         if self.speculative_config.asks_for_pruning and stages == 1:
             raise InputError("drafts are pruned between stages, so set pipeline_parallel_size")
+        if self.async_scheduling and stages > 1:
+            raise InputError(
+                "async_scheduling does not go with pipeline_parallel_size, which already keeps a "
+                "step under way for each stage"
+            )
+
+    def device_options(self, defaults: DeviceOptions = CPU_DEFAULTS) -> DeviceOptions:
+        """Those that were given, and otherwise the back end's `defaults`."""
+        if self.pipeline_parallel_size > 1:
+            defaults = dataclasses.replace(defaults, async_scheduling=False)
+        given = {name: getattr(self, name) for name in _field_names(DeviceOptions)}
+        return dataclasses.replace(defaults, **_plain_values(given))
+
+    @property
+    def has_dummy_weights(self) -> bool:
+        return self.load_format == "dummy"
 
     @property
     def max_images(self) -> int:

@@ -24,8 +24,7 @@ class UniProcExecutor:
         self._results: deque[StepResult] = deque()
 
     def submit(self, plan: StepPlan) -> None:
-        if result := self.worker.submit(plan):
-            self._results.append(result)
+        self._results.extend(self.worker.submit(plan))
 
     def result(self) -> StepResult:
         return self._results.popleft()

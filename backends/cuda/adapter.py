@@ -22,7 +22,7 @@ from fastdeploy_mtp.backend import (
     StateShape,
     Weight,
 )
-from fastdeploy_mtp.config import FP8, MAX_SPECULATIVE_TOKENS
+from fastdeploy_mtp.config import FP8, MAX_SPECULATIVE_TOKENS, DeviceOptions
 from fastdeploy_mtp.ipc.messages import Clipping
 
 from ..sampler_inputs import SamplerInputs
@@ -37,7 +37,7 @@ from .passes import Launch, RecordedPass
 # The protocol hands back only buffers that this back end made.
 Buffer = Any
 
-_RESERVED_BYTES = 1 << 30  # for graphs, compiled kernels and work space, which follow the KV pool
+_RESERVED_BYTES = 1 << 30  # for graphs, compiled kernels and sampling, which follow the KV pool
 _PROGRAMS_PER_PROCESSOR = 4
 # Attention has room to give every split of this many full contexts a program of its own.
 _SPREAD_CONTEXTS, _LEAST_PARTIALS = 32, 4096
@@ -49,6 +49,8 @@ class CudaBackend:
     exact = True
     checks_first_runs = True
     float_bytes = 2
+    # Logits take 4 bytes for each token of a step and of the vocabulary, which limits the tokens.
+    defaults = DeviceOptions(256, 2048, 0.9, async_scheduling=True)
 
     def __init__(self, framework: Framework, device: Device) -> None:
         self.description = f"cuda ({device.name})"
@@ -57,6 +59,8 @@ class CudaBackend:
         self._scratch = functools.cache(lambda role, shape, dtype: self.buffer(shape, dtype))
         self._tally = self.buffer((1, 2), "int64")
         self._sampler_inputs = SamplerInputs(self)
+        self.has_one_tile = False
+        """Whether all products use the same tile, whatever their rows. See tile_check.py."""
         self._recording: list[Launch] | None = None
         self._planned: object = None  # what the recording's last attention plan was for
 
@@ -145,12 +149,21 @@ class CudaBackend:
         self._tally.write([[0, 0]])
 
     def record(self, run_pass: Callable[[], None]) -> Callable[[], None]:
+        return RecordedPass(self._link, self._launches_of(run_pass))
+
+    def reserve(self, run_pass: Callable[[], None]) -> None:
+        self._launches_of(run_pass)
+
+    def end_warm_up(self) -> None:
+        self._link.checks_graphs = False
+
+    def _launches_of(self, run_pass: Callable[[], None]) -> list[Launch]:
         launches = self._recording = []
         try:
             run_pass()
         finally:
             self._recording = self._planned = None
-        return RecordedPass(self._link, launches)
+        return launches
 
     def _submit(self, launch: Launch) -> None:
         if self._recording is not None:
@@ -225,14 +238,15 @@ class CudaBackend:
         workspace = self._scratch("parts", product.WORKSPACE_SHAPE, "float32")
         arrivals = self._scratch("arrivals", product.ARRIVALS_SHAPE, "int32")
         arguments = count, rounded, matrix, out, workspace, arrivals, accumulate, first_column
-        self._kernel(product.multiply, *arguments, changes=[out])
+        self._kernel(product.multiply, *arguments, self.has_one_tile, changes=[out])
 
     def grouped_linear(
         self, count: Buffer, x: Buffer, stack: Weights, chosen: Buffer, out: Buffer
     ) -> None:
         members = self._scratch("members", (stack.tiles.shape[0], x.shape[0]), "int32")
         sizes = self._scratch("num_members", stack.tiles.shape[:1], "int32")
-        self._kernel(experts.multiply, count, x, stack, chosen, members, sizes, out, changes=[out])
+        arguments = count, x, stack, chosen, members, sizes, out, self.has_one_tile
+        self._kernel(experts.multiply, *arguments, changes=[out])
 
     def route(
         self,
@@ -406,17 +420,29 @@ class CudaBackend:
         self._op("update_attn_mask_offsets", cursors, lambda _: slots, fields, changes)
 
     def sample(self, logits: Buffer, specs: Sequence[SampleSpec], out: Samples) -> None:
-        self.rank_drafts(logits, specs, out, None)
+        self.sample_with_keys(logits, specs, out, None, None)
 
     def rank_drafts(
         self, logits: Buffer, specs: Sequence[SampleSpec], out: Samples, token_of_column: Buffer
     ) -> None:
+        self.sample_with_keys(logits, specs, out, token_of_column, None)
+
+    def sample_with_keys(
+        self,
+        logits: Buffer,
+        specs: Sequence[SampleSpec],
+        out: Samples,
+        token_of_column: Buffer,
+        noise_keys: Buffer,
+    ) -> None:
         inputs: Any = self._sampler_inputs
         inputs.load(specs)
         saved = self._scratch("unedited", inputs.edit_columns.shape, "float32")
-        recipes = inputs.floats, inputs.ints, inputs.edit_columns, inputs.edits, saved, inputs.masks
+        edits, keys = (inputs.edit_columns, inputs.edits, saved), noise_keys or inputs.ints
+        recipes = sampler.Recipes(inputs.floats, inputs.ints, inputs.masks, keys, edits)
+        space = [self._scratch(*each) for each in sampler.work_space(*logits.shape)]
         results = [out.token_ids, out.logprobs]
-        arguments = inputs.count, logits, token_of_column, recipes, *results
+        arguments = inputs.count, logits, token_of_column, recipes, specs, space, *results
         self._kernel(sampler.sample, *arguments, changes=results)
 
     def verify_drafts(

@@ -1,6 +1,7 @@
 """What the adapter needs of a GPU, and those services over CUDA's driver."""
 
 import ctypes
+import os
 import subprocess
 import weakref
 from collections.abc import Callable, Sequence
@@ -44,8 +45,11 @@ class Device(Protocol):
 
     def synchronize(self) -> None: ...
 
-    def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
-        """A graph of what `launch` starts. It may run `launch`, and may raise EngineError."""
+    def mark(self) -> Callable[[], None]:
+        """The function waits for all that was started before this call, and for nothing later."""
+
+    def capture(self, launch: Callable[[], None], load: Callable[[], None]) -> Callable[[], None]:
+        """A graph of what `launch` starts, or EngineError. Running `load` loads its kernels."""
 
 
 def assemble_for_cuda_12() -> None:
@@ -55,10 +59,12 @@ def assemble_for_cuda_12() -> None:
     triton.knobs.nvidia.ptxas_blackwell = triton.knobs.nvidia.ptxas.path
 
 
-def _launch_triton_on(stream: int) -> None:
+def launch_triton_on(stream: int) -> None:
     """Triton knows only torch's stream and the default one."""
     import triton
 
+    # Its search for other makers' cards imports torch, and a CPU-only torch then hides the GPU.
+    os.environ.setdefault("TRITON_DEFAULT_BACKEND", "nvidia")
     try:
         triton.runtime.driver.active.get_current_stream = lambda _: stream
     except (RuntimeError, subprocess.CalledProcessError) as error:
@@ -93,7 +99,7 @@ class Gpu:
             raise InputError(f"the cuda backend needs sm_80 or later, and this GPU is {self.name}")
         if self._call("cuDriverGetVersion") < 13_000:
             assemble_for_cuda_12()
-        _launch_triton_on(stream)
+        launch_triton_on(stream)
 
     def free_memory(self) -> int:
         return self._call("cuMemGetInfo")
@@ -110,9 +116,21 @@ class Gpu:
     def synchronize(self) -> None:
         self._call("cuStreamSynchronize", self._stream)
 
-    def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
+    def mark(self) -> Callable[[], None]:
+        event = self._call(
+            "cuEventCreate", self._driver.CUevent_flags.CU_EVENT_DISABLE_TIMING.value
+        )
+        self._call("cuEventRecord", event, self._stream)
+
+        def wait() -> None:
+            self._call("cuEventSynchronize", event)
+
+        weakref.finalize(wait, self._driver.cuEventDestroy, event)
+        return wait
+
+    def capture(self, launch: Callable[[], None], load: Callable[[], None]) -> Callable[[], None]:
         driver = self._driver
-        launch()  # Kernels are compiled and loaded on first use, which a capture cannot include.
+        load()  # Kernels are compiled and loaded on first use, which a capture cannot include.
         # Relaxed, as the garbage collector may free a tensor at any moment.
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         self._call("cuStreamBeginCapture", self._stream, mode)

@@ -33,7 +33,10 @@ class Interpreter:
     def synchronize(self) -> None:
         """Nothing runs behind the caller."""
 
-    def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
+    def mark(self) -> Callable[[], None]:
+        return self.synchronize
+
+    def capture(self, launch: Callable[[], None], load: Callable[[], None]) -> Callable[[], None]:
         return launch
 
 

@@ -1,7 +1,8 @@
 """Device buffers, and the queue between the host and the device.
 
 Writes and launches wait until a result is read. Then one copy takes all the writes to the device,
-the launches run, and one copy brings back all the small results.
+the launches run, and one copy brings back all the small results. A result can also be asked for
+now and read later, which lets the host go on while the device works.
 """
 
 import math
@@ -14,6 +15,7 @@ import numpy as np
 from .device import Device, Framework
 
 _MAILBOX_BYTES = 4 << 20
+_STAGING_BYTES = 8 * _MAILBOX_BYTES
 _SMALL_BYTES = 128 << 10  # More is copied on its own.
 _SEGMENT_BYTES = 3 * 8
 _BYTES_PER_THREAD = 16  # as in custom_ops/cuda/step_ops.h
@@ -45,28 +47,31 @@ class DeviceBuffer:
     def read(self, rows: int) -> np.ndarray:
         size = min(rows * self.row_bytes, self.size)
         if self.size > _SMALL_BYTES:
-            return self._typed(self._link.download(self.address, size))
+            return self.typed(self._link.download(self.address, size))
         if self.host_copy is None:
             self._link.fetch(self)
         assert self.host_copy is not None
-        return self._typed(self.host_copy[:size])
+        return self.typed(self.host_copy[:size])
 
-    def _typed(self, data: np.ndarray) -> np.ndarray:
+    def typed(self, data: np.ndarray) -> np.ndarray:
         return data.view(self.dtype).reshape(-1, *self.shape[1:])
 
 
 class Link:
     def __init__(self, framework: Framework, device: Device) -> None:
         self.framework, self.device = framework, device
-        # Each has a part for what goes to the device, and then one for what comes back.
-        self._host_mailbox = device.pinned(2 * _MAILBOX_BYTES)
+        # It has a part for what goes to the device, and then one for what comes back.
         self._mailbox = framework.allocate(2 * _MAILBOX_BYTES)
-        self._addresses = self._host_mailbox.ctypes.data, self._mailbox.data_ptr()
-        self._is_uploading = False
+        self._mailbox_address = self._mailbox.data_ptr()
+        # The device may not have copied an earlier message yet, so each goes after the last.
+        self._staging, self._staged_bytes = device.pinned(_STAGING_BYTES), 0
+        self._fetched = device.pinned(_MAILBOX_BYTES)
+        self._unread = [device.pinned(_SMALL_BYTES) for _ in range(2)]
         self._writes: dict[DeviceBuffer, dict[int | None, bytes]] = {}
         self._write_bytes = 0
         self._launches: list[Callable[[], None]] = []
         self._in_use: set[DeviceBuffer] = set()
+        self.checks_graphs = True
         # Whatever has been read once is likely to be read again, so it comes back unasked.
         self._ever_read: weakref.WeakSet[DeviceBuffer] = weakref.WeakSet()
 
@@ -109,11 +114,33 @@ class Link:
         others = [each for each in self._ever_read if each.host_copy is None and each is not wanted]
         self.flush([wanted, *others[: _MAILBOX_BYTES // _SMALL_BYTES - 1]])
 
+    def read_later(
+        self, wanted: Sequence[tuple[DeviceBuffer, int]]
+    ) -> Callable[[], list[np.ndarray]]:
+        self.flush()
+        self._unread.reverse()
+        sizes = [rows * buffer.row_bytes for buffer, rows in wanted]
+        if sum(sizes) > len(self._unread[0]):
+            self._synchronize()
+            self._unread[0] = self.device.pinned(2 * sum(sizes))
+        parts, start = [], 0
+        for (buffer, _), size in zip(wanted, sizes, strict=True):
+            parts.append((buffer, part := self._unread[0][start : start + size]))
+            self.device.copy(part.ctypes.data, buffer.address, size)
+            start += size
+        wait = self.device.mark()
+
+        def read() -> list[np.ndarray]:
+            wait()
+            return [buffer.typed(part.copy()) for buffer, part in parts]
+
+        return read
+
     def flush(self, fetched: Sequence[DeviceBuffer] = ()) -> None:
         """Starts all that waits, and ends once the `fetched` buffers have their host copies."""
         writes, launches = self._writes, self._launches
         self._writes, self._launches, self._in_use, self._write_bytes = {}, [], set(), 0
-        host, mailbox = self._addresses
+        mailbox = self._mailbox_address
         parts = [
             (buffer.address + (row or 0) * buffer.row_bytes, data)
             for buffer, rows in writes.items()
@@ -136,18 +163,19 @@ class Link:
         if not fetched:
             return
         self._copy_segments(segments, len(parts), len(segments))
-        self.device.copy(host + _MAILBOX_BYTES, mailbox + _MAILBOX_BYTES, end - _MAILBOX_BYTES)
+        returned = mailbox + _MAILBOX_BYTES
+        self.device.copy(self._fetched.ctypes.data, returned, end - _MAILBOX_BYTES)
         self._synchronize()
         for buffer, (address, _, size) in zip(fetched, segments[len(parts) :], strict=True):
-            buffer.host_copy = self._host_mailbox[address - mailbox :][:size].copy()
+            buffer.host_copy = self._fetched[address - returned :][:size].copy()
 
     def _send(self, message: bytes) -> None:
-        if self._is_uploading:
+        if self._staged_bytes + len(message) > _STAGING_BYTES:
             self._synchronize()
-        self._host_mailbox[: len(message)] = np.frombuffer(message, np.uint8)
-        host, mailbox = self._addresses
-        self.device.copy(mailbox, host, len(message))
-        self._is_uploading = True
+        staged = self._staging[self._staged_bytes : self._staged_bytes + len(message)]
+        staged[:] = np.frombuffer(message, np.uint8)
+        self.device.copy(self._mailbox_address, staged.ctypes.data, len(message))
+        self._staged_bytes += len(message) + -len(message) % 64
 
     def _copy_segments(self, segments: list[tuple[int, int, int]], first: int, end: int) -> None:
         if longest := max((size for _, _, size in segments[first:end]), default=0):
@@ -163,4 +191,4 @@ class Link:
 
     def _synchronize(self) -> None:
         self.device.synchronize()
-        self._is_uploading = False
+        self._staged_bytes = 0

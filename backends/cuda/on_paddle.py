@@ -13,7 +13,7 @@ from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.errors import InputError
 
 from ..paddle_builds import CUDA
-from .device import Device, Gpu, Memory
+from .device import Gpu, Memory
 
 if TYPE_CHECKING:
     from .adapter import CudaBackend
@@ -43,18 +43,18 @@ def create(config: EngineConfig) -> "CudaBackend":
         except ImportError as error:
             raise InputError(
                 f"the cuda backend needs {module} ({error}). Install it with:\n  "
-                'pip install "triton>=3.9,<3.10" "cuda-bindings>=12.8,<13"'
+                'pip install "triton>=3.9,<3.10" "cuda-bindings>=12.8,<14"'
             ) from None
     from .collectives import CollectiveCudaBackend
+    from .tile_check import choose_tiles
 
     framework = PaddleFramework(place)
-    device: Device
     if is_interpreted:
         from .interpreter import Interpreter
 
-        device = Interpreter()
-    else:
-        framework.allocate(1)  # This makes Paddle's context current.
-        paddle.device.cuda.empty_cache()  # What an earlier model freed would count as used.
-        device = Gpu(paddle.device.current_stream().stream_base.cuda_stream)
-    return CollectiveCudaBackend(framework, device)
+        return CollectiveCudaBackend(framework, Interpreter())
+    CUDA.empty_cache()  # What an earlier model freed would count as used.
+    framework.allocate(1)  # This makes Paddle's context current.
+    device = Gpu(paddle.device.current_stream().stream_base.cuda_stream)
+    choose_tiles(backend := CollectiveCudaBackend(framework, device))
+    return backend

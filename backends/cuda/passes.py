@@ -23,6 +23,7 @@ class Launch(NamedTuple):
     most_rows: int
     # A cache, and a buffer of the slots in it that running the launch twice would spoil.
     moves_into: tuple[DeviceBuffer, DeviceBuffer] | None = None
+    is_collective: bool = False  # Every rank must run it, and equally often.
 
 
 def bucket_of(rows: int) -> int:
@@ -33,11 +34,14 @@ def bucket_of(rows: int) -> int:
     return bucket
 
 
+def buckets_up_to(rows: int) -> list[int]:
+    return sorted({bucket_of(each) for each in (rows, *(1 << n for n in range(rows.bit_length())))})
+
+
 class RecordedPass:
     """All graphs are made at once, so that no request waits for the compiler.
 
-    A graph's first run, which for the target's is in the warm-up, is checked against eager launches
-    on the same input.
+    During the warm-up, a graph's first run is checked against eager launches on the same input.
     """
 
     def __init__(self, link: Link, launches: Sequence[Launch]) -> None:
@@ -48,9 +52,10 @@ class RecordedPass:
         self._given_counts, self._derived_counts = counts - self._changes, counts & self._changes
         self._graphs: dict[int, Callable[[], None]] = {}
         self._checked: set[tuple[int, ...]] = set()
+        self._is_collective = any(launch.is_collective for launch in launches)
         most = max((launch.most_rows for launch in launches), default=1)
         with self._no_rows():
-            for bucket in sorted({bucket_of(rows) for rows in range(1, most + 1)}):
+            for bucket in buckets_up_to(most):
                 self._capture(bucket)
 
     def __call__(self) -> None:
@@ -60,18 +65,22 @@ class RecordedPass:
         bucket = bucket_of(rows)
         # A run says nothing about the launches that had no rows in it.
         case = bucket, *(count.bound > 0 for count in self._given_counts)
-        if bucket in self._graphs and case not in self._checked:
+        may_check = self._link.checks_graphs and not self._is_collective
+        if may_check and bucket in self._graphs and case not in self._checked:
             self._checked.add(case)
             self._check(bucket)
         else:
             self._enqueue(self._graphs.get(bucket) or functools.partial(self._run_eagerly, bucket))
+        if self._is_collective:
+            self._link.flush()  # The others wait for this rank, which may never read a result.
 
     def _enqueue(self, launch: Callable[[], None]) -> None:
         self._link.enqueue(launch, self._uses, self._changes)
 
-    def _run_eagerly(self, bucket: int) -> None:
+    def _run_eagerly(self, bucket: int, is_alone: bool = False) -> None:
         for launch in self._launches:
-            launch.start(min(bucket, launch.most_rows))
+            if not (is_alone and launch.is_collective):
+                launch.start(min(bucket, launch.most_rows))
 
     @contextlib.contextmanager
     def _no_rows(self) -> Iterator[None]:
@@ -86,7 +95,7 @@ class RecordedPass:
     def _capture(self, bucket: int) -> None:
         run = functools.partial(self._run_eagerly, bucket)
         try:
-            self._graphs[bucket] = self._link.device.capture(run)
+            self._graphs[bucket] = self._link.device.capture(run, lambda: run(is_alone=True))
         except EngineError as error:
             _logger.warning("No CUDA graph for %d rows, which will be slower: %s", bucket, error)
 

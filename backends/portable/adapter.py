@@ -1,6 +1,8 @@
 """The portable back end's ops."""
 
+import contextlib
 import math
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -25,16 +27,18 @@ from fastdeploy_mtp.backend import (
     StateShape,
     Weight,
 )
-from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.config import CPU_DEFAULTS, EngineConfig
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.ipc.messages import Clipping
 
 from .. import ranks
 from . import attention, bookkeeping, recurrent
-from .buffers import HostBuffer, TensorBuffer
-from .cache import Cache
+from .buffers import IntBuffer, TensorBuffer
+from .cache import Cache, PutRows, assign_rows
+from .experts import Stack, sort_into_blocks
 from .routing import route
 from .sampler import noisy_scores
+from .uploads import upload
 from .weights import Weights, pack
 
 # The protocol hands back only buffers that this back end made.
@@ -71,12 +75,6 @@ def _activate(activation: Activation, gate: paddle.Tensor, up: paddle.Tensor) ->
     return functional.sigmoid(gate) * up
 
 
-def _runs(rows: StateRows) -> recurrent.Runs:
-    return recurrent.Runs(
-        *(each.read(_size(rows.count)) for each in (rows.parents, rows.sources, rows.states))
-    )
-
-
 def _gather(x: Buffer, indices: Buffer, size: int) -> paddle.Tensor:
     return x.leading(int(indices.read(size).max()) + 1).gather(indices.leading(size))
 
@@ -86,6 +84,7 @@ class PortableBackend:
 
     exact = False
     checks_first_runs = False
+    defaults = CPU_DEFAULTS
     product_dtype = "float32"  # Paddle has no 16-bit product on CPU.
     cache_dtype = "float32"
 
@@ -95,7 +94,9 @@ class PortableBackend:
         self.arithmetic = config.backend
         self.weight_bytes = self.buffer_bytes = 0
         self.float_bytes = np.dtype(self.product_dtype).itemsize
-        self._plans: dict[Buffer, tuple[object, attention.Plan]] = {}  # by their key ranges
+        self.put_rows: PutRows = assign_rows
+        self._uploaded: weakref.WeakSet[IntBuffer] = weakref.WeakSet()
+        self._plans: dict[tuple[str, Buffer], tuple[object, Any]] = {}
         self.reset_clipping()
 
     def open_device(self, config: EngineConfig) -> str:
@@ -116,9 +117,38 @@ class PortableBackend:
     def multiply(self, rows: paddle.Tensor, weights: paddle.Tensor) -> paddle.Tensor:
         return paddle.matmul(rows, weights, transpose_y=True)
 
-    def buffer(self, shape: Sequence[int], dtype: str) -> HostBuffer | TensorBuffer:
+    def multiply_batches(self, rows: paddle.Tensor, weights: paddle.Tensor) -> paddle.Tensor:
+        """Both have one more axis in front. A subclass's multiply() need not take that."""
+        if type(self).multiply is PortableBackend.multiply:
+            return self.multiply(rows, weights)
+        return paddle.stack([self.multiply(rows[at], weights[at]) for at in range(len(rows))])
+
+    def true_float_products(self) -> contextlib.AbstractContextManager[None]:
+        """Around attention, for a device whose fp32 products are coarser unless it is told."""
+        return contextlib.nullcontext()
+
+    def _planned(
+        self, kind: str, buffers: Sequence[Buffer], sizes: object, make: Callable[[], Any]
+    ) -> Any:
+        """What all layers of a pass share. It is made again once one of the buffers changes."""
+        key, place = (sizes, [(each, each.version) for each in buffers]), (kind, buffers[0])
+        if place not in self._plans or self._plans[place][0] != key:
+            self._plans[place] = key, make()
+        return self._plans[place][1]
+
+    def _plan_states(self, rows: StateRows, cache: recurrent.States) -> recurrent.Plan:
+        size, buffers = _size(rows.count), (rows.parents, rows.sources, rows.states)
+        parents, sources, states = (each.read(size) for each in buffers)
+        sizes = size, cache.size, cache.shape.conv_taps
+        return self._planned(
+            "states", buffers, sizes, lambda: recurrent.Plan(parents, sources, states, cache)
+        )
+
+    def buffer(self, shape: Sequence[int], dtype: str) -> IntBuffer | TensorBuffer:
         self.buffer_bytes += math.prod(shape) * np.dtype(dtype).itemsize
-        return TensorBuffer(shape) if dtype == "float32" else HostBuffer(shape, dtype)
+        return (
+            TensorBuffer(shape) if dtype == "float32" else IntBuffer(shape, dtype, self._uploaded)
+        )
 
     def matrix(
         self,
@@ -140,25 +170,25 @@ class PortableBackend:
         bits: int,
         gated: Activation | None = None,
         biases: np.ndarray | None = None,
-    ) -> list[Weights]:
+    ) -> Stack:
         pairs = zip(weights, [None] * size if biases is None else biases, strict=True)
-        return [self.matrix(weight, bits=bits, gated=gated, bias=bias) for weight, bias in pairs]
+        return Stack.of([self.matrix(w, bits=bits, gated=gated, bias=bias) for w, bias in pairs])
 
     def kv_block_bytes(self, shape: CacheShape, quant_type: str | None = None) -> int:
         value_bytes = 1 if quant_type else np.dtype(self.cache_dtype).itemsize
         return shape.block_size * math.prod(shape.slot) * value_bytes
 
     def kv_cache(self, shape: CacheShape, num_blocks: int, scales: KvScales | None = None) -> Cache:
-        return Cache(shape, num_blocks, scales, self.cache_dtype)
+        return Cache(shape, num_blocks, scales, self.cache_dtype, self.put_rows)
 
     def read_kv(self, cache: Cache, slots: np.ndarray) -> np.ndarray:
-        return cache.read(slots).numpy()
+        return cache.read(paddle.to_tensor(slots)).numpy()
 
     def state_bytes(self, shape: StateShape) -> int:
         return 4 * shape.size
 
     def state_cache(self, shape: StateShape, num_states: int) -> recurrent.States:
-        return recurrent.States(shape, num_states)
+        return recurrent.States(shape, num_states, self.put_rows)
 
     def clipping(self) -> Clipping:
         return Clipping(self._written, int(self._clipped) if self._written else 0)
@@ -206,26 +236,32 @@ class PortableBackend:
         out.tensor = paddle.concat([each for each in parts if each.shape[1]], 1)
 
     def _apply(self, matrix: Weights, rows: paddle.Tensor) -> paddle.Tensor:
-        dtype = self.product_dtype
-        result = self.multiply(rows.astype(dtype), matrix.widened(dtype)).astype("float32")
+        """Both may be batches."""
+        dtype, multiply = (
+            self.product_dtype,
+            self.multiply_batches if rows.ndim > 2 else self.multiply,
+        )
+        result = multiply(rows.astype(dtype), matrix.widened(dtype)).astype("float32")
         if matrix.scales is not None:
-            result *= matrix.scales
+            result *= matrix.scales.unsqueeze(-2)
         if matrix.bias is not None:
-            result += matrix.bias
+            result += matrix.bias.unsqueeze(-2)
         return _activate(matrix.gated, *result.split(2, -1)) if matrix.gated else result
 
     def grouped_linear(
-        self, count: Buffer, x: Buffer, stack: list[Weights], chosen: Buffer, out: Buffer
+        self, count: Buffer, x: Buffer, stack: Stack, chosen: Buffer, out: Buffer
     ) -> None:
         if not (size := _size(count)):
             return
-        choices, inputs = chosen.read(size).ravel(), stack[0].inputs
-        order, rows = np.argsort(choices, kind="stable"), x.leading(size).reshape([-1, inputs])
-        rows = rows.gather(paddle.to_tensor(order // (len(choices) // len(rows))))
-        used, sizes = np.unique(choices, return_counts=True)
-        parts = zip(used, rows.split(sizes.tolist()), strict=True)
-        results = paddle.concat([self._apply(stack[index], part) for index, part in parts])
-        out.tensor = results.gather(paddle.to_tensor(np.argsort(order))).reshape([size, -1])
+        choices, inputs = chosen.leading(size), stack.whole.inputs
+        rows = x.leading(size).reshape([size, -1, inputs]).expand([*choices.shape, inputs])
+        blocks = sort_into_blocks(choices.flatten(), rows.reshape([-1, inputs]), len(stack))
+        results = paddle.concat([self._apply(*each) for each in stack.batches(blocks)]).flatten(
+            0, 1
+        )
+        if blocks.place_of_pair is not None:
+            results = results.gather(blocks.place_of_pair)
+        out.tensor = results.reshape([size, -1])
 
     def route(
         self,
@@ -237,11 +273,9 @@ class PortableBackend:
         weights: Buffer,
     ) -> None:
         if size := _size(count):
-            experts, shares = route(
-                logits.read(size), bias.tensor.numpy(), routing, weights.shape[1]
-            )
-            chosen.write(experts)
-            weights.write(shares)
+            per_row = weights.shape[1]
+            experts, weights.tensor = route(logits.leading(size), bias.tensor, routing, per_row)
+            chosen.hold(experts)
 
     def add_weighted(self, count: Buffer, parts: Buffer, weights: Buffer, out: Buffer) -> None:
         if size := _size(count):
@@ -269,8 +303,8 @@ class PortableBackend:
         places = indices.read(size := _size(count))
         if len(rows := np.flatnonzero(places >= 0)):
             whole = out.leading(max(len(out.tensor), int(places.max()) + 1))
-            values = x.leading(size).gather(paddle.to_tensor(rows))
-            out.tensor = paddle.scatter(whole, paddle.to_tensor(places[rows]), values)
+            ends = self._planned("scatter", [indices], size, lambda: upload([rows, places[rows]]))
+            out.tensor = paddle.scatter(whole, ends[1], x.leading(size).gather(ends[0]))
 
     def gate(
         self,
@@ -293,7 +327,7 @@ class PortableBackend:
 
     def soft_cap(self, count: Buffer, x: Buffer, cap: float) -> None:
         if size := _size(count):
-            x.tensor = (x.leading(size) / cap).tanh() * cap
+            x.tensor = (x.leading(size) * (1 / cap)).tanh() * cap
 
     def layer_norm(self, count: Buffer, x: Buffer, norm: Norm, bias: Buffer, out: Buffer) -> None:
         if size := _size(count):
@@ -312,7 +346,8 @@ class PortableBackend:
         self, rows: StateRows, x: Buffer, weights: Buffer, cache: recurrent.States, out: Buffer
     ) -> None:
         if size := _size(rows.count):
-            out.tensor = recurrent.causal_conv(_runs(rows), x.leading(size), weights.tensor, cache)
+            plan = self._plan_states(rows, cache)
+            out.tensor = recurrent.causal_conv(plan, x.leading(size), weights.tensor, cache)
 
     def gated_delta_rule(
         self,
@@ -325,7 +360,10 @@ class PortableBackend:
     ) -> None:
         if size := _size(rows.count):
             inputs = qkv.leading(size), gates.leading(size), rates.tensor
-            out.tensor = recurrent.gated_delta_rule(_runs(rows), *inputs, cache)
+            with self.true_float_products():
+                out.tensor = recurrent.gated_delta_rule(
+                    self._plan_states(rows, cache), *inputs, cache
+                )
 
     def rotate(self, rows: Rows, x: Buffer, rope_table: Buffer, head_dim: int) -> None:
         if size := _size(rows.count):
@@ -344,7 +382,7 @@ class PortableBackend:
             heads = paddle.concat([rotated, heads[:, -kv_heads:]], 1)
         qkv.tensor = heads.reshape([size, -1])
         keys_and_values = heads[:, -parts * kv_heads :].reshape([size, parts, kv_heads, dim])
-        if (clipped := cache.write(rows.slots.read(size), keys_and_values)) is not None:
+        if (clipped := cache.write(rows.slots.leading(size), keys_and_values)) is not None:
             self._written += math.prod(keys_and_values.shape)
             self._clipped += clipped
 
@@ -355,18 +393,16 @@ class PortableBackend:
             return
         shape, heads = cache.shape, out.shape[1] // cache.shape.value_dim
         buffers: list[Buffer] = [getattr(rows, name) for name in attention.Layout._fields]
-        key = size, shape.block_size, heads, [(each, each.version) for each in buffers]
-        planned = self._plans.get(rows.key_ranges)
-        if not planned or planned[0] != key:
-            layout = attention.Layout(*(each.array for each in buffers))
-            planned = key, attention.Plan(layout, size, shape.block_size, heads)
-            self._plans[rows.key_ranges] = planned
+        layout = attention.Layout(*(each.array for each in buffers))
+        sizes = size, shape.block_size, heads
+        plan = self._planned("attention", buffers, sizes, lambda: attention.Plan(layout, *sizes))
         queries = qkv.leading(size).reshape([size, -1, shape.head_dim])[:, :heads]
-        out.tensor = attention.attend(queries, cache, planned[1], sinks and sinks.tensor)
+        with self.true_float_products():
+            out.tensor = attention.attend(queries, cache, plan, sinks and sinks.tensor)
 
     def move_kv(self, count: Buffer, cache: Cache, sources: Buffer, destinations: Buffer) -> None:
         if size := _size(count):
-            cache.move(sources.read(size), destinations.read(size))
+            cache.move(sources.leading(size), destinations.leading(size))
 
     def mtp_norm_concat(
         self,
@@ -409,7 +445,8 @@ class PortableBackend:
 
     def sample(self, logits: Buffer, specs: Sequence[SampleSpec], out: Any) -> None:
         rows, columns = logits.leading(len(specs)), logits.shape[1]
-        chosen = noisy_scores(rows, np.arange(columns), specs).argmax(-1, keepdim=True)
+        scores = noisy_scores(rows, np.arange(columns), paddle.arange(columns), specs)
+        chosen = scores.argmax(-1, keepdim=True)
         wanted = min(columns, max(spec.num_logprobs for spec in specs))
         if wanted > 0:
             chosen = paddle.concat([chosen, rows.topk(wanted)[1]], 1)
@@ -419,15 +456,17 @@ class PortableBackend:
         out.token_ids.write(np.pad(chosen.numpy(), ((0, 0), (0, spare))))
 
     def rank_drafts(
-        self, logits: Buffer, specs: Sequence[SampleSpec], out: Samples, token_of_column: Buffer
+        self, logits: Buffer, specs: Sequence[SampleSpec], out: Any, token_of_column: Buffer
     ) -> None:
         token_ids, width = token_of_column.array, out.token_ids.read(1).shape[1]
-        scores = noisy_scores(logits.leading(len(specs)), token_ids, specs)
+        tokens = token_of_column.leading(len(token_ids))
+        scores = noisy_scores(logits.leading(len(specs)), token_ids, tokens, specs)
         best, columns = scores.topk(min(width, len(token_ids)))
-        logprobs = (best - scores.logsumexp(-1, keepdim=True)).numpy()
-        spare = (0, 0), (0, width - logprobs.shape[1])
-        out.token_ids.write(token_ids[np.pad(columns.numpy(), spare)])
-        out.logprobs.write(np.pad(logprobs, spare, constant_values=-np.inf))
+        logprobs = best - scores.logsumexp(-1, keepdim=True)
+        if spare := width - best.shape[1]:
+            logprobs = paddle.concat([logprobs, paddle.full([len(specs), spare], -np.inf)], 1)
+        out.token_ids.write(token_ids[np.pad(columns.numpy(), ((0, 0), (0, spare)))])
+        out.logprobs.tensor = logprobs
 
     def verify_drafts(
         self, count: Buffer, sampled_rows: Buffer, samples: Samples, rows: Rows, next_tokens: Buffer

@@ -9,6 +9,7 @@ from paddle.nn import functional
 from fastdeploy_mtp.backend import NO_PARENT
 
 from .cache import Cache
+from .uploads import upload
 
 # These bound the temporaries.
 _MOST_ROWS, _MOST_QUERIES, _MOST_KEYS, _MOST_SCORES = 128, 4096, 1 << 16, 1 << 26
@@ -53,7 +54,7 @@ class Plan:
         blocks = ends_in_blocks - skipped
         classes = np.ceil(np.log2(lengths) / 4) * 64 + np.ceil(np.log2(blocks) / 2)
 
-        self.batches, order, end = [], np.zeros(size, np.int64), 0
+        arrays, widths, order, end = [], [], np.zeros(size, np.int64), 0
         for each in np.unique(classes):
             [pieces] = np.nonzero(classes == each)
             height, width = lengths[pieces].max(), blocks[pieces].max()
@@ -61,11 +62,16 @@ class Plan:
             fitting = max(1, most_keys // (width * block_size))
             for part in np.split(pieces, range(fitting, len(pieces), fitting)):
                 padded = firsts[part, None] + np.minimum(np.arange(height), lengths[part, None] - 1)
-                self.batches.append(self._batch(padded, skipped[part], width))
+                arrays += self._describe(padded, skipped[part], width)
+                widths.append(width * block_size)
                 order[padded.ravel()] = end + np.arange(padded.size)
                 end += padded.size
-        self.order = paddle.to_tensor(order)
-        self.sees_any = paddle.to_tensor((self._starts < ends).astype(np.float32)[:, None, None])
+        self.order, sees_any, *parts = upload([order, self._starts < ends, *arrays])
+        self.sees_any = sees_any.astype("float32").reshape([-1, 1, 1])
+        self.batches = [
+            _Batch(*parts[5 * at : 5 * at + 2], _mask(keys, *parts[5 * at + 2 : 5 * at + 5]))
+            for at, keys in enumerate(widths)
+        ]
 
     def _trace(self, rows: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where each row's plain keys end, and where in its table its drafted ones are, or -1."""
@@ -84,20 +90,25 @@ class Plan:
         plain_ends = np.where(nodes == rows, ends, np.minimum(ends, layout.positions[nodes] + 1))
         return plain_ends, np.stack(places, 1)
 
-    def _batch(self, rows: np.ndarray, skipped: np.ndarray, width: int) -> _Batch:
+    def _describe(self, rows: np.ndarray, skipped: np.ndarray, width: int) -> list[np.ndarray]:
+        """A batch's rows and blocks, and the arguments of its mask."""
         layout, first_keys = self._layout, skipped[:, None, None] * self._block_size
-        keys = first_keys + np.arange(width * self._block_size + 1)
-        visible = (keys >= self._starts[rows, None]) & (keys < self._ends[rows, None])
-        places = np.maximum(self._ancestor_places[rows] - first_keys, -1)
-        np.put_along_axis(visible, places, True, -1)  # -1 is the spare column
-        hidden = paddle.to_tensor(~visible[:, :, None, :-1]).astype("float32")
+        seen = self._starts[rows, None], self._ends[rows, None], self._ancestor_places[rows]
         tables = layout.block_tables[layout.table_of_row[rows[:, 0]]]
         blocks = np.take_along_axis(
             tables, np.minimum(skipped[:, None] + np.arange(width), tables.shape[1] - 1), 1
         )
-        return _Batch(
-            paddle.to_tensor(rows.ravel()), paddle.to_tensor(blocks.ravel()), hidden * -1e30
-        )
+        return [rows.ravel(), blocks.ravel(), *(each - first_keys for each in seen)]
+
+
+def _mask(
+    num_keys: int, starts: paddle.Tensor, ends: paddle.Tensor, ancestors: paddle.Tensor
+) -> paddle.Tensor:
+    keys = paddle.arange(int(num_keys), dtype="int32")
+    visible = (keys >= starts).logical_and(keys < ends)
+    for depth in range(1, ancestors.shape[2]):
+        visible = visible.logical_or(keys == ancestors[..., depth : depth + 1])
+    return visible.logical_not().astype("float32").unsqueeze(2) * -1e30
 
 
 def attend(

@@ -1,33 +1,64 @@
-"""Integer buffers on the host, and float buffers on the device."""
+"""Integer buffers, which the host reads, and float buffers, which stay on the device."""
 
-from collections.abc import Sequence
+from collections.abc import MutableSet, Sequence
 from typing import Any
 
 import numpy as np
 import paddle
 
+from .uploads import upload
 
-class HostBuffer:
-    def __init__(self, shape: Sequence[int], dtype: str) -> None:
-        self.array = np.zeros(shape, dtype)
+
+class IntBuffer:
+    """It lives on the host, unless an op on the device has filled it."""
+
+    def __init__(self, shape: Sequence[int], dtype: str, uploaded: MutableSet["IntBuffer"]) -> None:
+        """`uploaded` holds the buffers that the device has used before."""
         self.version = 0
-        self._uploaded: tuple[int, int, paddle.Tensor] | None = None
+        self._array, self._uploaded = np.zeros(shape, dtype), uploaded
+        self._rows = 0  # that were written last
+        self._tensor: paddle.Tensor | None = None  # those rows, unless they have changed since
+        self._is_on_host = True
+
+    @property
+    def array(self) -> np.ndarray:
+        if not self._is_on_host and self._tensor is not None:
+            self._array[: self._rows], self._is_on_host = self._tensor.numpy(), True
+        return self._array
 
     def write(self, values: Sequence[Any] | np.ndarray) -> None:
-        self.array[: len(values)] = values
-        self.version += 1
+        self._array[: len(values)] = values
+        self._change(len(values), None)
 
     def write_row(self, row: int, values: Sequence[int] | np.ndarray) -> None:
         self.array[row, : len(values)] = values
-        self.version += 1
+        self._change(row + 1, None)
+
+    def hold(self, tensor: paddle.Tensor) -> None:
+        self._change(len(tensor), tensor)
 
     def read(self, rows: int) -> np.ndarray:
         return self.array[:rows]
 
     def leading(self, rows: int) -> paddle.Tensor:
-        if not self._uploaded or self._uploaded[:2] != (self.version, rows):
-            self._uploaded = self.version, rows, paddle.to_tensor(self.array[:rows])
-        return self._uploaded[2]
+        """The other buffers that have changed travel with it, since the pass will want them too."""
+        if self._tensor is None or rows > self._rows:
+            values = self.array[: max(rows, self._rows)]
+            self._uploaded.add(self)
+            others = [
+                each
+                for each in self._uploaded
+                if each._tensor is None and each._rows and each is not self
+            ]
+            tensors = upload([values, *(each._array[: each._rows] for each in others)])
+            for each, tensor in zip([self, *others], tensors, strict=True):
+                each._tensor, each._rows = tensor, len(tensor)
+        assert self._tensor is not None
+        return self._tensor if rows == self._rows else self._tensor[:rows]
+
+    def _change(self, rows: int, tensor: paddle.Tensor | None) -> None:
+        self._rows, self._tensor, self._is_on_host = rows, tensor, tensor is None
+        self.version += 1
 
 
 class TensorBuffer:

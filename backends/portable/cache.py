@@ -1,5 +1,7 @@
 """One layer's KV cache: floats, or signed 8-bit codes."""
 
+from collections.abc import Callable
+
 import numpy as np
 import paddle
 
@@ -12,24 +14,37 @@ _HALF_BOUND = 65504
 _ROUNDER = 1.5 * 2**23  # Adding it rounds halves to even, which XPU's `round` may not.
 
 
+PutRows = Callable[[paddle.Tensor, paddle.Tensor, paddle.Tensor], None]
+
+
+def assign_rows(stored: paddle.Tensor, rows: paddle.Tensor, values: paddle.Tensor) -> None:
+    """Of XPU's writes, only this one takes int8 and leaves the rest of the tensor alone."""
+    stored[rows.astype("int64")] = values
+
+
 class Cache:
     """Laid out as [K and V, kv heads, slots, head_dim], so attention needs no transpose."""
 
     def __init__(
-        self, shape: CacheShape, num_blocks: int, scales: KvScales | None, float_dtype: str
+        self,
+        shape: CacheShape,
+        num_blocks: int,
+        scales: KvScales | None,
+        float_dtype: str,
+        put_rows: PutRows,
     ) -> None:
-        self.shape = shape
+        self.shape, self._put_rows = shape, put_rows
         self.quant_type = scales.quant_type if scales else None
         if scales:
             self.steps = paddle.to_tensor(scales.steps)
             self.zero_points = paddle.to_tensor(scales.zero_points)
         num_slots = num_blocks * shape.block_size
-        self._first_rows = np.arange(shape.slot[0] * shape.kv_heads) * num_slots
+        self._first_rows = paddle.to_tensor(np.arange(shape.slot[0] * shape.kv_heads) * num_slots)
         # FP8 codes are held as int8, which Paddle can index.
         size = [len(self._first_rows) * num_slots, shape.head_dim]
         self._stored = paddle.zeros(size, "int8" if scales else float_dtype)
 
-    def write(self, slots: np.ndarray, values: paddle.Tensor) -> paddle.Tensor | None:
+    def write(self, slots: paddle.Tensor, values: paddle.Tensor) -> paddle.Tensor | None:
         """Takes [slots, K and V, kv heads, head_dim]. An 8-bit cache counts what it clips."""
         clipped = None
         if not self.quant_type:
@@ -43,11 +58,10 @@ class Cache:
                 stored = scaled.astype(FP8).view("int8")
             else:
                 stored = ((scaled + _ROUNDER) - _ROUNDER).astype("int8")
-        # Of XPU's writes, only this one takes int8 and leaves the rest of the tensor alone.
-        self._stored[self._rows(slots)] = stored.reshape([-1, self.shape.head_dim])
+        self._put_rows(self._stored, self._rows(slots), stored.reshape([-1, self.shape.head_dim]))
         return clipped
 
-    def read(self, slots: np.ndarray) -> paddle.Tensor:
+    def read(self, slots: paddle.Tensor) -> paddle.Tensor:
         codes = self._widen(self._stored.gather(self._rows(slots)))
         codes = codes.reshape([len(slots), *self.shape.slot])
         return (codes - self.zero_points) * self.steps if self.quant_type else codes
@@ -58,11 +72,12 @@ class Cache:
         by_block = self._stored.reshape([parts, heads, -1, self.shape.block_size * dim])
         return self._widen(by_block.gather(blocks, axis=2))
 
-    def move(self, sources: np.ndarray, destinations: np.ndarray) -> None:
-        self._stored[self._rows(destinations)] = self._stored.gather(self._rows(sources))
+    def move(self, sources: paddle.Tensor, destinations: paddle.Tensor) -> None:
+        moved = self._stored.gather(self._rows(sources))
+        self._put_rows(self._stored, self._rows(destinations), moved)
 
-    def _rows(self, slots: np.ndarray) -> paddle.Tensor:
-        return paddle.to_tensor((slots[:, None] + self._first_rows).ravel())
+    def _rows(self, slots: paddle.Tensor) -> paddle.Tensor:
+        return (slots.astype("int64").unsqueeze(1) + self._first_rows).flatten()
 
     def _widen(self, stored: paddle.Tensor) -> paddle.Tensor:
         return (stored.view(FP8) if self.quant_type == FP8 else stored).astype("float32")

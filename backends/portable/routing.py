@@ -1,29 +1,31 @@
-"""Chooses experts on the host, where the grouped product needs to know them."""
+"""Chooses each row's experts, on the device."""
 
 import numpy as np
+import paddle
+from paddle.nn import functional
 
 from fastdeploy_mtp.backend import Routing
 
 
-def _best(ranks: np.ndarray, count: int) -> np.ndarray:
-    return np.argsort(-ranks, axis=1, kind="stable")[:, :count]
+def _best(ranks: paddle.Tensor, count: int) -> paddle.Tensor:
+    return paddle.argsort(-ranks, axis=1, stable=True)[:, :count]
 
 
 def route(
-    logits: np.ndarray, bias: np.ndarray, routing: Routing, per_row: int
-) -> tuple[np.ndarray, np.ndarray]:
+    logits: paddle.Tensor, bias: paddle.Tensor, routing: Routing, per_row: int
+) -> tuple[paddle.Tensor, paddle.Tensor]:
     """Returns the experts and their weights."""
-    if routing.sigmoid:
-        scores = np.exp(-np.logaddexp(0, -logits))
-    else:
-        scores = np.exp(logits - logits.max(1, keepdims=True))
-        scores /= scores.sum(1, keepdims=True)
-    ranks = (scores + bias).reshape(len(logits), routing.groups, -1)
-    competes = np.zeros(ranks.shape[:2], bool)
-    best_groups = _best(np.sort(ranks)[..., -2:].sum(-1), routing.chosen_groups)
-    np.put_along_axis(competes, best_groups, True, 1)
-    chosen = _best(np.where(competes[..., None], ranks, -np.inf).reshape(logits.shape), per_row)
-    weights = np.take_along_axis(scores, chosen, 1)
+    scores = functional.sigmoid(logits) if routing.sigmoid else functional.softmax(logits)
+    ranks = scores + bias
+    if routing.chosen_groups < routing.groups:
+        ranks = ranks.reshape([len(logits), routing.groups, -1])
+        best = _best(ranks.topk(min(2, ranks.shape[2]))[0].sum(-1), routing.chosen_groups)
+        competes = (best.unsqueeze(1) == paddle.arange(routing.groups).unsqueeze(1)).any(2)
+        zeros = paddle.zeros(competes.shape)
+        barred = paddle.where(competes, zeros, paddle.full_like(zeros, -np.inf))
+        ranks = (ranks + barred.unsqueeze(2)).flatten(1)
+    chosen = _best(ranks, per_row)
+    weights = scores.take_along_axis(chosen, 1)
     if routing.normalize:
-        weights /= np.maximum(weights.sum(1, keepdims=True), 1e-20)
-    return chosen, weights * routing.scale
+        weights /= weights.sum(1, keepdim=True).clip(min=1e-20)
+    return chosen.astype("int32"), weights * routing.scale

@@ -1,5 +1,6 @@
 """Scores every row's tokens at once, with the noise of custom_ops/cpu/kernels/vocabulary.h."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,23 +8,51 @@ import paddle
 
 from fastdeploy_mtp.backend import SampleSpec
 
+from .uploads import upload
+
 
 def noisy_scores(
-    logits: paddle.Tensor, token_ids: np.ndarray, specs: Sequence[SampleSpec]
+    logits: paddle.Tensor, token_ids: np.ndarray, tokens: paddle.Tensor, specs: Sequence[SampleSpec]
 ) -> paddle.Tensor:
-    """The edited logits plus the temperature times the noise, or -inf where filtered out."""
-    scores = _edited(logits, token_ids, specs)
-    if not any(spec.temperature for spec in specs):
+    """The edited logits plus the temperature times the noise, or -inf where filtered out.
+
+    `token_ids` and `tokens` are each column's token, on the host and on the device.
+    """
+    edits = [
+        (np.full(len(spec.edits.columns), row), *spec.edits)
+        for row, spec in enumerate(specs)
+        if spec.edits and len(spec.edits.columns)
+    ]
+    is_random, size = any(spec.temperature for spec in specs), len(token_ids)
+    if not (edits or is_random):
+        return _masked(logits, token_ids, specs)
+    # Everything goes up as floats, which hold these whole numbers exactly.
+    recipes = [
+        (
+            *(spec.temperature, spec.temperature or 1, spec.min_p),
+            # In float32 a running sum may reach the whole mass early, which must not cut at 1.
+            *(min(spec.top_k or size, size), spec.top_p if spec.top_p < 1 else 2),
+            *(spec.noise_key >> shift & 0xFFFF for shift in (0, 16, 32, 48)),
+        )
+        for spec in specs
+    ]
+    table, *changes = upload([recipes, *map(np.concatenate, zip(*edits, strict=True))], "float32")
+    scores = _masked(_edited(logits, *changes) if edits else logits, token_ids, specs)
+    if not is_random:
         return scores
+    temperature, divisor, floor, top_k, top_p, *key = table.split(table.shape[1], 1)
     scores -= scores.max(-1, keepdim=True)
-    weights = (scores / _column([spec.temperature or 1 for spec in specs])).exp()
-    noise = _gumbel(token_ids, np.array([spec.noise_key for spec in specs]))
-    noisy = scores + _column([spec.temperature for spec in specs]) * noise
-    return _only(weights >= _weight_floor(weights, specs), noisy)
+    weights = (scores / divisor).exp()
+    if any(spec.temperature and (spec.top_k or spec.top_p < 1) for spec in specs):
+        floor = floor.maximum(_least_kept(weights, top_k.astype("int64"), top_p))
+    noise = _gumbel(tokens.astype("int64"), [each.astype("int64") for each in key])
+    return _only(weights >= floor, scores + temperature * noise)
 
 
-def _column(values: Sequence[float] | np.ndarray, dtype: str = "float32") -> paddle.Tensor:
-    return paddle.to_tensor(np.array(values, dtype)[:, None])
+@functools.cache
+def _integer(value: int) -> paddle.Tensor:
+    """Paddle takes a Python factor for a float32."""
+    return paddle.to_tensor(value)
 
 
 def _only(kept: paddle.Tensor, scores: paddle.Tensor) -> paddle.Tensor:
@@ -31,48 +60,44 @@ def _only(kept: paddle.Tensor, scores: paddle.Tensor) -> paddle.Tensor:
 
 
 def _edited(
+    logits: paddle.Tensor,
+    rows: paddle.Tensor,
+    columns: paddle.Tensor,
+    penalties: paddle.Tensor,
+    biases: paddle.Tensor,
+) -> paddle.Tensor:
+    places = rows.astype("int64") * _integer(logits.shape[1]) + columns.astype("int64")
+    old = logits.flatten().gather(places)
+    new = paddle.where(old > 0, old / penalties, old * penalties) + biases
+    return logits.flatten().scatter(places, new).reshape(logits.shape)
+
+
+def _masked(
     logits: paddle.Tensor, token_ids: np.ndarray, specs: Sequence[SampleSpec]
 ) -> paddle.Tensor:
-    edits = [
-        spec.edits._replace(columns=spec.edits.columns.astype(np.int64) + row * len(token_ids))
-        for row, spec in enumerate(specs)
-        if spec.edits and len(spec.edits.columns)
-    ]
-    if edits:
-        places, penalties, biases = (
-            paddle.to_tensor(np.concatenate(each)) for each in zip(*edits, strict=True)
-        )
-        old = logits.flatten().gather(places)
-        new = paddle.where(old > 0, old / penalties, old * penalties) + biases
-        logits = logits.flatten().scatter(places, new).reshape(logits.shape)
-    if size := max(len(spec.allowed or b"") for spec in specs):
-        masks = b"".join(spec.allowed or b"\xff" * size for spec in specs)
-        packed = np.frombuffer(masks, np.uint8).reshape(-1, size)
-        allowed = np.unpackbits(packed, axis=1, bitorder="little")[:, token_ids].astype(bool)
-        logits = _only(paddle.to_tensor(np.ascontiguousarray(allowed)), logits)
-    return logits
+    if not (size := max(len(spec.allowed or b"") for spec in specs)):
+        return logits
+    masks = b"".join(spec.allowed or b"\xff" * size for spec in specs)
+    packed = np.frombuffer(masks, np.uint8).reshape(-1, size)
+    allowed = np.unpackbits(packed, axis=1, bitorder="little")[:, token_ids].astype(bool)
+    return _only(paddle.to_tensor(np.ascontiguousarray(allowed)), logits)
 
 
-def _weight_floor(weights: paddle.Tensor, specs: Sequence[SampleSpec]) -> paddle.Tensor:
-    """The least weight that top_k, then top_p, then min_p keep. The heaviest weighs 1."""
-    floor, columns = _column([spec.min_p for spec in specs]), weights.shape[1]
-    if not any(spec.temperature and (spec.top_k or spec.top_p < 1) for spec in specs):
-        return floor
-    top_k = _column([min(spec.top_k or columns, columns) for spec in specs], "int64")
+def _least_kept(
+    weights: paddle.Tensor, top_k: paddle.Tensor, top_p: paddle.Tensor
+) -> paddle.Tensor:
+    """By top_k and then top_p."""
     ranked = weights.sort(descending=True)
     running = ranked.cumsum(-1)
-    mass = running.take_along_axis(top_k - 1, 1)
-    # In float32 the running sum may reach the whole mass early, which must not cut a top_p of 1.
-    goal = mass * _column([spec.top_p if spec.top_p < 1 else 2 for spec in specs])
+    goal = running.take_along_axis(top_k - 1, 1) * top_p
     last = (running < goal).astype("int64").sum(-1, keepdim=True).minimum(top_k - 1)
-    return floor.maximum(ranked.take_along_axis(last, 1))
+    return ranked.take_along_axis(last, 1)
 
 
-def _gumbel(token_ids: np.ndarray, keys: np.ndarray) -> paddle.Tensor:
+def _gumbel(tokens: paddle.Tensor, key: Sequence[paddle.Tensor]) -> paddle.Tensor:
     """Paddle has no uint32, and XPU has neither xor nor shifts, so int64 arithmetic stands in."""
-    # As tensors, since Paddle takes a Python factor for a float32. The second is 0x846CA68B.
     constants = [0x7FEB352D, 0x846CA68B - 2**32, 2**32 - 1, 2**16, 2**15, 2]
-    first, second, low_bits, by_16, by_15, by_1 = map(paddle.to_tensor, constants)
+    first, second, low_bits, by_16, by_15, by_1 = map(_integer, constants)
 
     def xor(x: paddle.Tensor, y: paddle.Tensor) -> paddle.Tensor:
         both = x & y
@@ -83,8 +108,8 @@ def _gumbel(token_ids: np.ndarray, keys: np.ndarray) -> paddle.Tensor:
         x = xor(x, x // by_15) * second & low_bits
         return xor(x, x // by_16)
 
-    low, high = _column(keys & 0xFFFFFFFF, "int64"), _column(keys >> 32, "int64")
-    mixed = scramble(xor(paddle.to_tensor(token_ids.astype(np.int64)[None]), low))
+    low, high = key[0] + key[1] * by_16, key[2] + key[3] * by_16
+    mixed = scramble(xor(tokens.unsqueeze(0), low))
     u = ((scramble(mixed + high & low_bits) // by_1).astype("float32") + 0.5) * 2.0**-31
     # The winners have the smallest u, which 1 - u would lose.
     series = u * (1 + u * (0.5 + u * (1 / 3)))

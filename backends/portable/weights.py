@@ -27,17 +27,19 @@ class Groups:
         def own(tensor: paddle.Tensor) -> paddle.Tensor:
             return tensor if rows is None else tensor.gather(rows)
 
-        codes, scales = own(values).astype("float32") + 128, own(self.scales).unsqueeze(2)
+        codes, scales = own(values).astype("float32") + 128, own(self.scales).unsqueeze(-1)
         if self.has_pairs:
             high = (codes * (1 / 16)).floor()
-            codes = paddle.stack([codes - 16 * high, high], 2)
+            codes = paddle.stack([codes - 16 * high, high], -1)
         if self.levels is not None:
             codes = self.levels.gather(codes.flatten().astype("int32"))
-        whole = codes.reshape([*scales.shape[:2], -1]) * scales
+        whole = codes.reshape([*scales.shape[:-1], -1]) * scales
         if self.minima is not None:
-            whole -= own(self.minima).unsqueeze(2)
-        whole = whole.flatten(1)
-        return whole if self.columns is None else whole.gather(self.columns, axis=1)
+            whole -= own(self.minima).unsqueeze(-1)
+        whole = whole.flatten(-2)
+        if self.columns is None:
+            return whole
+        return whole.take_along_axis(self.columns.unsqueeze(-2), -1)
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Weights:
     def widened(self, dtype: str, rows: paddle.Tensor | None = None) -> paddle.Tensor:
         """Without `scales`."""
         if self.groups:
-            return self.groups.apply(self.values, rows)[:, : self.inputs].astype(dtype)
+            return self.groups.apply(self.values, rows)[..., : self.inputs].astype(dtype)
         return (self.values if rows is None else self.values.gather(rows)).astype(dtype)
 
 

@@ -9,6 +9,7 @@ from unittest import mock
 
 import numpy as np
 
+from benchmarks import plugin
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp_backends.cpu import CpuBackend
 
@@ -35,10 +36,8 @@ class TimedBackend(CpuBackend):
 @contextlib.contextmanager
 def installed(folder: Path) -> Iterator[np.ndarray]:
     """Makes it the plug-in `timed` for new engines, and yields their running total."""
-    (package := folder / "timed-0.dist-info").mkdir(exist_ok=True)
-    (package / "METADATA").write_text("Name: timed\nVersion: 0\n")
-    entry = f"[fastdeploy_mtp.backends]\ntimed = {__name__}:TimedBackend\n"
-    (package / "entry_points.txt").write_text(entry)
-    path = os.pathsep.join(map(str, [folder, Path(__file__).parents[2]]))
-    with mock.patch.dict(os.environ, {"PYTHONPATH": path, _VARIABLE: str(folder / "seconds")}):
+    with (
+        plugin.installed(folder, "timed", f"{__name__}:TimedBackend"),
+        mock.patch.dict(os.environ, {_VARIABLE: str(folder / "seconds")}),
+    ):
         yield np.memmap(folder / "seconds", np.float64, "w+", shape=1)

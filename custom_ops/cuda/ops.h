@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "async_ops.h"
 #include "attention_ops.h"
 #include "step_ops.h"
 
@@ -13,6 +14,9 @@
   X(update_attn_mask_offsets, UpdateAttnMaskOffsets) \
   X(verify_drafts, VerifyDrafts)                     \
   X(build_mtp_rows, BuildMtpRows)                    \
+  X(count_accepted, CountAccepted)                   \
+  X(copy_shifted, CopyShifted)                       \
+  X(shift_rows, ShiftRows)                           \
   X(write_c8, WriteC8)                               \
   X(trace_ancestors, TraceAncestors)                 \
   X(plan_attention, PlanAttention)

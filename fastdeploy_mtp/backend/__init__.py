@@ -1,6 +1,7 @@
 """What a device must offer. The implementations are in backends/, or in plug-ins."""
 
-from fastdeploy_mtp.backend.collectives import Collectives, Rendezvous
+from fastdeploy_mtp.backend.async_ops import AsyncOps, Readback
+from fastdeploy_mtp.backend.collectives import Collectives, RecordedCollectives, Rendezvous
 from fastdeploy_mtp.backend.layers import NO_PARENT, LayerOps, MaskInputs, Norm, Routing, Rows
 from fastdeploy_mtp.backend.memory import (
     KV_BOUNDS,
@@ -17,7 +18,7 @@ from fastdeploy_mtp.backend.memory import (
     filled_buffer,
 )
 from fastdeploy_mtp.backend.plugins import ENTRY_POINT_GROUP, create_backend, refuse_cpu_options
-from fastdeploy_mtp.backend.protocol import Backend, Recording
+from fastdeploy_mtp.backend.protocol import Backend, Graphs, Recording, graphs_of
 from fastdeploy_mtp.backend.recurrent import StateCache, StateRows, StateShape
 from fastdeploy_mtp.backend.sampling import REJECTED, LogitEdits, Samples, SampleSpec, SamplingOps
 
@@ -27,10 +28,12 @@ __all__ = [
     "NO_PARENT",
     "REJECTED",
     "Activation",
+    "AsyncOps",
     "Backend",
     "Buffer",
     "CacheShape",
     "Collectives",
+    "Graphs",
     "KVCache",
     "KvScales",
     "Latent",
@@ -41,6 +44,8 @@ __all__ = [
     "MatrixStack",
     "Memory",
     "Norm",
+    "Readback",
+    "RecordedCollectives",
     "Recording",
     "Rendezvous",
     "Routing",
@@ -54,5 +59,6 @@ __all__ = [
     "Weight",
     "create_backend",
     "filled_buffer",
+    "graphs_of",
     "refuse_cpu_options",
 ]

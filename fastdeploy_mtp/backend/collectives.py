@@ -23,3 +23,13 @@ class Collectives(Protocol):
 
     def sum_over_ranks(self, rows: int, x: Buffer) -> None:
         """In place, and in order of rank, so that no row's bits depend on where it lies."""
+
+
+@runtime_checkable
+class RecordedCollectives(Protocol):
+    """In place of Collectives, if the sum can be an op of a recorded pass."""
+
+    def join_ranks(self, rendezvous: Rendezvous) -> None: ...
+
+    def all_reduce(self, count: Buffer, x: Buffer) -> None:
+        """As sum_over_ranks. Before each run, every rank writes the same counts."""

@@ -119,6 +119,7 @@ class EngineClient:
         if vision and not self.connection.ready.takes_images:
             read(None)  # The weights lack the encoder.
         self.prompts.max_model_len = self.connection.ready.max_model_len  # The pool may lower it.
+        self.prompts.max_step_tokens = self.connection.ready.options.max_num_batched_tokens
         self.uses_predictions = "suffix" in speculative.proposers
         self._block_size = config.block_size
         self.close = weakref.finalize(self, self.connection.close)

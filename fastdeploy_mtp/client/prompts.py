@@ -92,7 +92,7 @@ class PromptBuilder:
                 self._why_no_images = "a GGUF file serves no images, even beside its mmproj file"
         self.vocab_size = model.vocab_size
         self.max_model_len = config.max_model_len or model.max_position_embeddings
-        self._max_step_rows = config.max_num_batched_tokens
+        self.max_step_tokens = config.device_options().max_num_batched_tokens
         self._truncation: Truncation | None = None
 
     def truncating(self, truncation: Truncation) -> "PromptBuilder":
@@ -193,10 +193,10 @@ class PromptBuilder:
             if last_visible < position:
                 raise InputError(f"attention_mask_offset hides token {position} from itself")
         widest = max(end - start for start, end in pairwise(allowed_cuts(offsets)))
-        if widest > self._max_step_rows:
+        if widest > self.max_step_tokens:
             raise InputError(
                 f"attention_mask_offset has a bidirectional block of {widest} tokens, which must "
-                f"fit one step, but max_num_batched_tokens is {self._max_step_rows}"
+                f"fit one step, but max_num_batched_tokens is {self.max_step_tokens}"
             )
         return offsets
 

@@ -124,10 +124,10 @@ def product_alone_and_together(backend: Backend, bits: int) -> None:
     matrix = backend.matrix(
         rng.normal(size=(200, 777)), bits=bits, gated=Activation.SILU if bits == 8 else None
     )
-    x, norm = rng.normal(size=(140, 777)), Norm(floats(backend, rng.normal(size=777)), 1e-5)
+    x, norm = rng.normal(size=(270, 777)), Norm(floats(backend, rng.normal(size=777)), 1e-5)
     outputs = 200 // (1 + (bits == 8))
     together = multiply(backend, x, matrix, outputs, norm=norm)
-    for count in (1, 2, 3, 7, 16, 17, 64, 65):
+    for count in (1, 2, 3, 7, 16, 17, 64, 65, 140):
         expect_equal(multiply(backend, x[-count:], matrix, outputs, norm=norm), together[-count:])
 
 

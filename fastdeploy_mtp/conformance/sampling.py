@@ -89,6 +89,19 @@ def ranking(backend: Backend, each: int = 5) -> None:
         expect_close(logprobs, log_softmax(scores)[best], atol=1e-3)
 
 
+def long_rows(backend: Backend) -> None:
+    """A back end may work on parts of a row, and filter among each part's likeliest tokens."""
+    logits = np.random.default_rng(2).normal(0, 1, 13_001)
+    logits[:4000] += 2
+    filters = [(1, 0.1), (300, 0.9), (3000, 0.5), (0, 0.02), (0, 0.6)]
+    specs = [SampleSpec(1.0, p, top_k=k, noise_key=key) for key in (1, 2) for k, p in filters]
+    expected = [_scores(logits, np.arange(len(logits)), spec).argmax() for spec in specs]
+    expect_equal(sample(backend, logits, specs)[0][:, 0], expected)
+    [tokens], [values] = sample(backend, logits[::-1], [SampleSpec(num_logprobs=20)])
+    expect_equal(tokens[1:], np.argsort(-logits[::-1])[:20])
+    expect_close(values, log_softmax(logits[::-1])[tokens], atol=1e-4)
+
+
 def extreme_settings(backend: Backend) -> None:
     specs = [
         SampleSpec(),
@@ -149,6 +162,7 @@ def alone_and_together(backend: Backend) -> None:
 CHECKS = [
     Check("a token is the argmax under its noise", draws),
     Check("drafts are ranked under the same noise", ranking),
+    Check("filters and logprobs over a long row", long_rows),
     Check("extreme settings give the likeliest token", extreme_settings),
     Check("logprobs come before edits and temperature", logprobs),
     Check("repetition penalty", repetition_penalty),

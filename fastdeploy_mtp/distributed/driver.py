@@ -2,6 +2,7 @@
 
 import functools
 from collections import deque
+from collections.abc import Iterator
 
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.distributed.head_ranks import share_head_passes
@@ -32,6 +33,7 @@ class DriverWorker:
         plan = LoadPlan(config)
         connections = group.start()
         backend, ranks = create_rank_backend(config, connections)
+        plan.adopt_defaults(backend)
         loader = ModelLoader(plan, backend, DRIVER, ranks)
         group.begin_loading(functools.cache(lambda: identify(plan, backend)))
         if ranks:
@@ -52,24 +54,25 @@ class DriverWorker:
         weight_bytes, notes = [backend.weight_bytes, *others], _describe_split(plan, group)
         self.ready = report_ready(plan, self.runner, kv_bytes, weight_bytes, notes)
 
-    def submit(self, plan: StepPlan) -> StepResult | None:
+    def submit(self, plan: StepPlan) -> Iterator[StepResult]:
         """Sends this plan's batch off. Once every stage has one, finishes the oldest.
 
         A step is prepared after each that is finished, so the drafter sees every pass.
         """
+        self.runner.update(plan)
         self._steps.append(step := self.runner.prepare(plan))
         if step.runs:
             speculative = self._config.speculative_config
             self.target.send(step.batch, pruning_threshold(speculative, step.draft_cost))
         if len(self._steps) < self._config.pipeline_parallel_size:
-            return None
+            return
         step = self._steps.popleft()
         if step.runs:
             step.seconds_queued = self.target.receive(step.batch)
         result = self.runner.finish(step)
         result.clipping += self._group.clipping()
         result.traffic = self.target.traffic
-        return result
+        yield result
 
     def close(self) -> None:
         self._group.close()

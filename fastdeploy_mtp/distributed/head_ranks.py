@@ -22,6 +22,7 @@ def share_head_passes(
 
     def send_input(rows: Rows, num_drafting: Buffer) -> None:
         count, drafting = int(rows.count.read(1)[0]), int(num_drafting.read(1)[0])
+        rows.count.write([count])  # A graph is chosen by it, and the others must choose the same.
         # Ancestors from earlier passes are listed after the rows.
         listed = max(count, limits.sampled_tokens if drafting else 0)
         joined = (

@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 
 from fastdeploy_mtp import host
-from fastdeploy_mtp.backend import Backend
+from fastdeploy_mtp.backend import Backend, graphs_of
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.distributed.connections import Connections, free_port
 from fastdeploy_mtp.distributed.head_ranks import HeadPeer
@@ -82,6 +82,7 @@ def serve(driver: Channel) -> None:
 
     plan = LoadPlan(config)
     backend, ranks = create_rank_backend(config, connections)
+    plan.adopt_defaults(backend)
     loader = ModelLoader(plan, backend, join.worker, ranks)
     driver.send(Prepared(identify(plan, backend) if join.host else None))
     driver.receive()
@@ -96,6 +97,8 @@ def serve(driver: Channel) -> None:
     head = HeadPeer(backend, loader.head_layer) if loader.head_layer else None
     host.return_freed_memory()
     gc.freeze()
+    if graphs := graphs_of(backend):  # The driver's warm-up checks the same kinds of graph.
+        graphs.end_warm_up()
     driver.send(Allocated())
     run_passes(connections, stage, head, ClippingReporter(backend, driver))
 

@@ -5,7 +5,14 @@ import os
 from collections.abc import Callable
 from typing import Any, cast
 
-from fastdeploy_mtp.backend import Backend, Buffer, Collectives, Rendezvous, create_backend
+from fastdeploy_mtp.backend import (
+    Backend,
+    Buffer,
+    Collectives,
+    RecordedCollectives,
+    Rendezvous,
+    create_backend,
+)
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.distributed.connections import Connections
 from fastdeploy_mtp.errors import EngineError, InputError
@@ -19,7 +26,7 @@ class RankGroup:
     """Stands in for the back end. A pass is recorded in pieces, with the host's steps between."""
 
     def __init__(self, backend: Backend, rendezvous: Rendezvous, alarm: Alarm) -> None:
-        if not isinstance(backend, Collectives):
+        if not isinstance(backend, Collectives | RecordedCollectives):
             raise InputError(f"{backend.description} does not support tensor_parallel_size")
         self.join = functools.partial(backend.join_ranks, rendezvous)
         """Call it only once every rank is ready to, since nothing can interrupt it."""
@@ -41,7 +48,7 @@ class RankGroup:
         run_pass()
         self._end_piece()
         self._ops = None
-        return functools.partial(_run, steps)
+        return functools.partial(self._replay, steps)
 
     def on_host(self, step: Step) -> None:
         """Makes `step` a part of the pass that is being recorded."""
@@ -49,12 +56,16 @@ class RankGroup:
         self._steps.append(step)
 
     def all_reduce(self, count: Buffer, x: Buffer) -> None:
-        self.on_host(functools.partial(self._sum, count, x))
+        if isinstance(collectives := self._collectives, Collectives):
+            self.on_host(functools.partial(_sum, collectives, count, x))
+        elif self._ops is None:
+            collectives.all_reduce(count, x)
+        else:
+            self._defer(functools.partial(collectives.all_reduce, count, x))
 
-    def _sum(self, count: Buffer, x: Buffer) -> None:
+    def _replay(self, steps: list[Step]) -> None:
         try:
-            if rows := int(count.read(1)[0]):
-                self._collectives.sum_over_ranks(rows, x)
+            _run(steps)
         except (RuntimeError, OSError) as error:
             self._alarm.sound_unless_explained(EngineError(f"summing over ranks failed: {error}"))
             self._alarm.check()
@@ -77,6 +88,11 @@ def create_rank_backend(
     os.environ.setdefault("GLOG_minloglevel", "1")  # Paddle would log each connection.
     ranks = RankGroup(create_backend(config), connections.rendezvous, connections.alarm)
     return ranks.backend, ranks
+
+
+def _sum(collectives: Collectives, count: Buffer, x: Buffer) -> None:
+    if rows := int(count.read(1)[0]):
+        collectives.sum_over_ranks(rows, x)
 
 
 def _run(steps: list[Step]) -> None:

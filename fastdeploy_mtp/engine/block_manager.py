@@ -80,9 +80,11 @@ class BlockManager:
 class SlidingWindowManager(BlockManager):
     table_of = attrgetter("window_blocks")
 
-    def __init__(self, num_blocks: int, config: EngineConfig, window: int) -> None:
+    def __init__(
+        self, num_blocks: int, config: EngineConfig, window: int, step_tokens: int
+    ) -> None:
         super().__init__(num_blocks, config)
-        self._window, self._step_tokens = window, config.max_num_batched_tokens
+        self._window, self._step_tokens = window, step_tokens
 
     def advance(self, state: RequestState, start: int) -> None:
         """Blocks that no hit is likely to need must not push out other chats' last windows."""

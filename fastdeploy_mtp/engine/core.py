@@ -11,9 +11,10 @@ from fastdeploy_mtp.ipc.messages import Delta, Request, StepPlan
 
 class EngineCore:
     def __init__(self, config: EngineConfig, executor: Executor) -> None:
-        self.scheduler = Scheduler(config, executor.ready.pools, executor.ready.max_drafts)
+        ready = executor.ready
+        self.scheduler = Scheduler(config, ready.pools, ready.max_drafts, ready.options)
         self._executor = executor
-        self._num_stages = config.pipeline_parallel_size
+        self._most_plans = 2 if ready.options.async_scheduling else config.pipeline_parallel_size
         self._plans: deque[StepPlan] = deque()  # submitted, and not yet committed
 
     @property
@@ -28,10 +29,10 @@ class EngineCore:
         self.scheduler.abort(request_id)
 
     def step(self, while_waiting: Callable[[], None] = lambda: None) -> list[Delta]:
-        """Submits one plan, and commits one as soon as every pipeline stage has had a plan."""
+        """Submits one plan, and commits the oldest if enough others keep the workers busy."""
         self._plans.append(plan := self.scheduler.schedule())
         self._executor.submit(plan)
         while_waiting()
-        if len(self._plans) < self._num_stages:
+        if len(self._plans) < self._most_plans:
             return []
         return self.scheduler.commit(self._plans.popleft(), self._executor.result())

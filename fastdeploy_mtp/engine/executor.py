@@ -14,7 +14,7 @@ class Executor(Protocol):
     def submit(self, plan: StepPlan) -> None: ...
 
     def result(self) -> StepResult:
-        """Waits for the oldest plan's result. Each pipeline stage must have been given a plan."""
+        """Waits for the oldest plan's result, which may come only after later plans."""
 
 
 class MultiprocExecutor:

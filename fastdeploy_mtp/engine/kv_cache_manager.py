@@ -13,13 +13,15 @@ _UNSETTLED_TOKENS = 8
 class KVCacheManager:
     """Layers that cache alike form a group, and share one block table or state number."""
 
-    def __init__(self, config: EngineConfig, pools: Pools) -> None:
+    def __init__(self, config: EngineConfig, pools: Pools, step_tokens: int) -> None:
         self._block_size = config.block_size
         self._enable_prefix_caching = config.enable_prefix_caching
         self._full = BlockManager(pools.blocks, config)
         self._paged = [self._full]
         if pools.window:
-            self._paged.append(SlidingWindowManager(pools.window_blocks, config, pools.window))
+            self._paged.append(
+                SlidingWindowManager(pools.window_blocks, config, pools.window, step_tokens)
+            )
         self.groups: list[BlockManager | StateManager] = [*self._paged]
         if pools.states:
             self.groups.append(StateManager(pools.states, config.block_size))

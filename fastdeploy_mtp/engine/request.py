@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, count
 
-from fastdeploy_mtp.ipc.messages import NO_STATE, FinishReason, Request, TokenLogprobs
+from fastdeploy_mtp.ipc.messages import NO_STATE, FinishReason, Request, Run, TokenLogprobs
 
 _arrivals = count()
 
@@ -30,6 +30,8 @@ class RequestState:
         self.request = request
         self.token_ids = [*request.prompt_token_ids, *outputs]
         self.num_computed = 0
+        self.under_way: list[Run] = []  # planned and not yet committed, oldest first
+        self.has_ended = False  # It keeps its blocks only for the runs that are under way.
         self.num_cached_tokens = 0
         self.blocks, self.window_blocks = BlockTable(), BlockTable()
         self.source_state = self.recurrent_state = NO_STATE  # as in Run
@@ -48,12 +50,29 @@ class RequestState:
         return len(self.token_ids) - len(self.request.prompt_token_ids)
 
     @property
-    def num_uncomputed(self) -> int:
-        return len(self.token_ids) - self.num_computed
+    def num_planned(self) -> int:
+        """Where its next run starts, if the one under way accepts no draft."""
+        return self.num_computed + sum(run.num_tokens for run in self.under_way)
+
+    @property
+    def awaits_token(self) -> bool:
+        return self.num_planned >= len(self.token_ids)
 
     @property
     def is_decoding(self) -> bool:
-        return self.num_uncomputed == 1 and self.num_outputs > 0
+        is_at_end = self.num_planned == len(self.token_ids) - 1
+        return self.awaits_token or (is_at_end and self.num_outputs > 0)
+
+    @property
+    def tokens_left(self) -> int:
+        """The most that its next run can give."""
+        return self.request.sampling.max_tokens - self.num_outputs - self.awaits_token
+
+    def longest_after(self, drafts: int) -> int:
+        """The most slots that its next run can need, if it decodes with these drafts."""
+        awaited = sum(1 + run.max_drafts for run in self.under_way) * self.awaits_token
+        limit = len(self.request.prompt_token_ids) + self.request.sampling.max_tokens
+        return min(len(self.token_ids) + awaited + drafts, limit)
 
     @property
     def is_scoring_prompt(self) -> bool:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.config import CPU_DEFAULTS, DeviceOptions, EngineConfig
 from fastdeploy_mtp.engine.encoder_cache_manager import EncoderCacheManager
 from fastdeploy_mtp.engine.kv_cache_manager import KVCacheManager
 from fastdeploy_mtp.engine.request import RequestState
@@ -28,20 +28,25 @@ from fastdeploy_mtp.ipc.messages import (
 class Scheduler:
     """Requests must fit the pool with their max_tokens; the front end sees to that.
 
-    A pipeline has several plans under way. A request is in one at most, and keeps its blocks until
-    that one is committed.
+    A pipeline has several plans under way, and a request is in one at most. Async scheduling has
+    two, and a request may be in both. It keeps its blocks until all its runs are committed.
     """
 
-    def __init__(self, config: EngineConfig, pools: Pools, max_drafts: int) -> None:
-        self.kv_cache = KVCacheManager(config, pools)
+    def __init__(
+        self,
+        config: EngineConfig,
+        pools: Pools,
+        max_drafts: int,
+        defaults: DeviceOptions = CPU_DEFAULTS,
+    ) -> None:
+        self._options = config.device_options(defaults)
+        self.kv_cache = KVCacheManager(config, pools, self._options.max_num_batched_tokens)
         self._encoder_cache = EncoderCacheManager()
         self.clipping = Clipping()
         self._traffic = Traffic()
         self._config = config
         self._max_drafts = max_drafts
         self._waiting, self._running = RequestQueue(), RequestQueue()
-        self.under_way: set[int] = set()
-        self._aborted_under_way: set[int] = set()
         self._released: list[int] = []
         self._preempted: list[int] = []
         self._preemptions = 0
@@ -55,7 +60,8 @@ class Scheduler:
     @property
     def stepping(self) -> list[int]:
         """The requests that the worker is busy with, and so the suspects if it crashes."""
-        return sorted({*self.under_way, *self._encoder_cache.encoding_for(self._running)})
+        under_way = (each.request.request_id for each in self._running if each.under_way)
+        return sorted({*under_way, *self._encoder_cache.encoding_for(self._running)})
 
     def stats(self) -> Stats:
         used_blocks = self.kv_cache.num_used_blocks
@@ -73,16 +79,17 @@ class Scheduler:
     def abort(self, request_id: int) -> None:
         if request_id in self._waiting:
             self._waiting.pop(request_id)
-        elif request_id in self.under_way:
-            self._aborted_under_way.add(request_id)
         elif request_id in self._running:
-            self._release(request_id)
+            self._end(self._running[request_id])
 
     def schedule(self) -> StepPlan:
         """The token budget goes to decoding requests, then to prompts, then to drafts."""
-        budget = self._config.max_num_batched_tokens
+        budget = self._options.max_num_batched_tokens
         promised, self._tokens_promised = self._tokens_promised, 0
         decoding, had_room = self._make_room_to_decode()
+        # Without room, the runs under way must come back before anything can be preempted.
+        ahead = [each for each in self._running if had_room and self._can_plan_ahead(each)]
+        decoding += [each for each in ahead if each.is_decoding and self._has_room_ahead(each)]
         decoding = decoding[: min(budget - promised, self._micro_batch_size())]
         runs = [self._run(state, 1) for state in decoding]
         budget -= len(runs)
@@ -94,7 +101,12 @@ class Scheduler:
             if pair[0].request.sampling.speculative
         ]
         kept_for_drafts = min(len(drafting) * self._max_drafts, budget // 2, budget - promised)
-        chunks, admitted = self._prefill(budget - kept_for_drafts, had_room)
+        prefilling = [
+            each
+            for each in self._running
+            if not each.is_decoding and (not each.under_way or each in ahead)
+        ]
+        chunks, admitted = self._prefill(prefilling, budget - kept_for_drafts, had_room)
         budget -= sum(chunk.num_tokens for chunk in chunks)
 
         for index, (state, run) in enumerate(drafting):
@@ -104,7 +116,8 @@ class Scheduler:
         released, self._released = self._released, []
         preempted, self._preempted = self._preempted, []
         reset, self._reset_worker = self._reset_worker, False
-        self.under_way.update(run.request_id for run in runs + chunks)
+        for run in runs + chunks:
+            self._running[run.request_id].under_way.append(run)
         plan = StepPlan(released, admitted, runs + chunks, reset, preempted)
         self._encoder_cache.schedule(self._running, plan)
         return plan
@@ -117,11 +130,21 @@ class Scheduler:
 
     def _run(self, state: RequestState, num_tokens: int) -> Run:
         tables = state.blocks.ids, state.window_blocks.ids
-        states = state.source_state, state.recurrent_state
-        return Run(state.request.request_id, state.num_computed, num_tokens, 0, *tables, *states)
+        source = state.recurrent_state if state.under_way else state.source_state
+        rest = *tables, source, state.recurrent_state, state.awaits_token
+        return Run(state.request.request_id, state.num_planned, num_tokens, 0, *rest)
 
-    def _idle(self) -> list[RequestState]:
-        return [each for each in self._running if each.request.request_id not in self.under_way]
+    def _can_plan_ahead(self, state: RequestState) -> bool:
+        """Not past a snapshot, where the request moves to another recurrent state."""
+        if not (self._options.async_scheduling and state.under_way) or state.has_ended:
+            return False
+        follows_postponed = state.under_way[0].start > state.num_computed
+        return not follows_postponed and state.num_planned not in state.snapshot_lengths
+
+    def _has_room_ahead(self, state: RequestState) -> bool:
+        if state.tokens_left <= 0:
+            return False
+        return self.kv_cache.allocate_slots(state, needed := state.longest_after(0)) == needed
 
     def _micro_batch_size(self) -> int:
         """Stages overlap only if the decoding requests are spread over as many plans."""
@@ -132,7 +155,7 @@ class Scheduler:
         """Also for a prompt's next token, if its window moves on. Says whether room was free."""
         decoding: list[RequestState] = []
         had_room = True
-        for state in self._idle():
+        for state in [each for each in self._running if not each.under_way]:
             request_id, length = (
                 state.request.request_id,
                 state.cut_at_or_after(state.num_computed + 1),
@@ -150,13 +173,14 @@ class Scheduler:
 
     def _must_wait_to_preempt(self) -> bool:
         """For the last request to come back, or for the blocks that drafts have borrowed."""
-        states = (self._running[request_id] for request_id in self.under_way)
-        return self._running.last.request.request_id in self.under_way or any(
-            map(self.kv_cache.has_draft_blocks, states)
+        return bool(self._running.last.under_way) or any(
+            each.under_way and self.kv_cache.has_draft_blocks(each) for each in self._running
         )
 
-    def _prefill(self, budget: int, may_admit: bool) -> tuple[list[Run], list[Admission]]:
-        unfinished = iter([state for state in self._idle() if not state.is_decoding])
+    def _prefill(
+        self, prefilling: list[RequestState], budget: int, may_admit: bool
+    ) -> tuple[list[Run], list[Admission]]:
+        unfinished = iter(prefilling)
         chunks: list[Run] = []
         admitted: list[Admission] = []
         while budget:
@@ -167,13 +191,14 @@ class Scheduler:
             if state is None:
                 break
             goal = state.snapshot_lengths[0] if state.snapshot_lengths else len(state.token_ids)
-            if (goal := min(goal, self._encoder_cache.ready_length(state))) <= state.num_computed:
+            start = state.num_planned
+            if (goal := min(goal, self._encoder_cache.ready_length(state))) <= start:
                 continue  # Later prompts need not wait for its image.
-            room = self.kv_cache.allocate_slots(state, min(state.num_computed + budget, goal))
+            room = self.kv_cache.allocate_slots(state, min(start + budget, goal))
             end = state.cut_at_or_before(room)
-            if end > state.num_computed:
-                chunks.append(self._run(state, end - state.num_computed))
-                budget -= end - state.num_computed
+            if end > start:
+                chunks.append(self._run(state, end - start))
+                budget -= end - start
             else:
                 self._tokens_promised = state.cut_at_or_after(end + 1) - end
             if end < goal:
@@ -182,7 +207,7 @@ class Scheduler:
 
     def _admit(self) -> RequestState | None:
         """Admits with blocks for the whole prompt, so that a prefill seldom has to preempt."""
-        if not self._waiting or len(self._running) >= self._config.max_num_seqs:
+        if not self._waiting or len(self._running) >= self._options.max_num_seqs:
             return None
         state = self._encoder_cache.first_to_admit(self._waiting, self._running)
         if not (state and self.kv_cache.admit(state)):
@@ -196,22 +221,20 @@ class Scheduler:
 
     def _grant_drafts(self, state: RequestState, budget: int) -> int:
         """Drafts get only what is free: nothing is preempted for them."""
-        tokens_left = state.request.sampling.max_tokens - state.num_outputs
-        wanted = min(self._max_drafts, budget, tokens_left - 1)
-        length = len(state.token_ids)
-        return self.kv_cache.allocate_slots(state, length + wanted) - length
+        wanted = min(self._max_drafts, budget, state.tokens_left - 1)
+        room = self.kv_cache.allocate_slots(state, needed := state.longest_after(wanted))
+        return wanted if room == needed else room - state.longest_after(0)
 
     def _commit_run(self, run: Run, result: RunResult) -> Delta | None:
         state = self._running[run.request_id]
-        self.under_way.remove(run.request_id)
-        if run.request_id in self._aborted_under_way:
-            self._aborted_under_way.remove(run.request_id)
-            self._release(run.request_id)
+        state.under_way.pop(0)
+        if state.has_ended:
+            self._end(state)
             return None
         if result.postponed:
             return None
         if result.error:
-            self._release(run.request_id)
+            self._end(state)
             failure = Failure(result.error, "input")
             return Delta(run.request_id, [], None, 0, [], 0, "error", error=failure)
         state.prompt_logprobs += result.prompt_logprobs or ()
@@ -222,12 +245,13 @@ class Scheduler:
         while kept < len(result.token_ids) and finish_reason is None:
             finish_reason = state.append(result.token_ids[kept])
             kept += 1
+        start = state.num_computed
         state.num_computed += run.num_tokens + max(0, kept - 1)
 
-        self.kv_cache.advance(state, run.start)
+        self.kv_cache.advance(state, start)
         if finish_reason:
-            self._release(run.request_id)
-        else:
+            self._end(state)
+        elif not state.under_way:
             self.kv_cache.free_draft_blocks(state)
         if not (kept or finish_reason):
             return None
@@ -242,6 +266,11 @@ class Scheduler:
             state.seconds_queued,
             prompt_logprobs,
         )
+
+    def _end(self, state: RequestState) -> None:
+        state.has_ended = True
+        if not state.under_way:
+            self._release(state.request.request_id)
 
     def _release(self, request_id: int) -> RequestState:
         state = self._running.pop(request_id)

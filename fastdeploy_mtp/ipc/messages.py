@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.config import CPU_DEFAULTS, DeviceOptions, EngineConfig
 from fastdeploy_mtp.errors import EngineError, InputError, LinkError
 
 FinishReason = Literal["stop", "length", "tool_calls", "error"]
@@ -114,6 +114,7 @@ class Ready(Message):
     summary: str
     warnings: list[str]
     takes_images: bool = False
+    options: DeviceOptions = CPU_DEFAULTS
 
     @property
     def num_blocks(self) -> int:
@@ -247,6 +248,9 @@ class Run(Message):
     window_block_ids: list[int] = msgspec.field(default_factory=list)
     source_state: int = NO_STATE  # what the tokens before `start` left
     state: int = NO_STATE  # where these leave theirs
+    # It computes a token that the step before had yet to sample when this one was planned. So
+    # `start` is too low by the drafts which that step accepts, and the request may have ended.
+    is_ahead: bool = False
 
 
 class StepPlan(Message):

@@ -48,7 +48,7 @@ def known_draft_model(files: ModelFiles) -> str | None:
 
 
 def size_warnings(target: ModelFiles) -> list[str]:
-    if not target.draft_model:
+    if not (target.draft_model and target.checkpoint.size):
         return []
     share = Checkpoint.open(target.draft_model).size / target.checkpoint.size
     warning = (
@@ -58,13 +58,13 @@ def size_warnings(target: ModelFiles) -> list[str]:
     return [warning] * (share > _LARGEST_SHARE)
 
 
-def draft_pools(limits: Limits, capacity: KVCapacity, config: EngineConfig) -> Pools:
+def draft_pools(limits: Limits, capacity: KVCapacity, target: LoadPlan) -> Pools:
     """With room for one context at least. A request that finds none goes without its drafts."""
     per_context = -(-limits.context // limits.block_size)
-    room = _SHARE_OF_KV_MEMORY * config.gpu_memory_utilization * capacity.available_bytes
+    room = _SHARE_OF_KV_MEMORY * target.options.gpu_memory_utilization * capacity.available_bytes
     fitting = int(room) // (capacity.block_bytes + capacity.window_block_bytes)
     blocks = max(per_context, min(fitting, limits.sequences * per_context))
-    if of_target := config.num_gpu_blocks_override:
+    if of_target := target.config.num_gpu_blocks_override:
         for_drafts = limits.sequences * (-(-DRAFT_SLOTS // limits.block_size) + 1)
         blocks = min(blocks, of_target + for_drafts)
     return Pools(blocks, blocks, STATES_PER_REQUEST * limits.sequences, limits.window)

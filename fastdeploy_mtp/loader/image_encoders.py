@@ -45,10 +45,11 @@ def find_vision(source: ModelSource, config: EngineConfig) -> VisionSpec | None:
         raise InputError(f"{str(error).rstrip('.')}. {TEXT_ONLY_ADVICE}") from None
     if spec.image_token_id >= source.read_config().vocab_size:
         raise InputError(f"the image token is outside the model's vocabulary. {TEXT_ONLY_ADVICE}")
-    if spec.is_bidirectional and spec.max_tokens > config.max_num_batched_tokens:
+    step_tokens = config.device_options().max_num_batched_tokens
+    if spec.is_bidirectional and spec.max_tokens > step_tokens:
         raise InputError(
             f"an image's {spec.max_tokens} tokens see each other, so they must fit one step. Raise "
-            f"max_num_batched_tokens to that from {config.max_num_batched_tokens}. Otherwise, "
+            f"max_num_batched_tokens to that from {step_tokens}. Otherwise, "
             f"{TEXT_ONLY_ADVICE}"
         )
     return spec

@@ -22,7 +22,7 @@ def size_pools(plan: LoadPlan, capacities: Mapping[WorkerId, KVCapacity]) -> Poo
 
     def is_too_large(share: int) -> bool:
         pools = _pools_of(share, least_blocks, plan, capacities)
-        usable = config.gpu_memory_utilization
+        usable = plan.options.gpu_memory_utilization
         return any(room.bytes_of(pools) > int(room.available_bytes * usable) for room in rooms)
 
     # A context that was asked for comes before equal shares. The default one must not, since it
@@ -54,7 +54,8 @@ def _pools_of(
     def count(item_bytes: int, least: int, most: int) -> int:
         return min(max(least, share // item_bytes), most) if item_bytes else most
 
-    usable = config.max_num_seqs * -(-limits.context // config.block_size)
+    seats = plan.options.max_num_seqs
+    usable = seats * -(-limits.context // config.block_size)
     pools = Pools(config.num_gpu_blocks_override or count(block_bytes, least_blocks, usable))
     if limits.window:
         for_one_request = -(-(limits.window + limits.tokens) // config.block_size) + 1
@@ -65,10 +66,10 @@ def _pools_of(
         in_window = -(-limits.window // config.block_size) + 1
         pools.window, most = (
             limits.window,
-            for_one_request + _WINDOWS_PER_SEAT * config.max_num_seqs * in_window,
+            for_one_request + _WINDOWS_PER_SEAT * seats * in_window,
         )
         pools.window_blocks = count(window_block_bytes, for_one_request, min(pools.blocks, most))
     if limits.has_states:
-        most = 2 * config.max_num_seqs + _SPARE_STATES
+        most = 2 * seats + _SPARE_STATES
         pools.states = count(sum(room.state_bytes for room in rooms), _LEAST_STATES, most)
     return pools

@@ -8,6 +8,7 @@ from pathlib import Path
 from fastdeploy_mtp.config import EngineConfig, SpeculativeConfig
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.formats.checkpoint import Checkpoint
+from fastdeploy_mtp.formats.dummy import DummyCheckpoint
 from fastdeploy_mtp.formats.lora_adapter import LoraAdapter
 from fastdeploy_mtp.formats.model_folder import (
     ADAPTER_CONFIG,
@@ -32,6 +33,7 @@ from fastdeploy_mtp.loader.model_source import find_model
 from fastdeploy_mtp.loader.mtp_heads import (
     find_bundled_head,
     find_native_head,
+    native_head,
     open_native_head,
     open_trained_head,
     take_mtp_tensors,
@@ -71,7 +73,12 @@ class ModelFiles:
         self.name = _name_of(source.folder)  # what a stored file calls the model
         self.config = self._base_config = read_model_config(folder)
         self._speculative = speculative = config.speculative_config
-        stored = Checkpoint.open(folder, self._unused_shards())
+        self._is_dummy = config.has_dummy_weights
+        stored = (
+            DummyCheckpoint(folder, {})
+            if self._is_dummy
+            else Checkpoint.open(folder, self._unused_shards())
+        )
         self.checkpoint = language_model_of(stored, self.config)
         vision = find_vision(source, config)
         self.encoder = open_encoder(stored, vision, self.config) if vision else None
@@ -228,9 +235,12 @@ class ModelFiles:
         if means_bundled(speculative.model):
             folder = self._find_bundled_head() or find_head_of_same_shape(self._config_for_bundled)
             return open_trained_head(folder, self._config_for_bundled)
-        if native := find_native_head(self.checkpoint, self._mtp_tensors, self.config):
+        if self._is_dummy:
+            if self.config.mtp and self.config.declared_mtp_layers:
+                return native_head(DummyCheckpoint(self.folder, {}), self.config)
+        elif native := find_native_head(self.checkpoint, self._mtp_tensors, self.config):
             return native
-        if bundled := self._find_bundled_head():
+        elif bundled := self._find_bundled_head():
             return open_trained_head(bundled, self._config_for_bundled)
         if speculative.method == "mtp":
             raise InputError(

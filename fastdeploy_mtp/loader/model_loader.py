@@ -6,7 +6,7 @@ from functools import partial
 
 from tqdm import tqdm
 
-from fastdeploy_mtp.backend import Backend
+from fastdeploy_mtp.backend import Backend, Graphs, graphs_of
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.host import mebibytes
 from fastdeploy_mtp.ipc.messages import DRIVER, KVCapacity, Pools, WorkerId
@@ -25,6 +25,7 @@ from fastdeploy_mtp.models.layers.kv_cache import PagedCache
 from fastdeploy_mtp.models.layers.names import layer_of
 from fastdeploy_mtp.models.layers.weight_loader import WeightLoader
 from fastdeploy_mtp.models.mtp_head import HeadLayer, MtpHead
+from fastdeploy_mtp.models.rows import make_rows
 from fastdeploy_mtp.models.sharding import Ranks
 from fastdeploy_mtp.models.stack import LayerStack
 from fastdeploy_mtp.models.vision.encoder import Encoder
@@ -95,9 +96,13 @@ class ModelLoader:
             disable=self._worker != DRIVER,
         ) as bar:
             for each in checkpoints:
-                each.on_read = bar.update
+                each.on_read = (
+                    self._check_room if self.plan.config.has_dummy_weights else bar.update
+                )
             self._read_weights()
         self._load.checkpoint.check_all_read()
+        if graphs := graphs_of(self.backend):
+            self._reserve_work_space(graphs)
         if self._draft_loader:
             self._draft_loader.load()
 
@@ -114,10 +119,10 @@ class ModelLoader:
         for cache in self._unquantized_caches:
             capacity.block_bytes += backend.kv_block_bytes(cache.shape)
         if draft := self._draft_loader:
-            own, config = draft.kv_capacity(), self.plan.config
-            self._draft_pools = draft_pools(draft.plan.limits, own, config)
+            own = draft.kv_capacity()
+            self._draft_pools = draft_pools(draft.plan.limits, own, self.plan)
             # So that the two pools together stay within the share that was asked for.
-            taken = own.bytes_of(self._draft_pools) / config.gpu_memory_utilization
+            taken = own.bytes_of(self._draft_pools) / self.plan.options.gpu_memory_utilization
             capacity.available_bytes -= min(int(taken), capacity.available_bytes // 2)
         return capacity
 
@@ -141,6 +146,17 @@ class ModelLoader:
                 self.plan.files.source.tokenizer_folder,
                 self.plan.files.config.vocab_size,
             )
+
+    def _reserve_work_space(self, graphs: Graphs) -> None:
+        """It grows with a step's tokens, so it must be there before the pool takes what is free."""
+        for cache in self.caches:
+            cache.allocate(self.backend, Pools(1, 1), None)
+        for layer in self.stack.recurrent_layers:
+            layer.allocate(1)
+        rows = make_rows(self.backend, self.plan.limits)
+        graphs.reserve(lambda: self.stack.forward(rows))
+        if head := self.head_layer:
+            graphs.reserve(lambda: head.forward(rows, rows.count))
 
     def _holds(self, name: str) -> bool:
         layer = layer_of(name, self.plan.files.config.num_hidden_layers)
@@ -216,6 +232,14 @@ class ModelLoader:
         if draft := self._draft_loader:
             total += draft._bytes_needed(draft.plan.precision)
         return round(total)
+
+    def _check_room(self, num_values: int) -> None:
+        """For dummy weights, whose sizes are known only as they are made."""
+        if 4 * num_values > self.backend.available_memory():
+            raise InputError(
+                f"the dummy weights of {self.plan.files.name} do not fit: "
+                f"{self.backend.description} was full after {mebibytes(self.backend.weight_bytes)}"
+            )
 
     def _check_fit(self) -> None:
         precision, config = self._load.precision, self.plan.config

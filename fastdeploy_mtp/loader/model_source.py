@@ -70,11 +70,14 @@ class ModelSource:
 
 
 def find_model(config: EngineConfig, *, weights: bool = True) -> ModelSource:
+    weights = weights and not config.has_dummy_weights
     folder = _locator(config)(weights=weights, may_be_adapter=True)
     if not holds_adapter(folder):
         if config.base_model:
             raise InputError(f"base_model is for a LoRA adapter, and {config.model} is not one")
         return ModelSource(folder)
+    if config.has_dummy_weights:
+        raise InputError(f"{config.model} is a LoRA adapter. For dummy weights, name its base")
     adapter = LoraAdapter(folder)
     if has_own_weights(folder) and not config.base_model:
         return ModelSource(folder, adapter)

@@ -70,6 +70,12 @@ def _head(
         if name.startswith(prefixes) and not any(each in name for each in _COPIES_OF_THE_TARGETS)
     }
     checkpoint = _NativeCheckpoint(source.folder, own, source.scale_tensors, source.fp8_block)
+    return native_head(checkpoint, config)
+
+
+def native_head(checkpoint: Checkpoint, config: ModelConfig) -> HeadSource:
+    spec = config.mtp
+    assert spec
     aux_layers = (config.num_hidden_layers - 1,) if spec.precedes_final_norm else ()
     return HeadSource(spec, checkpoint, aux_layers)
 

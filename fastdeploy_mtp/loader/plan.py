@@ -5,7 +5,8 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.backend import Backend
+from fastdeploy_mtp.config import DeviceOptions, EngineConfig
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.ipc.messages import WorkerId
 from fastdeploy_mtp.loader.kv_scales import find_scales
@@ -30,7 +31,8 @@ class LoadPlan:
         self.precision = quantization.precision
         self.keeps_fp8 = requested_quantization(config).precision == BF16
         self.scales = find_scales(config, quantization, files)
-        self.limits = _limits(config, files)
+        self.options = config.device_options()
+        self.limits = _limits(config, self.options, files)
         self.aux_layers = sorted({*aux_layers, *(files.head.aux_layers if files.head else ())})
         self.normalizes_aux = not (files.head and files.head.is_published_drafter)
         for layer in files.config.layers:
@@ -43,6 +45,12 @@ class LoadPlan:
                 "train-mtp"
             )
         self.probes = files.probes([layers[-1] for layers in self.stages[:-1]])
+
+    def adopt_defaults(self, backend: Backend) -> None:
+        """A plan is made first, since it finds mistakes sooner than a back end starts."""
+        # A plug-in may be older than `defaults`.
+        self.options = self.config.device_options(getattr(backend, "defaults", self.options))
+        self.limits = _limits(self.config, self.options, self.files)
 
     def probe_at(self, worker: WorkerId) -> Probe | None:
         return None if worker.rank else self.probes.get(self.stages[worker.stage][-1])
@@ -58,13 +66,13 @@ def choose_context(config: EngineConfig, model: ModelConfig) -> int:
     return context
 
 
-def _limits(config: EngineConfig, files: ModelFiles) -> Limits:
+def _limits(config: EngineConfig, options: DeviceOptions, files: ModelFiles) -> Limits:
     model = files.config
-    tokens, context = config.max_num_batched_tokens, choose_context(config, model)
+    tokens, context = options.max_num_batched_tokens, choose_context(config, model)
     max_model_len = context
     if config.num_gpu_blocks_override:
         context = min(context, config.num_gpu_blocks_override * config.block_size)
-    sequences = min(config.max_num_seqs, tokens)
+    sequences = min(options.max_num_seqs, tokens)
     sampled = min(tokens, sequences * (1 + config.speculative_config.max_drafts))
     images = files.encoder.spec.image_tokens(model, context) if files.encoder else None
     window = model.window if model.window and model.window < max_model_len else None
@@ -106,7 +114,7 @@ def _count_weights(files: ModelFiles) -> np.ndarray:
 
     A trained head is small, and is left out so that its probes fit the split with or without it.
     """
-    weights = np.zeros(files.config.num_hidden_layers)
+    weights = np.ones(files.config.num_hidden_layers)  # Dummy weights are not listed.
     for name, tensor in files.checkpoint.tensors.items():
         weights[layer_of(name, len(weights)) or 0] += tensor.size
     weights[0] -= spare_table_size(files.checkpoint, files.config)

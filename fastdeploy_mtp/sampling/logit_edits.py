@@ -41,6 +41,7 @@ class LogitEditor:
                 self._banned_after.setdefault(tuple(start), []).append(last)
         self._ban_lengths = set(map(len, self._banned_after))
         self._recent: tuple[int, ...] = ()
+        self.reads_outputs = self._has_penalties or bool(self._ban_lengths)
 
     def commit(self, token_ids: Sequence[int]) -> None:
         if self._ban_lengths:

@@ -24,15 +24,34 @@ class SequenceState:
         self.token_ids = request.prompt_token_ids + admission.output_token_ids
         self.grammar = grammar
         self.sampling = sampling = request.sampling
+        self.has_ended = False
         self._num_prompt_tokens = len(request.prompt_token_ids)
         self._mask_offsets = request.attention_mask_offset or []
         self._editor = LogitEditor(sampling, request.prompt_token_ids)
         self._editor.commit(admission.output_token_ids)
 
+    @property
+    def tokens_left(self) -> int:
+        return self.sampling.max_tokens + self._num_prompt_tokens - len(self.token_ids)
+
+    def needs_host(self, start: int) -> bool:
+        """Whether a run from `start` needs the host to know its tokens, or to add to its pass."""
+        sampling, is_prompt = self.sampling, start < self._num_prompt_tokens
+        if is_prompt and (self.request.images or sampling.num_prompt_logprobs is not None):
+            return True
+        return bool(self._editor.reads_outputs or self.grammar or sampling.thinking_limit)
+
+    def reaches_min_tokens(self, within: int) -> bool:
+        """Whether stop tokens become allowed in so many more tokens."""
+        missing = self._num_prompt_tokens + self.sampling.min_tokens - len(self.token_ids)
+        return 0 < missing <= within and missing < self.tokens_left
+
     def commit(self, token_ids: Sequence[int]) -> None:
         self.token_ids += token_ids
         self._editor.commit(token_ids)
-        if self.grammar and self.sampling.stop_token_ids.isdisjoint(token_ids):
+        stops = not self.sampling.stop_token_ids.isdisjoint(token_ids)
+        self.has_ended = stops or self.tokens_left <= 0
+        if self.grammar and not stops:
             self.grammar.commit(token_ids)
 
     def grammar_error(self, token_ids: Sequence[int]) -> str | None:

@@ -45,6 +45,10 @@ class Drafter:
         """If so, the next step should have no trees."""
         return bool(self.costs and self._credit.is_spent)
 
+    def note_rest(self) -> None:
+        """For a step that learn() is not told of."""
+        self._credit.add(0.0)
+
     def new_tree(self, sequence: SequenceState, run: Run, last_row: int, table: int) -> Tree:
         history = self._histories[sequence]
         return Tree(sequence, history, run.max_drafts, last_row, table, run.block_ids)

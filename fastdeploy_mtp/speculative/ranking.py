@@ -8,6 +8,7 @@ import numpy as np
 
 from fastdeploy_mtp.backend import Backend, Buffer, LogitEdits, Samples, SampleSpec, filled_buffer
 from fastdeploy_mtp.speculative.budget import AdaptiveBudget
+from fastdeploy_mtp.speculative.device_chains import DeviceChains, Link
 from fastdeploy_mtp.speculative.proposer import DraftStep
 from fastdeploy_mtp.speculative.tree import Node
 
@@ -53,6 +54,11 @@ class DraftRanker:
         self._backend.rank_drafts(logits, specs, self._ranked, self._token_of_column)
         token_ids = self._ranked.token_ids.read(len(specs)).tolist()
         return list(map(Ranking, token_ids, self._ranked.logprobs.read(len(specs)).tolist()))
+
+    def extend_chains(self, logits: Buffer, links: Sequence[Link], on_device: DeviceChains) -> None:
+        """As rank(), but only the best token is kept, and the host does not wait for it."""
+        specs = [self._by_column(chain.sample_spec(depth)) for chain, depth in links]
+        on_device.draft(links, logits, specs, self._token_of_column)
 
     def _by_column(self, spec: SampleSpec) -> SampleSpec:
         edits = spec.edits

@@ -53,13 +53,17 @@ class Batch:
         self.drafts: list[Sequence[Node]] = []
 
     def add(self, run: Run, sequence: SequenceState, drafts: Sequence[Node]) -> None:
-        """Drafts take the slots after the run's, in their order, whatever their positions."""
+        """Drafts take the slots after the run's, in their order, whatever their positions.
+
+        The run may end in a token that the sequence still lacks, which is left for the device.
+        """
         end, num_rows = run.start + run.num_tokens, run.num_tokens + len(drafts)
         root_row = len(self.token_ids) + run.num_tokens - 1
-        num_samples = 1 + len(drafts) if end == len(sequence.token_ids) else 0
+        num_samples = 1 + len(drafts) if end >= len(sequence.token_ids) else 0
+        unread = (0,) * (end - len(sequence.token_ids))
         places = range(run.start, run.start + num_rows)
 
-        self.token_ids += sequence.token_ids[run.start : end]
+        self.token_ids += unread or sequence.token_ids[run.start : end]
         self.positions += range(run.start, end)
         self.slots += [slot_of(run.block_ids, self._block_size, place) for place in places]
         self.parents += [NO_PARENT] * run.num_tokens
@@ -68,7 +72,7 @@ class Batch:
         self.sampled.append(Sampled(root_row, len(self.sampled_rows), num_samples))
         self.sampled_rows += range(root_row, root_row + num_samples)
         if num_samples:
-            self.sample_specs.append(sequence.sample_spec(()))
+            self.sample_specs.append(sequence.sample_spec(unread))
 
         row_of: dict[Node | None, int] = {}
         for row, node in enumerate(drafts, root_row + 1):
@@ -76,7 +80,7 @@ class Batch:
             self.token_ids.append(node.path[-1])
             self.positions.append(end - 1 + len(node.path))
             self.parents.append(row_of.get(node.parent, root_row))
-            self.sample_specs.append(sequence.sample_spec(node.path))
+            self.sample_specs.append(sequence.sample_spec(unread + node.path))
 
         last_visible = None
         if run.num_tokens > 1:

@@ -2,7 +2,7 @@
 
 import gc
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from fastdeploy_mtp.config import EngineConfig
@@ -14,8 +14,8 @@ from fastdeploy_mtp.ipc.process import Channel, run_child
 class StepWorker(Protocol):
     ready: Ready
 
-    def submit(self, plan: StepPlan) -> StepResult | None:
-        """Returns the result of the oldest plan that has none yet, if it is due."""
+    def submit(self, plan: StepPlan) -> Iterator[StepResult]:
+        """Yields the results that become due, oldest first. This plan's may come later."""
 
 
 def serve_engine(start: Callable[[EngineConfig, Channel], StepWorker]) -> None:
@@ -26,7 +26,7 @@ def serve_engine(start: Callable[[EngineConfig, Channel], StepWorker]) -> None:
         gc.freeze()  # Collections then skip everything that start-up made.
         engine.send(worker.ready)
         while True:
-            if result := worker.submit(engine.receive()):
+            for result in worker.submit(engine.receive()):
                 engine.send(result)
 
     run_child(Start | StepPlan, serve)

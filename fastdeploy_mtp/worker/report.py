@@ -62,10 +62,13 @@ def report_ready(
         summary,
         warnings,
         bool(runner.encoder),
+        plan.options,
     )
 
 
 def _weights(plan: LoadPlan) -> str:
+    if plan.config.has_dummy_weights:
+        return f"random {plan.precision}"
     sizes: Counter[str] = Counter()
     for tensor in plan.files.checkpoint.tensors.values():
         if tensor.dtype in BLOCK_TYPES or (tensor.dtype == "F8_E4M3" and plan.keeps_fp8):

@@ -18,10 +18,18 @@ from fastdeploy_mtp.ipc.messages import (
 from fastdeploy_mtp.worker.model_runner import ModelRunner
 
 
-def lone_run(pools: Pools, start: int, num_tokens: int, max_drafts: int, blocks: list[int]) -> Run:
+def lone_run(
+    pools: Pools,
+    start: int,
+    num_tokens: int,
+    max_drafts: int,
+    blocks: list[int],
+    request_id: int = 0,
+) -> Run:
     """For a request that no scheduler knows of. A smaller window pool is used as a ring."""
     ring = [block % pools.window_blocks for block in blocks] if pools.window else []
-    return Run(0, start, num_tokens, max_drafts, blocks, ring, 0 if start else NO_STATE, 0)
+    states = request_id if start else NO_STATE, request_id
+    return Run(request_id, start, num_tokens, max_drafts, blocks, ring, *states)
 
 
 def prefill(

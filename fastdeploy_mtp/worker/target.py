@@ -1,7 +1,7 @@
 """The forward pass of the target: the model that is being served, as opposed to a drafter."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -75,9 +75,11 @@ class LocalTarget(Target):
         self._forward = backend.record(forward)
         self._move_kv = KVMover(backend, model.stack, limits)
 
-    def forward(self, batch: Batch) -> None:
-        self._write_inputs(batch)
+    def forward(self, batch: Batch, fill_in: Callable[[], None] = lambda: None) -> None:
+        """`fill_in` may complete the rows on the device."""
         self._select(batch.sampled_rows)
+        self._write_inputs(batch)
+        fill_in()
         self._forward()
 
     def move_kv(self, moves: Moves) -> None:

@@ -5,7 +5,7 @@ import time
 
 from PIL import Image
 
-from fastdeploy_mtp.ipc.messages import Admission, ImageInput, Request, Sampling, StepPlan
+from fastdeploy_mtp.ipc.messages import Admission, ImageInput, Request, Run, Sampling, StepPlan
 from fastdeploy_mtp.models.vision.spec import VisionSpec
 from fastdeploy_mtp.sampling.sequence import SequenceState
 from fastdeploy_mtp.speculative.cost import PassCost, StepCosts, token_counts
@@ -13,7 +13,7 @@ from fastdeploy_mtp.speculative.drafter import Drafter
 from fastdeploy_mtp.speculative.tree import Node
 from fastdeploy_mtp.worker.batch import Batch
 from fastdeploy_mtp.worker.model_runner import ModelRunner
-from fastdeploy_mtp.worker.scoring import lone_run, prefill
+from fastdeploy_mtp.worker.scoring import lone_run
 
 # Serving corrects the costs, so a rough start will do, and users wait for it.
 _SECONDS = 0.4
@@ -21,21 +21,50 @@ _FIRST_TOKEN_COUNTS = (1, 4, 8, 16)
 _CONTEXT = 384
 
 
-def warm_up(runner: ModelRunner, max_drafts: int) -> None:
+_PLAIN = Sampling(9, temperature=1.0)
+_EVERY_KERNEL = Sampling(9, temperature=1.0, top_p=0.9, logit_bias={0: 1.0}, num_logprobs=1)
+
+
+def warm_up(
+    runner: ModelRunner,
+    max_drafts: int,
+    streams: int = 1,
+    prompt_tokens: int = 1,
+    sampling: Sampling = _PLAIN,
+) -> None:
     """Prefill, drafting and release. The drafter must not have costs yet, or it might not draft."""
-    drafts = min(3, max_drafts, runner.limits.sampled_tokens - 1, runner.limits.context - 2)
-    request = Request(0, [0], Sampling(max_tokens=2 + drafts, temperature=1.0))
-    runner.execute(StepPlan([], [Admission(request, [])], [lone_run(runner.pools, 0, 1, 0, [0])]))
-    runner.execute(StepPlan([], [], [lone_run(runner.pools, 1, 1, drafts, [0])]))
-    runner.execute(StepPlan([0], [], [], reset_caches=True))
-
-
-def run_every_size(runner: ModelRunner, pool_tokens: int) -> None:
-    """So that neither a request nor a timing meets a slow first run."""
     limits, vocab_size = runner.limits, runner.target.model.config.vocab_size
-    most = min(limits.tokens, limits.context - 1, pool_tokens)
-    for tokens in {min(most, 1 << shift) for shift in range(most.bit_length() + 1)}:
-        prefill(runner, [index % vocab_size for index in range(tokens)])
+    room = _longest_request(runner) - prompt_tokens - 1
+    drafts = min(3, max_drafts, limits.sampled_tokens // streams - 1, room)
+    prompt, request_ids = [index % vocab_size for index in range(prompt_tokens)], [*range(streams)]
+    # The requests are all alike, so they write the same values and can share their blocks.
+    blocks = [*range((prompt_tokens + drafts) // limits.block_size + 1)]
+
+    def runs(start: int, num_tokens: int, num_drafts: int) -> list[Run]:
+        return [
+            lone_run(runner.pools, start, num_tokens, num_drafts, blocks, i) for i in request_ids
+        ]
+
+    admitted = [Admission(Request(each, prompt, sampling), []) for each in request_ids]
+    runner.execute(StepPlan([], admitted, runs(0, prompt_tokens, 0)))
+    runner.execute(StepPlan([], [], runs(prompt_tokens, 1, drafts)))
+    runner.execute(StepPlan(request_ids, [], [], reset_caches=True))
+
+
+def run_every_size(runner: ModelRunner, max_drafts: int) -> None:
+    """The target and the drafter, so that neither a request nor a timing meets a slow first run."""
+    limits = runner.limits
+    most_streams = min(limits.sequences, runner.pools.states or limits.sequences)
+    most_streams = max(1, min(most_streams, limits.sampled_tokens // (1 + min(2, max_drafts))))
+    for shift in range((limits.tokens - 1).bit_length() + 1):
+        tokens = min(limits.tokens, 1 << shift)
+        streams = min(tokens, most_streams)
+        prompt_tokens = min(tokens // streams, _longest_request(runner) - 1)
+        warm_up(runner, min(2, max_drafts), streams, prompt_tokens, _EVERY_KERNEL)
+
+
+def _longest_request(runner: ModelRunner) -> int:
+    return min(runner.limits.context, runner.pools.blocks * runner.limits.block_size)
 
 
 def encode_an_image(runner: ModelRunner, vision: VisionSpec) -> None:

@@ -1,8 +1,8 @@
 """Loads a model in this process, and assembles the ModelRunner that steps it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from fastdeploy_mtp.backend import create_backend
+from fastdeploy_mtp.backend import AsyncOps, create_backend, graphs_of
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.ipc.messages import DRIVER, Pools, StepPlan, StepResult
 from fastdeploy_mtp.loader.kv_pool import size_pools
@@ -12,6 +12,7 @@ from fastdeploy_mtp.sampling.grammar import Matchers
 from fastdeploy_mtp.speculative.drafter import Drafter
 from fastdeploy_mtp.speculative.proposer import ProposerContext, TargetOutputs
 from fastdeploy_mtp.speculative.proposers import create_proposers
+from fastdeploy_mtp.worker.async_runner import AsyncRunner
 from fastdeploy_mtp.worker.encoder_runner import EncoderRunner
 from fastdeploy_mtp.worker.model_runner import ModelRunner
 from fastdeploy_mtp.worker.report import report_ready
@@ -26,7 +27,8 @@ class Worker:
     def __init__(self, config: EngineConfig, aux_layers: Sequence[int] = ()) -> None:
         assert config.num_workers == 1
         plan = LoadPlan(config, aux_layers)
-        loader = ModelLoader(plan, backend := create_backend(config))
+        plan.adopt_defaults(backend := create_backend(config))
+        loader = ModelLoader(plan, backend)
         loader.load()
         capacity = loader.kv_capacity()
         loader.allocate_caches(pools := size_pools(plan, {DRIVER: capacity}))
@@ -34,12 +36,18 @@ class Worker:
         self.caches = loader.caches
         target = LocalTarget(backend, loader.model, plan.limits)
         self.runner = create_runner(loader, target, pools)
+        self._async_runner = None
+        if isinstance(backend, AsyncOps) and not config.speculative_config.benchmark_mode:
+            self._async_runner = AsyncRunner(self.runner, target, backend, plan)
         self.ready = report_ready(
             plan, self.runner, capacity.bytes_of(pools), [backend.weight_bytes]
         )
 
-    def submit(self, plan: StepPlan) -> StepResult:
-        return self.runner.execute(plan)
+    def submit(self, plan: StepPlan) -> Iterator[StepResult]:
+        if self._async_runner:
+            yield from self._async_runner.submit(plan)
+        else:
+            yield self.runner.execute(plan)
 
     def close(self) -> None:
         """It has no other process to end."""
@@ -63,10 +71,11 @@ def create_runner(loader: ModelLoader, target: Target, pools: Pools) -> ModelRun
     encoder = EncoderRunner(loader.encoder) if loader.encoder else None
     runner = ModelRunner(backend, target, sampler, drafter, matchers, limits, pools, encoder)
 
-    if backend.checks_first_runs:
-        run_every_size(runner, pools.blocks * limits.block_size)
+    if graphs := graphs_of(backend):
+        run_every_size(runner, speculative.max_drafts)
         if plan.files.encoder:
             encode_an_image(runner, plan.files.encoder.spec)
+        graphs.end_warm_up()
     warm_up(runner, speculative.max_drafts)
     if drafter and speculative.adaptive:
         drafter.costs = measure_costs(runner, drafter)

@@ -30,8 +30,10 @@ from fastdeploy_mtp.config import FP8, INT8
 from fastdeploy_mtp.conformance.blocks import random_blocks
 from fastdeploy_mtp.conformance.kv_cache import random_scales
 from fastdeploy_mtp.models.rows import Limits, make_rows
+from fastdeploy_mtp.sampling.logit_edits import only
 from fastdeploy_mtp_backends.cuda.adapter import CudaBackend
 from fastdeploy_mtp_backends.cuda.device import assemble_for_cuda_12
+from fastdeploy_mtp_backends.cuda.kernels import rowwise
 
 HIDDEN, HEADS, KV_HEADS, DIM = 4096, 32, 8, 128
 
@@ -47,7 +49,7 @@ class NoGpu:
     def pinned(self, size):
         return np.empty(size, np.uint8)
 
-    def capture(self, launch):
+    def capture(self, launch, load):
         return launch() or launch
 
     run_op = copy = synchronize = lambda *_: None
@@ -60,9 +62,11 @@ def use_every_op(backend):
     rows = make_rows(backend, Limits(128, 128, 8, 4096, 64))
     count, x = rows.count, floats(HIDDEN)
     norm = Norm(backend.buffer((HIDDEN,), "float32"), 1e-5)
+    matrices = []
     for bits, gated in [(16, None), (8, Activation.SILU), (4, None)]:
         matrix = backend.matrix(np.zeros((256, HIDDEN), np.float32), bits=bits, gated=gated)
         backend.linear(count, x, matrix, floats(matrix.outputs), norm=norm if gated else None)
+        matrices.append(matrix)
         if bits > 4:
             backend.embed(count, matrix, rows.token_ids, x)
     for name in ("Q5_K", "Q6_K", "IQ4_XS", "UINT4", "E4M3"):
@@ -83,8 +87,12 @@ def use_every_op(backend):
     use_deepseeks_ops(backend, rows, floats)
     use_ops_of_qwen_gemma_and_gpt_oss(backend, rows, floats)
     samples = Samples(backend.buffer((128, 21), "int32"), floats(21))
-    backend.sample(floats(151_936), [SampleSpec()], samples)
-    backend.rank_drafts(floats(8192), [SampleSpec()], samples, rows.token_ids)
+    specs = [SampleSpec(1.0, top_p=0.9, num_logprobs=1, edits=only(1))]
+    backend.sample(floats(151_936), specs, samples)
+    backend.rank_drafts(floats(8192), specs, samples, rows.token_ids)
+    backend._kernel(rowwise.add_parts, count, x, 4, x, changes=[x])
+    wide = backend.buffer((512, 256), "float32")
+    backend.linear(count, backend.buffer((512, HIDDEN), "float32"), matrices[0], wide)
 
 
 def use_deepseeks_ops(backend, rows, floats):

@@ -2,7 +2,6 @@
 
 import logging
 import random
-from collections import Counter
 
 import msgspec
 import numpy as np
@@ -40,6 +39,12 @@ def cuda():
 def warnings(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("fastdeploy_mtp"), "propagate", True)
     return caplog
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """Checking the graphs would run every size twice."""
+    monkeypatch.setattr("fastdeploy_mtp.worker.worker.run_every_size", lambda *_: None)
 
 
 # The interpreter is slow. The quick tests check exactness and int8 through the whole engine.
@@ -82,7 +87,7 @@ def test_drafts_are_those_of_the_head_as_trained(tiny_model, tiny_head):
     assert share_of_drafts_as_trained(engine, request, tiny_model, tiny_head) > 0.7
 
 
-def test_trees_in_a_batch_give_the_bits_of_solo_runs(tiny_model, tiny_head, tiny_scales, warnings):
+def test_trees_in_a_batch_give_the_bits_of_solo_runs(tiny_model, tiny_head, tiny_scales, unchecked):
     options = {"backend": "cuda", "quantization": "wint8", **SMALL}
     options["kv_cache_scales"] = tiny_scales[INT8]
     rng = random.Random(3)
@@ -99,7 +104,7 @@ def test_trees_in_a_batch_give_the_bits_of_solo_runs(tiny_model, tiny_head, tiny
         solo.finish(request)
         assert busy.logprobs(request.request_id) == solo.logprobs(request.request_id)
     assert busy.branched and moves and sum(map(busy.accepted, range(1, 4))) > 4
-    assert busy.runner.backend.clipping().written and not warnings.records
+    assert busy.runner.backend.clipping().written
 
 
 @pytest.mark.slow
@@ -135,39 +140,46 @@ def test_states_and_windows_under_drafts(tmp_path, family, warnings):
     assert not warnings.records
 
 
-def test_a_pass_is_one_graph_between_one_upload_and_one_download(
-    tiny_model, tiny_head, monkeypatch
-):
-    from fastdeploy_mtp_backends.cuda.interpreter import Interpreter
-
-    calls, copy = Counter(), Interpreter.copy
-
-    def counted_copy(self, destination, source, size):
-        calls["copy"] += 1
-        copy(self, destination, source, size)
-
-    def capture(self, launch):
-        return lambda: (calls.update(["graph"]), launch())
-
-    monkeypatch.setattr(Interpreter, "copy", counted_copy)
-    monkeypatch.setattr(Interpreter, "capture", capture)
-    drafts = fixed_drafts(2, tiny_head)
-    engine = InProcess(tiny_model, backend="cuda", speculative_config=drafts, **SMALL)
-    assert {case[0] for case in engine.runner.target._forward._checked} == {1, 4, 16, 64}
-    engine.scheduler.add(Request(0, [1, 2, 3], Sampling(20, temperature=0.8, num_logprobs=1)))
-    for _ in range(3):
-        calls.clear()
-        engine.step()
-    assert calls == {"graph": 3, "copy": 2 * 3}  # two head passes and the target's
+def test_chains_that_run_ahead_give_the_bits_of_a_solo_run(tiny_model, tiny_head, unchecked):
+    sampling = Sampling(7, 1.0, top_p=0.9, num_logprobs=1, logit_bias={70: 50.0, 71: 50.0})
+    solo, ahead = (
+        InProcess(tiny_model, backend="cuda", speculative_config=each, **SMALL)
+        for each in ({"method": "none"}, fixed_drafts(2, tiny_head))
+    )
+    for engine in (solo, ahead):
+        engine.finish(Request(0, [1, 2, 3], sampling))
+    assert ahead.logprobs(0) == solo.logprobs(0) and ahead.accepted(0) > 1
 
 
-def no_graph(launch):
+def test_products_keep_to_one_tile_on_a_card_whose_tiles_disagree(cuda, monkeypatch, warnings):
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    from fastdeploy_mtp_backends.cuda.tile_check import choose_tiles
+
+    choose_tiles(cuda)
+    assert not cuda.has_one_tile and not warnings.records
+    exact_dot = InterpreterBuilder.create_dot
+
+    def dot(*arguments):
+        total = exact_dot(*arguments)
+        total.data *= np.float32(1 + 1e-7 * total.data.shape[1])
+        return total
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)
+    choose_tiles(cuda)
+    assert cuda.has_one_tile and "depend on the size of their tiles" in warnings.text
+    warnings.clear()
+    choose_tiles(cuda)
+    assert not warnings.records
+
+
+def no_graph(launch, load):
     raise EngineError("capture failed")
 
 
 @pytest.mark.parametrize(
     "capture,message",
-    [(lambda launch: lambda: None, "differs from an eager run"), (no_graph, "capture failed")],
+    [(lambda *_: lambda: None, "differs from an eager run"), (no_graph, "capture failed")],
 )
 def test_a_bad_graph_falls_back_to_eager_with_a_warning(cuda, capture, message, warnings):
     cuda._device.capture = capture

@@ -12,13 +12,13 @@ from pathlib import Path
 import paddle
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, quick_only
 
-# sm_86 and sm_89 run sm_80's kernels, with less shared memory than it has.
-SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+# sm_86 runs sm_80's kernels, with less shared memory than it has.
+SHARED_BYTES = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 
 
-@pytest.mark.parametrize("architecture", [pytest.param(80, marks=pytest.mark.slow), 90])
+@pytest.mark.parametrize("architecture", quick_only([90, 89, 80], every=3))
 def test_every_triton_kernel_compiles(architecture):
     pytest.importorskip("triton", reason="Triton is not installed; it has wheels only for Linux")
     output = subprocess.check_output(
@@ -28,7 +28,7 @@ def test_every_triton_kernel_compiles(architecture):
     )
     kernels = [json.loads(line) for line in output.splitlines()]
     sources = "".join(path.read_text() for path in (ROOT / "backends/cuda/kernels").glob("*.py"))
-    launched = set(re.findall(r"^    (_\w+)\[", sources, re.MULTILINE))
+    launched = set(re.findall(r"^ +(_\w+)\[", sources, re.MULTILINE))
     assert {kernel["name"] for kernel in kernels} == launched
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_BYTES[architecture] and kernel["spilled"] <= 256, kernel
@@ -70,6 +70,7 @@ def test_a_device_build_is_never_joined_by_the_cpu_wheel(tmp_path, package):
     ]
     assert [each.split("<")[0] for each in needs if "paddle" in each] == [package]
     assert any(each.startswith("triton") for each in needs) == package.endswith("gpu")
+    assert 'cuda-bindings<14,>=12.8; extra == "cuda"' in info  # CUDA 13's Paddle needs 13.
 
 
 @pytest.mark.slow
@@ -88,7 +89,7 @@ def test_the_cuda_ops_and_their_bindings_build(tmp_path):
     symbols = subprocess.check_output(["nm", "-DC", library], text=True)
     assert "T fdmtp_launch_write_c8" in symbols and "U fdmtp_launch" not in symbols
     assert "U paddle::Tensor::stream()" in symbols
-    assert all(f"sm_{each}".encode() in library.read_bytes() for each in SHARED_BYTES)
+    assert all(f"sm_{each}".encode() in library.read_bytes() for each in (80, 90))
 
 
 def test_a_gpu_build_without_nvcc_says_so(tmp_path):

@@ -27,7 +27,7 @@ if "fastdeploy_mtp.worker" in sys.orig_argv:
     def faulty(self, step):
         time.sleep(0.01)
         result = finish(self, step)
-        if any(s.sampling.seed == 666 and len(s.token_ids) > 30 for s in self._sequences.values()):
+        if any(s.sampling.seed == 666 and len(s.token_ids) > 30 for s in self.sequences.values()):
             os.abort()
         return result
     ModelRunner.finish = faulty

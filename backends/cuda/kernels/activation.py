@@ -45,7 +45,7 @@ def _gate(
     activation: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0), tl.program_id(1) * block + tl.arange(0, block)
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     if row >= tl.load(count):
         return
     inside = columns < width
@@ -76,7 +76,7 @@ def _scale_rows(
     x_width: tl.tensor,
     block: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0), tl.program_id(1) * block + tl.arange(0, block)
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     if row >= tl.load(count):
         return
     x += row * x_width + columns

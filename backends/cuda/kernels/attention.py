@@ -260,10 +260,12 @@ def _finish(
         if scales is not None:  # The sink must shift as K's zero points shifted the scores.
             key_steps = scales + (head // group)[:, None] * dim + channels
             shifts = tl.load(key_steps, inside, 0.0) * tl.load(key_steps + slot_width, inside, 0.0)
-            queries = qkv + (lanes // heads * qkv_width + head * dim)[:, None] + channels
+            queries = (
+                qkv + ((lanes // heads).to(tl.int64) * qkv_width + head * dim)[:, None] + channels
+            )
             sink += tl.sum(tl.load(queries, inside, 0.0) * shifts, 1) * score_scale
         mixed *= (total / (total + tl.exp2(tl.minimum(sink * _LOG2_E - peak, 126.0))))[:, None]
-    out += lanes[:, None] * dim + channels
+    out += lanes[:, None].to(tl.int64) * dim + channels
     tl.store(out, tl.where(sees_none, 0.0, mixed), inside)
 
 

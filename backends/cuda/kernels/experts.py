@@ -11,6 +11,7 @@ from .weights import TILE, Weights, load_tiles
 
 _TILE = tl.constexpr(TILE)
 _SCANNED_PAIRS, _ADDED_COLUMNS = 1024, 1024
+_MOST_SHARERS = 8  # the programs that take turns at one expert's rows
 
 
 @triton.jit
@@ -135,7 +136,7 @@ def _multiply_grouped(
     first_tile = (matrix * tl.num_programs(1) + panel).to(tl.int64) * input_tiles
     factors += matrix * 2 * tl.num_programs(1) * _TILE
     size = tl.load(sizes + matrix)
-    for first in range(0, size, tile_rows):
+    for first in range(tl.program_id(2) * tile_rows, size, tl.num_programs(2) * tile_rows):
         places = first + tl.arange(0, tile_rows)
         pairs = tl.load(members + matrix * capacity + tl.minimum(places, size - 1)).to(tl.int64)
         rows = x + (pairs // pairs_per_input)[None, :] * width
@@ -161,6 +162,7 @@ def multiply(
     members: Array,
     sizes: Array,
     out: Array,
+    has_one_tile: bool,
 ) -> None:
     """`members` has a row for each matrix, as long as the most rows, and `sizes` a number."""
     (matrices, capacity), per_row = members.shape, chosen.shape[1]
@@ -176,8 +178,9 @@ def multiply(
         stack.activation,
         stack.coding,
     )
-    tile_rows = 16 if pairs <= 16 * matrices else TILE
-    _multiply_grouped[(min(pairs, matrices), stack.tiles.shape[1])](
+    tile_rows = TILE if pairs > 16 * matrices or has_one_tile else 16
+    sharers = min(triton.cdiv(rows, tile_rows), _MOST_SHARERS)
+    _multiply_grouped[(min(pairs, matrices), stack.tiles.shape[1], sharers)](
         *buffers, capacity, int(pairs < matrices), *shape, tile_rows, num_stages=4, **EXACT
     )
 

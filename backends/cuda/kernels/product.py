@@ -13,7 +13,9 @@ from .weights import TILE, WIDEST, Weights, load_tiles
 
 _TILE = tl.constexpr(TILE)
 _ENOUGH_PROGRAMS, _MOST_PARTS, _LEAST_TILES_PER_PART = 256, 8, 4
-WORKSPACE_SHAPE, ARRIVALS_SHAPE = (2 * _ENOUGH_PROGRAMS, TILE, TILE), (_ENOUGH_PROGRAMS,)
+_MOST_SPLIT_ROWS = 256
+_MOST_PANELS = _ENOUGH_PROGRAMS * _MOST_SPLIT_ROWS // TILE
+WORKSPACE_SHAPE, ARRIVALS_SHAPE = (2 * _MOST_PANELS, TILE, TILE), (_MOST_PANELS,)
 
 
 @triton.jit
@@ -67,6 +69,7 @@ def _multiply(
     coding: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_outputs: tl.constexpr,
+    is_split: tl.constexpr,
 ) -> None:
     num_rows = tl.load(count)
     if tl.program_id(0) * tile_rows >= num_rows:
@@ -74,10 +77,12 @@ def _multiply(
     rows = tl.program_id(0) * tile_rows + tl.arange(0, tile_rows)
     panel = tl.program_id(1)
     outputs, inputs = panel * tile_outputs + tl.arange(0, tile_outputs), tl.arange(0, _TILE)
-    x += tl.minimum(rows, num_rows - 1)[None, :] * input_tiles * _TILE + inputs[:, None]
+    x += (
+        tl.minimum(rows, num_rows - 1)[None, :].to(tl.int64) * input_tiles * _TILE + inputs[:, None]
+    )
     part_tiles = tl.cdiv(input_tiles, parts)
 
-    if tile_outputs > _TILE:
+    if not is_split:
         total = tl.zeros((tile_outputs, tile_rows), tl.float32)
         for part in range(parts):
             total += _part(tiles, outputs, x, part, part_tiles, input_tiles, coding)
@@ -86,13 +91,14 @@ def _multiply(
         total = _part(tiles, outputs, x, tl.program_id(2), part_tiles, input_tiles, coding)
         if parts > 1:
             size: tl.constexpr = _TILE * tile_rows
-            shared = workspace + panel * parts * size
+            place = tl.program_id(0) * tl.num_programs(1) + panel
+            shared = workspace + place * parts * size
             shared += inputs[:, None] * tile_rows + tl.arange(0, tile_rows)[None, :]
             tl.store(shared + tl.program_id(2) * size, total)
             tl.debug_barrier()
-            if tl.atomic_add(arrivals + panel, 1) < parts - 1:
+            if tl.atomic_add(arrivals + place, 1) < parts - 1:
                 return
-            tl.store(arrivals + panel, 0)
+            tl.store(arrivals + place, 0)
             total = tl.zeros((tile_outputs, tile_rows), tl.float32)
             for part in range(parts):
                 total += tl.load(shared + part * size, cache_modifier=".cg")
@@ -115,20 +121,24 @@ def multiply(
     arrivals: Array,
     accumulate: bool,
     first_column: int,
+    has_one_tile: bool,
 ) -> None:
     """`x` is bf16, padded with zeros to whole tiles. `arrivals` starts and ends as zeros."""
     output_tiles, input_tiles = weights.tiles.shape[:2]
     wanted_parts = min(_MOST_PARTS, triton.cdiv(_ENOUGH_PROGRAMS, output_tiles))
     parts = max(1, min(wanted_parts, input_tiles // _LEAST_TILES_PER_PART))
-    if rows <= TILE:
-        grid = 1, output_tiles, parts
-        shape = {"tile_rows": 16 if rows <= 16 else TILE, "tile_outputs": TILE, "num_stages": 5}
+    is_split = rows <= (_MOST_SPLIT_ROWS if parts > 1 else TILE)
+    if is_split or has_one_tile:
+        grid = triton.cdiv(rows, TILE), output_tiles, parts if is_split else 1
+        tile_rows = TILE if rows > 16 or has_one_tile else 16
+        shape = {"tile_rows": tile_rows, "tile_outputs": TILE, "num_stages": 5}
     else:
         grid = triton.cdiv(rows, WIDEST), output_tiles // 2, 1
         shape = {"tile_rows": WIDEST, "tile_outputs": WIDEST, "num_warps": 8, "num_stages": 3}
     buffers = count, x, weights.tiles, weights.factors, out, workspace, arrivals
     sizes = out.shape[1], first_column, weights.outputs, input_tiles, parts, int(accumulate)
-    _multiply[grid](*buffers, *sizes, weights.activation, weights.coding, **shape, **EXACT)
+    kind = weights.activation, weights.coding
+    _multiply[grid](*buffers, *sizes, *kind, is_split=is_split, **shape, **EXACT)
 
 
 @triton.jit
@@ -142,7 +152,7 @@ def _embed(
     width: tl.tensor,
     coding: tl.constexpr,
 ) -> None:
-    row, tile = tl.program_id(0), tl.program_id(1)
+    row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
     if row >= tl.load(count):
         return
     token = tl.load(token_ids + row + tl.arange(0, 1))

@@ -52,14 +52,14 @@ def _convolve(
     total = tl.zeros((block,), tl.float32)
     node, behind = row, row * 0  # Past the sequence's first row, `behind` counts stored inputs.
     for distance in tl.static_range(kept + 1):
-        values = _load_if(behind == 0, x + node * width + columns, columns, width)
+        values = _load_if(behind == 0, x + node.to(tl.int64) * width + columns, columns, width)
         values += _load_if((behind > 0) & (source >= 0), stored - behind * width, columns, width)
         total += values * tl.load(weights + (kept - distance) * width + columns, inside, 0.0)
         parent = tl.load(parents + node)
         has_previous = tl.load(states + node - 1, node > 0, -1) == state
         node = tl.where(parent >= 0, parent, tl.where(has_previous, node - 1, node))
         behind += tl.where(has_previous, 0, 1)
-    tl.store(out + row * width + columns, times_sigmoid(total, total), inside)
+    tl.store(out + row.to(tl.int64) * width + columns, times_sigmoid(total, total), inside)
 
 
 @triton.jit
@@ -88,7 +88,7 @@ def _keep_inputs(
     old = inputs + (source.to(tl.int64) * kept + fresh) * width + columns
     new = inputs + state.to(tl.int64) * kept * width + columns
     for place in tl.static_range(kept):
-        fresh_row = x + (row + 1 + place - kept) * width + columns
+        fresh_row = x + (row + 1 + place - kept).to(tl.int64) * width + columns
         values = _load_if(fresh + place >= kept, fresh_row, columns, width)
         values += _load_if(
             (fresh + place < kept) & (source >= 0), old + place * width, columns, width
@@ -163,7 +163,7 @@ def _delta_rule(
             node = first * 0 + row
             for _ in range(steps - 1 - step):
                 node = tl.load(parents + node)
-            x = qkv + node * (2 * key_size + heads * value_dim)
+            x = qkv + node.to(tl.int64) * (2 * key_size + heads * value_dim)
             query = tl.load(x + queries + channels, channels < key_dim, 0.0)[:, None]
             key = tl.load(x + key_size + queries + channels, channels < key_dim, 0.0)[:, None]
             value = tl.load(x + 2 * key_size + columns_in_row, columns < value_dim, 0.0)
@@ -172,7 +172,11 @@ def _delta_rule(
             b = tl.load(gates + 2 * node * heads + head)
             state += key * times_sigmoid(value - tl.sum(state * key, 0), b)[None, :]
             result = tl.sum(state * query, 0)
-            tl.store(out + node * heads * value_dim + columns_in_row, result, columns < value_dim)
+            tl.store(
+                out + node.to(tl.int64) * heads * value_dim + columns_in_row,
+                result,
+                columns < value_dim,
+            )
         if row == last_real:
             tl.store(stored, state, inside)
             tl.debug_barrier()

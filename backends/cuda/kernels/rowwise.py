@@ -25,12 +25,12 @@ def _copy_rows(
     width: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0)
+    row = tl.program_id(0).to(tl.int64)
     if row >= tl.load(count):
         return
     source, columns = row, tl.arange(0, block)
     if indices is not None:
-        source = tl.load(indices + row)
+        source = tl.load(indices + row).to(tl.int64)
     values = tl.load(x + source * width + columns, columns < width, 0.0)
     if gain is not None:
         values *= tl.rsqrt(tl.sum(values * values) / width + epsilon)
@@ -67,7 +67,7 @@ def _gather_columns(
     width: tl.tensor,
     block: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0), tl.program_id(1) * block + tl.arange(0, block)
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     if row >= tl.load(count):
         return
     sources = tl.load(order + columns, columns < width, -1)
@@ -90,10 +90,10 @@ def _scatter_rows(
     width: tl.tensor,
     block: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0), tl.program_id(1) * block + tl.arange(0, block)
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     if row >= tl.load(count):
         return
-    place = tl.load(indices + row)
+    place = tl.load(indices + row).to(tl.int64)
     inside = columns < tl.where(place >= 0, width, 0)
     tl.store(out + place * width + columns, tl.load(x + row * width + columns, inside), inside)
 
@@ -188,7 +188,7 @@ def _norm_heads(
     block_heads: tl.constexpr,
     block_dim: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0)
+    row = tl.program_id(0).to(tl.int64)
     if row >= tl.load(count):
         return
     head = tl.program_id(1) * block_heads + tl.arange(0, block_heads)[:, None]
@@ -237,3 +237,28 @@ def move_slots(count: Array, cache: Array, sources: Array, destinations: Array) 
     width = math.prod(cache.shape[1:])
     grid = (triton.cdiv(width, _MOVED_VALUES),)
     _move_slots[grid](count, cache, sources, destinations, width, _MOVES, _MOVED_VALUES, **EXACT)
+
+
+@triton.jit(do_not_specialize=["part_rows"])
+def _add_parts(
+    count: tl.tensor,
+    parts: tl.tensor,
+    out: tl.tensor,
+    part_rows: tl.tensor,
+    num_parts: tl.constexpr,
+    width: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
+    if row >= tl.load(count):
+        return
+    total = tl.load(parts + row * width + columns, columns < width)
+    for part in tl.static_range(1, num_parts):
+        total += tl.load(parts + (row + part * part_rows) * width + columns, columns < width)
+    tl.store(out + row * width + columns, total, columns < width)
+
+
+def add_parts(rows: int, count: Array, parts: Array, num_parts: int, out: Array) -> None:
+    """The parts have `rows` rows each, and are added in order."""
+    grid = rows, triton.cdiv(width := out.shape[1], _HEAD_VALUES)
+    _add_parts[grid](count, parts, out, rows, num_parts, width, _HEAD_VALUES, **EXACT)

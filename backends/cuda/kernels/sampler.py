@@ -1,225 +1,201 @@
-"""Sampling and ranking of drafts, with the noise of custom_ops/cpu/kernels/vocabulary.h.
+"""Sampling and ranking of drafts. Each chunk of a row finds its best, and those are merged."""
 
-A program owns a row, and nothing is sorted. The recipes are those of backends/sampler_inputs.py.
-"""
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from fastdeploy_mtp.backend import SampleSpec
+
 from . import EXACT, Array
+from .scores import (
+    FLOATS,
+    INTS,
+    gumbel,
+    load_logits,
+    own_filters,
+    own_row,
+    own_scale,
+    padded,
+    weights_of,
+)
+from .top_filters import CANDIDATES, find_floors
 
-_LARGEST_BLOCK = 4096
+_CHUNK = 4096
+_LEADERS = 32  # A chunk has room for the scores of its best, and the last place holds a sum.
+_PLACES = tl.constexpr(_LEADERS)
 _NONE = tl.constexpr(1 << 30)
-_ONE_AS_BITS = tl.constexpr(0x3F800000)
 
 
-@triton.jit
-def _scramble(x: tl.tensor) -> tl.tensor:
-    x = (x ^ x >> 16) * 0x7FEB352D
-    x = (x ^ x >> 15) * 0x846CA68B
-    return x ^ x >> 16
+class Recipes(NamedTuple):
+    floats: Array
+    ints: Array
+    masks: Array
+    keys: Array  # A row's noise key is the first value in its row of this.
+    edits: tuple[Array, Array, Array]  # their columns, their values, and room for the old logits
 
 
-@triton.jit
-def _gumbel(tokens: tl.tensor, key: tl.tensor) -> tl.tensor:
-    low, high = key.to(tl.uint32), (key >> 32).to(tl.uint32)
-    bits = _scramble(_scramble(tokens.to(tl.uint32) ^ low) + high) >> 1
-    u = (bits.to(tl.float32) + 0.5) * (1 / 2147483648)
-    # The winners have the smallest u, which 1 - u would lose.
-    series = u * (1 + u * (0.5 + u * (1 / 3)))
-    return -tl.log(tl.where(u < 0.01, series, -tl.log(tl.maximum(1 - u, 1e-9))))
-
-
-@triton.jit
-def _load(row: tl.tuple, token_of_column: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """The logits and tokens. What is masked, NaN or past the end is -inf."""
-    logits, size, mask, masked_columns = row
-    values, tokens = tl.load(logits + columns, columns < size, float("-inf")), columns
-    if token_of_column is not None:
-        tokens = tl.load(token_of_column + columns, columns < size, 0)
-    bits = tl.load(mask + tokens // 8, columns < masked_columns, 255).to(tl.int32)
-    return tl.where(
-        (bits >> tokens % 8 & 1 != 0) & (values == values), values, float("-inf")
-    ), tokens
-
-
-@triton.jit
-def _scores(
-    row: tl.tuple, token_of_column: tl.tensor, columns: tl.tensor, noise: tl.tuple
-) -> tl.tensor:
-    temperature, peak, floor, key = noise
-    values, tokens = _load(row, token_of_column, columns)
-    if temperature > 0:
-        noisy = values - peak + temperature * _gumbel(tokens, key)
-        values = tl.where(tl.exp((values - peak) / temperature) >= floor, noisy, float("-inf"))
-    return values
-
-
-@triton.jit
-def _best(
-    row: tl.tuple, token_of_column: tl.tensor, noise: tl.tuple, after: tl.tuple, block: tl.constexpr
-) -> tl.tensor:
-    """The (score, column) that follows `after`, by falling score and then by rising column."""
-    best, columns = tl.full((block,), float("-inf"), tl.float32), tl.full((block,), _NONE, tl.int32)
-    for first in range(0, row[1], block):
-        here = first + tl.arange(0, block)
-        scores = _scores(row, token_of_column, here, noise)
-        follows = (scores < after[0]) | (scores == after[0]) & (here > after[1])
-        leads = follows & (here < row[1]) & ((scores > best) | (columns == _NONE))
-        best, columns = tl.where(leads, scores, best), tl.where(leads, here, columns)
-    top = tl.max(best)
-    return top, tl.min(tl.where(best == top, columns, _NONE))
-
-
-@triton.jit
-def _log_total(
-    row: tl.tuple, token_of_column: tl.tensor, noise: tl.tuple, top: tl.tensor, block: tl.constexpr
-) -> tl.tensor:
-    totals = tl.zeros((block,), tl.float32)
-    for first in range(0, row[1], block):
-        totals += tl.exp(_scores(row, token_of_column, first + tl.arange(0, block), noise) - top)
-    return tl.log(tl.sum(totals))
-
-
-@triton.jit
-def _weigh(
-    row: tl.tuple,
-    token_of_column: tl.tensor,
-    noise: tl.tuple,
-    bar: tl.tensor,
-    counts: tl.constexpr,
-    block: tl.constexpr,
-) -> tl.tensor:
-    """The number or the sum of the weights from `bar` up, and the nearest weight on each side.
-
-    Weights are compared as their bits, which for floats from 0 to 1 keeps their order.
-    """
-    totals = tl.zeros((block,), tl.float32)
-    above, below = tl.full((block,), _ONE_AS_BITS, tl.int32), tl.zeros((block,), tl.int32)
-    for first in range(0, row[1], block):
-        values, _ = _load(row, token_of_column, first + tl.arange(0, block))
-        weights = tl.exp((values - noise[1]) / noise[0])
-        bits = weights.to(tl.int32, bitcast=True)
-        totals += tl.where(bits >= bar, 1.0 if counts else weights, 0.0)
-        above = tl.where(bits >= bar, tl.minimum(above, bits), above)
-        below = tl.where(bits >= bar, below, tl.maximum(below, bits))
-    return tl.sum(totals), tl.min(above), tl.max(below)
-
-
-@triton.jit
-def _raise_floor(
-    row: tl.tuple,
-    token_of_column: tl.tensor,
-    noise: tl.tuple,
-    low: tl.tensor,
-    goal: tl.tensor,
-    counts: tl.constexpr,
-    block: tl.constexpr,
-) -> tl.tensor:
-    """The greatest weight at which _weigh reaches the goal. Each bisection lands on a weight."""
-    high = tl.full((), _ONE_AS_BITS, tl.int32)
-    while low < high:
-        middle = low + (high - low + 1) // 2
-        total, above, below = _weigh(row, token_of_column, noise, middle, counts, block)
-        low, high = tl.where(total >= goal, above, low), tl.where(total >= goal, high, below)
-    return low
-
-
-@triton.jit
+@triton.jit(do_not_specialize=["undo"])
 def _edit(
     logits: tl.tensor,
+    ints: tl.tensor,
     columns: tl.tensor,
     edits: tl.tensor,
     saved: tl.tensor,
-    span: tl.tuple,
-    undo: tl.constexpr,
+    size: tl.tensor,
+    undo: tl.tensor,
 ) -> None:
     """Edits are made in place and then undone, which spares a copy of the logits."""
-    tl.debug_barrier()
-    for first in range(span[0], span[1], 1024):
+    logits += tl.program_id(0).to(tl.int64) * size
+    ints += INTS * tl.program_id(0)
+    end = tl.load(ints + 4).to(tl.int32)
+    for first in range(tl.load(ints + 3).to(tl.int32), end, 1024):
         at = first + tl.arange(0, 1024)
-        inside = at < span[1]
-        edited = logits + tl.load(columns + at, inside, 0)
-        if undo:
-            tl.store(edited, tl.load(saved + at, inside), inside)
+        edited = logits + tl.load(columns + at, at < end, 0)
+        if undo != 0:
+            tl.store(edited, tl.load(saved + at, at < end), at < end)
         else:
-            old, penalty = tl.load(edited, inside, 0.0), tl.load(edits + 2 * at, inside, 1.0)
+            old, penalty = tl.load(edited, at < end, 0.0), tl.load(edits + 2 * at, at < end, 1.0)
             new = tl.where(old > 0, old / penalty, old * penalty)
-            tl.store(saved + at, old, inside)
-            tl.store(edited, new + tl.load(edits + 2 * at + 1, inside, 0.0), inside)
-    tl.debug_barrier()
+            tl.store(saved + at, old, at < end)
+            tl.store(edited, new + tl.load(edits + 2 * at + 1, at < end, 0.0), at < end)
 
 
 @triton.jit
-def _sample(
+def _find_peaks(
     logits: tl.tensor,
     token_of_column: tl.tensor,
     floats: tl.tensor,
     ints: tl.tensor,
-    edit_columns: tl.tensor,
-    edits: tl.tensor,
-    saved: tl.tensor,
     masks: tl.tensor,
+    peaks: tl.tensor,
+    size: tl.tensor,
+    block: tl.constexpr,
+) -> None:
+    if tl.load(floats + FLOATS * tl.program_id(0)) > 0:
+        row, chunk = own_row(logits, size, ints, masks, 0), tl.program_id(1)
+        values, _ = load_logits(row, token_of_column, chunk * block + tl.arange(0, block))
+        tl.store(peaks + tl.program_id(0) * tl.num_programs(1) + chunk, tl.max(values))
+
+
+@triton.jit
+def _ranks_wanted(
+    ints: tl.tensor, size: tl.tensor, ranks: tl.tensor, is_raw: tl.tensor
+) -> tl.tensor:
+    """Logprobs need the best token even if they name none, and nothing if they are not wanted."""
+    logprobs = tl.minimum(tl.load(ints + INTS * tl.program_id(0) + 2).to(tl.int32), size)
+    return tl.where(is_raw != 0, tl.where(logprobs < 0, 0, tl.maximum(logprobs, 1)), ranks)
+
+
+@triton.jit
+def _take_best(scores: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """By falling score and then by rising column. A column that was taken becomes _NONE."""
+    score = tl.max(tl.where(columns < _NONE, scores, float("-inf")))
+    column = tl.min(tl.where(scores == score, columns, _NONE))
+    return score, column, tl.where(columns == column, _NONE, columns)
+
+
+@triton.jit(do_not_specialize=["key_stride", "ranks", "is_raw"])
+def _find_leaders(
+    logits: tl.tensor,
+    token_of_column: tl.tensor,
+    floats: tl.tensor,
+    ints: tl.tensor,
+    masks: tl.tensor,
+    peaks: tl.tensor,
+    floors: tl.tensor,
+    keys: tl.tensor,
+    best_scores: tl.tensor,
+    best_columns: tl.tensor,
+    size: tl.tensor,
+    key_stride: tl.tensor,
+    ranks: tl.tensor,
+    is_raw: tl.tensor,
+    chunks: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    """Raw scores are the logits themselves, with no mask, temperature or filter."""
+    index, wanted = tl.program_id(0), _ranks_wanted(ints, size, ranks, is_raw)
+    if wanted == 0:
+        return
+    columns = tl.program_id(1) * block + tl.arange(0, block)
+    row, scale = own_row(logits, size, ints, masks, is_raw), own_scale(floats, peaks, chunks)
+    scores, tokens = load_logits(row, token_of_column, columns)
+    if (scale[0] > 0) & (is_raw == 0):
+        top_k, top_p = own_filters(floats, ints, size)
+        floor = tl.load(floors + index, (top_k > 0) | (top_p < 1), 0.0)
+        floor = tl.maximum(floor, tl.load(floats + FLOATS * index + 2))
+        noisy = scores - scale[1] + scale[0] * gumbel(tokens, tl.load(keys + index * key_stride))
+        weights = weights_of(scores, scale)
+        scores = tl.where((weights >= floor) & (weights > 0), noisy, float("-inf"))
+
+    first, top = (index * chunks + tl.program_id(1)) * _PLACES, tl.max(scores)
+    total = tl.sum(tl.where(scores > float("-inf"), tl.exp(scores - top), 0.0))
+    tl.store(best_scores + first + _PLACES - 1, total)
+    columns = tl.where(columns < size, columns, _NONE)
+    for rank in range(wanted):
+        score, column, columns = _take_best(scores, columns)
+        tl.store(best_scores + first + rank, score)
+        tl.store(best_columns + first + rank, column)
+
+
+@triton.jit(do_not_specialize=["width", "ranks", "is_raw"])
+def _merge(
+    logits: tl.tensor,
+    token_of_column: tl.tensor,
+    ints: tl.tensor,
+    best_scores: tl.tensor,
+    best_columns: tl.tensor,
     tokens: tl.tensor,
     logprobs: tl.tensor,
     size: tl.tensor,
     width: tl.tensor,
-    block: tl.constexpr,
+    ranks: tl.tensor,
+    is_raw: tl.tensor,
+    chunks: tl.constexpr,
 ) -> None:
-    index = tl.program_id(0)
-    logits += index.to(tl.int64) * size
-    floats, ints = floats + 3 * index, ints + 6 * index
-    tokens, logprobs = tokens + index * width, logprobs + index * width
-    key, top_k, top_p = tl.load(ints), tl.load(ints + 1), tl.load(floats + 1)
-    span = tl.load(ints + 3).to(tl.int32), tl.load(ints + 4).to(tl.int32)
-    first_mask_byte = tl.load(ints + 5)
-    row = (
-        logits,
-        size,
-        masks + tl.maximum(first_mask_byte, 0),
-        tl.where(first_mask_byte < 0, 0, size),
+    """Raw results go after the sampled token, whose logprob they also give."""
+    index, wanted = tl.program_id(0), _ranks_wanted(ints, size, ranks, is_raw)
+    if wanted == 0:
+        return
+    lanes = tl.arange(0, padded(chunks) * _PLACES)
+    first, is_there = (
+        index * chunks * _PLACES,
+        (lanes < chunks * _PLACES) & (lanes % _PLACES < wanted),
     )
-    zero = tl.zeros((), tl.float32)
-    quiet, start = (zero, zero, zero, key), (zero + float("inf"), tl.full((), -1, tl.int32))
+    scores = tl.load(best_scores + first + lanes, is_there, float("-inf"))
+    columns = tl.load(best_columns + first + lanes, is_there, _NONE)
+    totals = tl.load(
+        best_scores + first + lanes + _PLACES - 1, is_there & (lanes % _PLACES == 0), 0.0
+    )
+    top = tl.max(scores)
+    log_total = tl.log(tl.sum(totals * tl.exp(scores - top)))
 
-    _edit(logits, edit_columns, edits, saved, span, False)
-    top, column = _best(row, token_of_column, quiet, start, block)
-    temperature = tl.where(tl.abs(top) < float("inf"), tl.load(floats), 0.0)
-    peak, floor = top, zero
-    if temperature > 0:
-        scale, bar = (temperature, peak), tl.full((), 1, tl.int32)
-        if (top_k > 0) & (top_k < size):
-            bar = _raise_floor(row, token_of_column, scale, bar, top_k.to(tl.float32), True, block)
-        if top_p < 1:
-            mass, _, _ = _weigh(row, token_of_column, scale, bar, False, block)
-            bar = _raise_floor(row, token_of_column, scale, bar, top_p * mass, False, block)
-        floor = tl.maximum(bar.to(tl.float32, bitcast=True), tl.load(floats + 2))
-        top, column = _best(row, token_of_column, (temperature, peak, floor, key), start, block)
+    tokens, logprobs = tokens + index * width, logprobs + index * width
+    if is_raw != 0:
+        sampled = tl.load(logits + index.to(tl.int64) * size + tl.load(tokens))
+        tl.store(logprobs, sampled - top - log_total)
+    for place in range(is_raw, tl.minimum(is_raw + wanted, width)):
+        score, token, columns = _take_best(scores, columns)
+        token = tl.minimum(token, size - 1)
+        if token_of_column is not None:
+            token = tl.load(token_of_column + token)
+        tl.store(tokens + place, token)
+        tl.store(logprobs + place, score - top - log_total)
 
-    if token_of_column is not None:
-        noise = temperature, peak, floor, key
-        log_total, score = _log_total(row, token_of_column, noise, top, block), top
-        for rank in range(width):
-            tl.store(tokens + rank, tl.load(token_of_column + tl.minimum(column, size - 1)))
-            tl.store(logprobs + rank, score - top - log_total)
-            if rank + 1 < width:
-                score, column = _best(row, token_of_column, noise, (score, column), block)
-        _edit(logits, edit_columns, edits, saved, span, True)
-    else:
-        tl.store(tokens, column)
-        _edit(logits, edit_columns, edits, saved, span, True)
-        # Logprobs describe the model: they come before edits, temperature and filters.
-        wanted = tl.minimum(tl.load(ints + 2).to(tl.int32), size)
-        if wanted >= 0:
-            whole = logits, size, masks, size * 0
-            likeliest, following = _best(whole, None, quiet, start, block)
-            log_total, score = _log_total(whole, None, quiet, likeliest, block), likeliest
-            tl.store(logprobs, tl.load(logits + column) - likeliest - log_total)
-            for rank in range(1, wanted + 1):
-                tl.store(tokens + rank, following)
-                tl.store(logprobs + rank, score - likeliest - log_total)
-                if rank < wanted:
-                    score, following = _best(whole, None, quiet, (score, following), block)
+
+def work_space(rows: int, size: int) -> list[tuple[str, tuple[int, ...], str]]:
+    """The role, shape and type of each buffer that sample() needs for logits of this shape."""
+    chunks = rows, triton.cdiv(size, _CHUNK)
+    return [
+        ("peaks", chunks, "float32"),
+        ("candidates", (*chunks, CANDIDATES), "float32"),
+        ("summaries", (*chunks, 2), "float32"),
+        ("floors", (rows,), "float32"),
+        ("best scores", (*chunks, _LEADERS), "float32"),
+        ("best columns", (*chunks, _LEADERS), "int32"),
+    ]
 
 
 def sample(
@@ -227,12 +203,40 @@ def sample(
     count: Array,
     logits: Array,
     token_of_column: Array | None,
-    recipes: tuple[Array, Array, Array, Array, Array, Array],
+    recipes: Recipes,
+    specs: Sequence[SampleSpec],
+    space: Sequence[Array],
     tokens: Array,
     logprobs: Array,
 ) -> None:
     """`rows` is exact here. Given `token_of_column`, it ranks drafts."""
-    size = logits.shape[1]
-    block = min(_LARGEST_BLOCK, triton.next_power_of_2(size))
-    buffers = logits, token_of_column, *recipes, tokens, logprobs
-    _sample[(rows,)](*buffers, size, tokens.shape[1], block, num_warps=16, **EXACT)
+    (peaks, candidates, summaries, floors, *best), (floats, ints, masks, keys, edits) = (
+        space,
+        recipes,
+    )
+    size, width, chunks = logits.shape[1], tokens.shape[1], peaks.shape[1]
+    grid, block = (rows, chunks), min(_CHUNK, max(CANDIDATES, triton.next_power_of_2(size)))
+    inputs = logits, token_of_column, floats, ints, masks, peaks
+    key_stride = keys.shape[1] if keys.shape[1:] else 1
+    assert width < _LEADERS
+
+    def edit(undo: bool) -> None:
+        if any(spec.edits for spec in specs):
+            _edit[(rows,)](logits, ints, *edits, size, int(undo), **EXACT)
+
+    def rank(ranks: int, is_raw: bool) -> None:
+        sizes = key_stride, ranks, int(is_raw), chunks, block
+        _find_leaders[grid](*inputs, floors, keys, *best, size, *sizes, num_warps=8, **EXACT)
+        buffers = logits, token_of_column, ints, *best, tokens, logprobs
+        _merge[(rows,)](*buffers, size, width, ranks, int(is_raw), chunks, **EXACT)
+
+    edit(undo=False)
+    if random := [spec for spec in specs if spec.temperature]:
+        _find_peaks[grid](*inputs, size, block, num_warps=8, **EXACT)
+    if any(spec.top_k > 0 or spec.top_p < 1 for spec in random):
+        find_floors(grid, inputs, (candidates, summaries, floors), size, block)
+    rank(1 if token_of_column is None else width, is_raw=False)
+    edit(undo=True)
+    # Logprobs describe the model: they come before edits, temperature and filters.
+    if token_of_column is None and any(spec.num_logprobs >= 0 for spec in specs):
+        rank(0, is_raw=True)

@@ -18,7 +18,7 @@ def _layer_norm(
     width: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0), tl.arange(0, block)
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, block)
     if row >= tl.load(count):
         return
     inside = columns < width
@@ -46,7 +46,7 @@ def _gelu(
     approximate: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0), tl.program_id(1) * block + tl.arange(0, block)
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     if row >= tl.load(count):
         return
     x += row * width + columns
@@ -72,7 +72,7 @@ def _clamp(
     width: tl.tensor,
     block: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0), tl.program_id(1) * block + tl.arange(0, block)
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     if row >= tl.load(count):
         return
     inside = columns < width

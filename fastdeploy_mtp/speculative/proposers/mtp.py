@@ -16,7 +16,9 @@ from fastdeploy_mtp.models.eagle3 import Eagle3Head
 from fastdeploy_mtp.models.image_tokens import Embeddings
 from fastdeploy_mtp.models.mtp_head import MtpHead
 from fastdeploy_mtp.models.rows import Span, Visibility, slot_of
+from fastdeploy_mtp.sampling.sequence import SequenceState
 from fastdeploy_mtp.speculative.assistant_proposer import AssistantProposer
+from fastdeploy_mtp.speculative.device_chains import Chain, DeviceChains
 from fastdeploy_mtp.speculative.head_proposer import HeadProposer
 from fastdeploy_mtp.speculative.proposer import Proposer, ProposerContext
 from fastdeploy_mtp.speculative.tree import Node, Tip, Tree
@@ -61,16 +63,52 @@ class MtpProposer(HeadProposer):
             lambda: head.forward(rows, self._num_drafting, head.hidden, self._hidden_rows)
         )
 
+    def draft_chains(self, chains: Sequence[Chain], on_device: DeviceChains) -> None:
+        """In place of propose(). Each pass takes its tokens from the last, without the host."""
+        chains, rows = sorted(chains, key=lambda chain: chain.last_row), self._rows
+        self._describe_chains(chains, 0, on_device)
+        on_device.write_last_rows(chains, self._drafting_rows)
+        self._catch_up()
+        for depth in range(max((chain.length for chain in chains), default=0)):
+            if depth:
+                self._hidden_rows.write([at for at, c in enumerate(chains) if c.length > depth])
+                chains = [chain for chain in chains if chain.length > depth]
+                rows.count.write([len(chains)])
+                self._write_rotations([(c.sequence, c.position - 1 + depth) for c in chains])
+                self._describe_chains(chains, depth, on_device)
+                links = [(chain, depth) for chain in chains]
+                on_device.write_tokens(list(enumerate(links)), rows.token_ids)
+                self._later_pass()
+            links = [(chain, depth) for chain in chains]
+            self._ranker.extend_chains(self._head.logits, links, on_device)
+
+    def _describe_chains(self, chains: list[Chain], depth: int, on_device: DeviceChains) -> None:
+        """A chain's rows lie where real tokens would, so attention needs no parents."""
+        rows, size, window = self._rows, self._block_size, self._window
+        self._num_drafting.write([len(chains)])
+        rows.table_of_row.write([chain.table for chain in chains])
+        rows.parents.write([NO_PARENT] * len(chains))
+        rows.positions.write([chain.position - 1 + depth for chain in chains])
+        rows.slots.write([slot_of(c.block_ids, size, c.position - 1 + depth) for c in chains])
+        ranges = (
+            (max(0, c.position - window) if window else 0, c.position + depth) for c in chains
+        )
+        rows.key_ranges.write([edge for pair in ranges for edge in pair])
+        on_device.shift(rows, len(chains))
+
     def _begin(self, tips: Sequence[Tip]) -> None:
         self._drafting_rows.write([tree.last_row for tree, _ in tips])
         self._rows.parents.write([NO_PARENT] * len(tips))
         self._describe_drafting_rows(tips)
+        self._catch_up()
+        self._slots_used, self._slots = {}, {}
+
+    def _catch_up(self) -> None:
         if self._images and self._next_images:
             self._images.write(self._images_by_own_row())
         self._first_pass()
         if self._images:
             self._images.write({})
-        self._slots_used, self._slots = {}, {}
 
     def _images_by_own_row(self) -> Embeddings:
         """The device orders the head's rows, so only a step with images waits to read them."""
@@ -120,15 +158,15 @@ class MtpProposer(HeadProposer):
         rows.positions.write([_position(*tip) for tip in listed])
         rows.slots.write([self._slots.get(node, 0) for _, node in listed])
         rows.parents.write(parents)
-        if self._mrope and rows.rotations is not None:
-            positions = [
-                self._mrope.positions(tree.sequence.request.images, [_position(tree, node)])[0]
-                for tree, node in tips
-            ]
-            rows.rotations.write(self._mrope.rotations(positions))
+        self._write_rotations([(tree.sequence, _position(tree, node)) for tree, node in tips])
         self._hidden_rows.write(hidden_rows)
         self._describe_drafting_rows(tips)
         self._later_pass()
+
+    def _write_rotations(self, places: Sequence[tuple[SequenceState, int]]) -> None:
+        if (mrope := self._mrope) and self._rows.rotations is not None:
+            positions = [mrope.positions(each.request.images, [at])[0] for each, at in places]
+            self._rows.rotations.write(mrope.rotations(positions))
 
 
 def _position(tree: Tree, node: Node) -> int:

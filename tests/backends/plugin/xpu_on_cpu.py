@@ -5,7 +5,6 @@ The CPU lacks two kernels that XPU has. Their stand-ins log the call as Paddle w
 
 import sys
 
-import numpy as np
 import paddle
 
 from fastdeploy_mtp_backends.portable import PortableBackend
@@ -37,4 +36,6 @@ class XpuOnCpu(XpuBackend):
         log("matmul", rows)
         assert weights.dtype == rows.dtype
         left, right = (each.astype("float32").numpy() for each in (rows, weights))
-        return paddle.to_tensor(np.dot(left, right.T)).astype(rows.dtype)
+        return paddle.to_tensor(left @ right.swapaxes(-1, -2)).astype(rows.dtype)
+
+    multiply_batches = multiply

@@ -1,60 +1,34 @@
-"""Checks and times the CUDA kernels on a GPU, with torch in place of Paddle and nothing installed.
+"""Times the kernels against the memory's bandwidth, and against torch's at 16 bits with no paging.
 
-Run `python -m benchmarks.backends.gpu_kernels` in the checkout.
-It needs nvcc, torch, triton, cuda-bindings,
-msgspec and ml-dtypes. Targets: decode attention at 80% of the memory bandwidth, and products of
-1 to 16 rows at 0.9x cuBLAS.
+Targets: decode attention at 80% of the bandwidth, and products of 1 to 16 rows at 0.9x cuBLAS.
 """
 
-import ctypes
 import functools
 import itertools
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
 from torch.nn import functional
 
-from backends.cuda.adapter import CudaBackend
-from backends.cuda.device import Gpu, Memory
-from fastdeploy_mtp import conformance
+from benchmarks.backends import shapes
+from benchmarks.backends.card.on_torch import IS_REHEARSAL, create_backend
 from fastdeploy_mtp.backend import Buffer, CacheShape, Norm, Rows, Samples, SampleSpec
 from fastdeploy_mtp.config import FP8, INT8
 from fastdeploy_mtp.conformance.kv_cache import random_scales
 from fastdeploy_mtp.conformance.support import KINDS, floats, ints
 from fastdeploy_mtp.models.rows import Limits, make_rows
+from fastdeploy_mtp_backends.cuda import adapter
+from fastdeploy_mtp_backends.cuda.adapter import CudaBackend
 
-# The shapes of an 8B Llama.
-HIDDEN, INNER, HEADS, KV_HEADS, DIM, VOCABULARY = 4096, 14336, 32, 8, 128, 128_256
-BLOCK = 64
-UNCACHED_BYTES = 400 << 20  # A pass reads this much at least, which no L2 cache holds.
-REPEATS = 20
-
-
-class TorchFramework:
-    def __init__(self, stream: int) -> None:
-        self._stream = ctypes.c_void_p(stream)
-        source = Path(__file__).parents[2] / "custom_ops/cuda/launch.cu"
-        flags = ["-std=c++17", "-O3", "-fmad=false", "-arch=native", "-shared", "-Xcompiler=-fPIC"]
-        with tempfile.TemporaryDirectory() as folder:
-            subprocess.run(["nvcc", *flags, source, "-o", f"{folder}/ops.so"], check=True)
-            self._library = ctypes.CDLL(f"{folder}/ops.so")
-
-    def allocate(self, size: int) -> Memory:
-        return torch.zeros(max(size, 1), dtype=torch.uint8)
-
-    def run_op(self, name: str, threads: int, fields: Sequence[Memory | int]) -> None:
-        words = np.array([each if isinstance(each, int) else each.data_ptr() for each in fields])
-        launch = getattr(self._library, f"fdmtp_launch_{name}")
-        launch.restype = ctypes.c_char_p
-        if error := launch(words.tobytes(), ctypes.c_int64(threads), self._stream):
-            raise RuntimeError(f"{name}: {error.decode()}")
+_, HIDDEN, INNER, HEADS, KV_HEADS, VOCABULARY = shapes.TINY if IS_REHEARSAL else shapes.EIGHT_B
+DIM, BLOCK = HIDDEN // HEADS, 64
+# A pass reads at least these bytes, which no L2 cache holds.
+UNCACHED_BYTES, REPEATS, ROUNDS = (64, 1, 1) if IS_REHEARSAL else (400 << 20, 20, 6)
+CONTEXTS = [(2, 64)] if IS_REHEARSAL else [(32, 4096), (1, 32768)]  # streams and tokens
 
 
 class Case(NamedTuple):
@@ -78,6 +52,8 @@ def our_graph(
 
 
 def torch_graph(run_pass: Callable[[], object]) -> Any:
+    if IS_REHEARSAL:
+        return run_pass
     run_pass()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -88,16 +64,16 @@ def torch_graph(run_pass: Callable[[], object]) -> Any:
 def seconds(*runs: Callable[[], object]) -> list[float]:
     """The runs take turns. The first round also warms them up."""
     best = [np.inf] * len(runs)
-    for _, (index, run) in itertools.product(range(6), enumerate(runs)):
+    for _, (index, run) in itertools.product(range(ROUNDS), enumerate(runs)):
         started = time.perf_counter()
         run()
-        torch.cuda.synchronize()
+        (torch.cpu if IS_REHEARSAL else torch.cuda).synchronize()
         best[index] = min(best[index], (time.perf_counter() - started) / REPEATS)
     return best
 
 
 def bandwidth() -> float:
-    source = torch.zeros(UNCACHED_BYTES, dtype=torch.float32)
+    source = torch.zeros(UNCACHED_BYTES, device="cpu" if IS_REHEARSAL else "cuda")
     target = torch.empty_like(source)
     read, copy = seconds(torch_graph(source.sum), torch_graph(lambda: target.copy_(source)))
     return max(source.nbytes / read, 2 * source.nbytes / copy)
@@ -106,11 +82,12 @@ def bandwidth() -> float:
 def products(backend: CudaBackend, outputs: int, inputs: int, bits: int) -> Iterator[Case]:
     weight = np.random.default_rng(0).standard_normal((outputs, inputs), np.float32)
     copies = range(-(-UNCACHED_BYTES // weight.size))
-    ours = [backend.matrix(weight, bits=bits) for _ in copies]
+    with mock.patch.object(adapter, "pack", return_value=adapter.pack(weight, bits, False, None)):
+        ours = [backend.matrix(weight, bits=bits) for _ in copies]
     theirs = [torch.randn(outputs, inputs, dtype=torch.bfloat16) for _ in copies]
 
     def case(rows: int) -> Case:
-        count, x = ints(backend, [rows]), floats(backend, weight[:rows])
+        count, x = ints(backend, [rows]), floats(backend, np.resize(weight, (rows, inputs)))
         out = backend.buffer((rows, outputs), "float32")
         rounded = torch.randn(rows, inputs, dtype=torch.bfloat16)
         return Case(
@@ -121,7 +98,7 @@ def products(backend: CudaBackend, outputs: int, inputs: int, bits: int) -> Iter
             least_ratio=0.9 * (rows <= 16),
         )
 
-    return map(case, (1, 4, 16, 512))
+    return map(case, (1, 4, 16, 128, 512))
 
 
 def decoding_rows(backend: CudaBackend, streams: int, context: int) -> Rows:
@@ -194,40 +171,21 @@ def light_kernels(backend: CudaBackend, streams: int = 32) -> Iterator[Case]:
 
 
 def cases(backend: CudaBackend) -> Iterator[Case]:
-    shapes = [(HIDDEN, HIDDEN), (2 * INNER, HIDDEN), (HIDDEN, INNER)]
-    for shape, bits in itertools.product(shapes, KINDS):
-        yield from products(backend, *shape, bits)
-    for size, kv_type in itertools.product([(32, 4096), (1, 32768)], (None, INT8, FP8)):
+    """Those with targets come first, in case the time runs out."""
+    for size, kv_type in itertools.product(CONTEXTS, (None, INT8, FP8)):
         yield attention(backend, *size, kv_type)
+    sizes = [(HIDDEN, HIDDEN), (2 * INNER, HIDDEN), (HIDDEN, INNER)]
+    for bits, size in itertools.product(KINDS, sizes):
+        yield from products(backend, *size, bits)
     yield from light_kernels(backend)
 
 
-def print_speeds(backend: CudaBackend) -> bool:
-    peak, missed = bandwidth(), False
-    print(f"\nBandwidth: {peak / 1e9:.0f} GB/s. torch runs at 16 bits, with no paging.")
-    print(f"{'':<46} {'us a pass':>10} {'bandwidth':>10} {'over torch':>11}")
+def speeds() -> Iterator[dict[str, Any]]:
+    backend, peak = create_backend(), bandwidth()
+    yield {"name": "bandwidth", "gigabytes_per_second": peak / 1e9}
     for case in cases(backend):
         ours, *theirs = seconds(*filter(None, [case.ours, case.theirs]))
-        share, ratio = case.bytes_read / ours / peak, theirs[0] / ours if theirs else np.nan
-        misses = share < case.least_bandwidth or ratio < case.least_ratio
-        figures = f"{ours * 1e6:>10.1f} {share:>10.0%} {ratio:>11.2f}"
-        print(f"{case.name:<46} {figures}{'  MISSED' * misses}", flush=True)
-        missed |= misses
-    return not missed
-
-
-def main() -> int:
-    if not torch.cuda.is_available():
-        sys.exit("error: torch finds no GPU")
-    torch.set_default_device("cuda")
-    stream = torch.cuda.Stream()  # The default one cannot be captured.
-    torch.cuda.set_stream(stream)
-    framework = TorchFramework(stream.cuda_stream)
-    framework.allocate(1)  # This makes torch's context current.
-    backend = CudaBackend(framework, Gpu(stream.cuda_stream))
-    is_right = conformance.print_table(backend)
-    return int(not (print_speeds(backend) and is_right))
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+        share, ratio = case.bytes_read / ours / peak, theirs[0] / ours if theirs else None
+        is_met = share >= case.least_bandwidth and (ratio or 0) >= case.least_ratio
+        figures = {"microseconds": ours * 1e6, "share_of_bandwidth": share, "over_torch": ratio}
+        yield {"name": case.name, "ok": is_met or IS_REHEARSAL, **figures}
