@@ -4,6 +4,7 @@ import contextlib
 import re
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator
 
 import psutil
@@ -17,6 +18,7 @@ def local_server(model: str, *flags: str) -> Iterator[tuple[str, psutil.Process]
             assert process.stderr
             for line in process.stderr:
                 if url := re.search(r"Serving on (\S+)", line):
+                    threading.Thread(target=process.stderr.read, daemon=True).start()
                     yield url[1], psutil.Process(process.pid)
                     return
             raise RuntimeError(f"the server did not start: {line}")

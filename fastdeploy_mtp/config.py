@@ -23,7 +23,13 @@ _JSON_OPTIONS = {
     "default_chat_template_kwargs": '{"enable_thinking": false}',
     "limit_mm_per_prompt": '{"image": 4}',
     "mm_processor_kwargs": '{"max_pixels": 1000000}',
+    "override_generation_config": '{"temperature": 0.5}',
 }
+_VLLM_SPECULATIVE_KEYS = {
+    "prompt_lookup_min": "min_ngram_size",
+    "prompt_lookup_max": "max_ngram_size",
+}
+_LENGTH_UNITS = {"": 1, "k": 10**3, "m": 10**6, "K": 1 << 10, "M": 1 << 20}
 _DEFAULT_MAX_IMAGES = 32
 MEDIA_KINDS = ("image", "video", "audio")
 
@@ -287,6 +293,18 @@ class EngineConfig:
     async_scheduling: bool | None = option(
         None, "plan each step while the one before it runs (default: on a card)"
     )
+    revision: str | None = option(None, "the model's branch, tag or commit on Hugging Face")
+    download_dir: str | None = option(
+        None, "where models are downloaded (default: Hugging Face's cache)"
+    )
+    tokenizer: str | None = option(
+        None, "a folder or name with the tokenizer (default: the model's)"
+    )
+    seed: int | None = option(None, "fixes the seeds of requests that have none (default: random)")
+    generation_config: str = option("auto", "vllm leaves out the model's own sampling defaults")
+    override_generation_config: dict[str, Any] | None = option(
+        None, 'sampling defaults in place of the model\'s, as JSON such as {"temperature": 0.5}'
+    )
 
     def __post_init__(self) -> None:
         if not self.model.strip():
@@ -294,7 +312,7 @@ class EngineConfig:
         if self.base_model is not None and not self.base_model.strip():
             raise InputError("base_model is empty; give a Hugging Face name or a folder")
         for name, value in vars(self).items():
-            if type(value) is int and value < 1:
+            if type(value) is int and value < 1 and name != "seed":
                 raise InputError(f"{name} must be at least 1, not {value}")
         if self.max_model_len == 1:
             raise InputError("max_model_len must be at least 2: a prompt token and an output token")
@@ -304,7 +322,11 @@ class EngineConfig:
             )
         if not 0 < self.device_options().gpu_memory_utilization <= 1:
             raise InputError("gpu_memory_utilization must be above 0 and at most 1")
-        refuse_unknown("load_format", [self.load_format], ["auto", "dummy"])
+        for name in ("revision", "download_dir", "tokenizer"):
+            if getattr(self, name) == "":
+                raise InputError(f"{name} is empty")
+        refuse_unknown("generation_config", [self.generation_config], ["auto", "vllm"])
+        refuse_unknown("load_format", [self.load_format], ["auto", "safetensors", "gguf", "dummy"])
         if self.quantization not in (None, *WEIGHT_BITS) and "{" not in str(self.quantization):
             raise InputError(
                 f"quantization {self.quantization!r} is not supported, only wint8 and wint4"
@@ -394,6 +416,9 @@ class EngineConfig:
         """Checks names and types. None means the default; JSON options may be text or dicts."""
         refuse_unknown("option", options, _field_names(cls))
         values = _plain_values(options)
+        for name in ("max_model_len", "max_num_batched_tokens"):
+            if name in values:
+                values[name] = _read_length(name, values[name])
         if isinstance(values.get("quantization"), dict):
             values["quantization"] = json.dumps(values["quantization"], default=repr)
         if isinstance(values.get("pipeline_layers"), list | tuple):
@@ -410,6 +435,7 @@ class EngineConfig:
                     ) from None
         speculative = values.get("speculative_config", {})
         if isinstance(speculative, Mapping):
+            speculative = {_VLLM_SPECULATIVE_KEYS.get(k, k): v for k, v in speculative.items()}
             refuse_unknown("speculative_config key", speculative, _field_names(SpeculativeConfig))
             is_off = speculative.get("method", "auto") is None  # as in FastDeploy
             speculative = _plain_values(speculative) | ({"method": "none"} if is_off else {})
@@ -418,6 +444,17 @@ class EngineConfig:
         except msgspec.ValidationError as error:
             reason = error.__cause__ if isinstance(error.__cause__, InputError) else error
             raise InputError(str(reason).replace("$.", "")) from None
+
+
+def _read_length(name: str, given: object) -> object:
+    """As in vLLM, 4k is 4,000 and 4K is 4,096. `auto` and -1 ask for the longest context."""
+    if name == "max_model_len" and given in ("auto", "-1", -1):
+        return None
+    if not isinstance(given, str):
+        return given
+    if not (parts := re.fullmatch(r"(-?\d{1,12}|\d{1,12}\.\d+(?=[km]))([kKmM]?)", given.strip())):
+        raise InputError(f"{name} must be a number such as 4096, 4K or 4k, not {given!r:.80}")
+    return round(float(parts[1]) * _LENGTH_UNITS[parts[2]])
 
 
 def _field_names(cls: type) -> list[str]:

@@ -1,5 +1,8 @@
 """The errors that users see."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class InputError(ValueError):
     """An option, request or file that cannot be used. The message names it."""
@@ -34,3 +37,18 @@ class EngineError(RuntimeError):
 
 class LinkError(EngineError):
     """The connection between two workers broke. The message names both."""
+
+
+class KilledError(EngineError):
+    """A process was ended from outside: by an operator, or by the kernel for lack of memory."""
+
+
+@contextlib.contextmanager
+def naming_prompt(index: int, count: int) -> Iterator[None]:
+    """Says which of several prompts an InputError is about."""
+    try:
+        yield
+    except InputError as error:
+        if count < 2:
+            raise
+        raise InputError(f"{error} (in the prompt at index {index})") from None

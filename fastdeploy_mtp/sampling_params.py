@@ -13,7 +13,7 @@ MAX_CHOICES = 128
 # Every token is checked against them, on a thread that other requests share.
 MAX_STOP_STRINGS, MAX_STOP_LENGTH = 64, 256
 MAX_BAD_WORDS = 1024
-_INT32_MAX = 2**31 - 1
+NO_LIMIT = 2**31 - 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,17 +123,17 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "n": (Integral, 1, MAX_CHOICES),
     "temperature": (Real, 0, 1e6),
     "top_p": (Real, 0, 1),
-    "top_k": (Integral, -1, _INT32_MAX),
+    "top_k": (Integral, -1, NO_LIMIT),
     "min_p": (Real, 0, 1),
     "presence_penalty": (Real, -2, 2),
     "frequency_penalty": (Real, -2, 2),
     "repetition_penalty": (Real, 1e-6, 1e6),
     "seed": (Integral, -math.inf, math.inf),
-    "max_tokens": (Integral, 0, _INT32_MAX),
-    "min_tokens": (Integral, 0, _INT32_MAX),
+    "max_tokens": (Integral, 0, NO_LIMIT),
+    "min_tokens": (Integral, 0, NO_LIMIT),
     "logprobs": (Integral, 0, MAX_LOGPROBS),
     "prompt_logprobs": (Integral, 0, MAX_LOGPROBS),
-    "reasoning_max_tokens": (Integral, 0, _INT32_MAX),
+    "reasoning_max_tokens": (Integral, 0, NO_LIMIT),
     "priority": (Integral, -(2**63), 2**63 - 1),
 }
 

@@ -16,12 +16,12 @@ SERVER = [sys.executable, "-m", "fastdeploy_mtp.entrypoints.openai.api_server"]
 
 
 @contextlib.contextmanager
-def serving(*flags, model=SMOLLM2, api_key="none", env=None):
+def serving(*flags, model=SMOLLM2, api_key="none", **options):
     command = [*SERVER, "--model", model, "--port", "0", "--served-model-name", "m", *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
         try:
             process.start_log = ""
-            while not (url := re.search(r"http://127\S+", process.start_log)):
+            while not (url := re.search(r"http://127[\d.:]+", process.start_log)):
                 process.start_log += (line := process.stderr.readline())
                 assert line, process.start_log
             with openai.OpenAI(base_url=f"{url[0]}/v1", api_key=api_key, max_retries=0) as client:

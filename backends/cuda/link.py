@@ -91,8 +91,11 @@ class Link:
         if offset + values.nbytes > buffer.size:
             raise IndexError(f"{values.shape} values do not fit a buffer of {buffer.shape}")
         buffer.host_copy = None
-        if values.nbytes > _SMALL_BYTES:
+        if values.nbytes > _MAILBOX_BYTES:
             return self.upload(buffer.address + offset, values)
+        if values.nbytes > _SMALL_BYTES:
+            self.flush()
+            return self._send(buffer.address + offset, values.tobytes())
         waiting = self._writes.get(buffer)
         overlaps = waiting and (row is None or row in waiting or None in waiting)
         if overlaps or buffer in self._in_use or self._write_bytes > _MAILBOX_BYTES // 2:
@@ -156,7 +159,10 @@ class Link:
             end += buffer.size
 
         if segments:
-            self._send(np.array(segments, np.int64).tobytes() + b"".join(data for _, data in parts))
+            self._send(
+                mailbox,
+                np.array(segments, np.int64).tobytes() + b"".join(data for _, data in parts),
+            )
         self._copy_segments(segments, 0, len(parts))
         for launch in launches:
             launch()
@@ -169,12 +175,12 @@ class Link:
         for buffer, (address, _, size) in zip(fetched, segments[len(parts) :], strict=True):
             buffer.host_copy = self._fetched[address - returned :][:size].copy()
 
-    def _send(self, message: bytes) -> None:
+    def _send(self, address: int, message: bytes) -> None:
         if self._staged_bytes + len(message) > _STAGING_BYTES:
             self._synchronize()
         staged = self._staging[self._staged_bytes : self._staged_bytes + len(message)]
         staged[:] = np.frombuffer(message, np.uint8)
-        self.device.copy(self._mailbox_address, staged.ctypes.data, len(message))
+        self.device.copy(address, staged.ctypes.data, len(message))
         self._staged_bytes += len(message) + -len(message) % 64
 
     def _copy_segments(self, segments: list[tuple[int, int, int]], first: int, end: int) -> None:

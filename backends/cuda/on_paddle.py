@@ -9,7 +9,7 @@ import paddle
 
 from fastdeploy_mtp import native
 from fastdeploy_mtp.backend import refuse_cpu_options
-from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.config import WEIGHT_BITS, EngineConfig
 from fastdeploy_mtp.errors import InputError
 
 from ..paddle_builds import CUDA
@@ -56,5 +56,8 @@ def create(config: EngineConfig) -> "CudaBackend":
     CUDA.empty_cache()  # What an earlier model freed would count as used.
     framework.allocate(1)  # This makes Paddle's context current.
     device = Gpu(paddle.device.current_stream().stream_base.cuda_stream)
-    choose_tiles(backend := CollectiveCudaBackend(framework, device))
+    choose_tiles(
+        backend := CollectiveCudaBackend(framework, device),
+        WEIGHT_BITS.get(config.quantization or "", 16),
+    )
     return backend

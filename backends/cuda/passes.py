@@ -3,10 +3,9 @@
 import contextlib
 import functools
 import logging
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from fastdeploy_mtp.errors import EngineError
 
@@ -101,27 +100,32 @@ class RecordedPass:
 
     def _check(self, bucket: int) -> None:
         """Leaves the eager run's results."""
-        link, spans = self._link, self._changed_spans(bucket)
+        link, spans = self._link, self._changed_spans()
 
-        def outcome(launch: Callable[[], None]) -> list[np.ndarray]:
+        def outcome(launch: Callable[[], None]) -> list[int]:
             self._enqueue(launch)
-            return [link.download(*span) for span in spans]
+            return [zlib.crc32(link.download(*span).data) for span in spans]
 
         before = [link.download(*span) for span in spans]
         replayed = outcome(self._graphs[bucket])
         for (address, _), data in zip(spans, before, strict=True):
             link.upload(address, data)
         expected = outcome(functools.partial(self._run_eagerly, bucket))
-        if not all(map(np.array_equal, replayed, expected)):
+        if replayed != expected:
             del self._graphs[bucket]
             _logger.warning(
                 "The CUDA graph for %d rows differs from an eager run, so it will not be used.",
                 bucket,
             )
 
-    def _changed_spans(self, bucket: int) -> list[tuple[int, int]]:
+    def _changed_spans(self) -> list[tuple[int, int]]:
         """(address, size). New K and V are left out: they show in attention's output."""
-        spans = [(each.address, min(bucket * each.row_bytes, each.size)) for each in self._changes]
+        rows: dict[DeviceBuffer, int] = {}
+        for launch in self._launches:
+            rows |= {
+                each: max(rows.get(each, 1), launch.row_count.bound) for each in launch.changes
+            }
+        spans = [(each.address, min(n * each.row_bytes, each.size)) for each, n in rows.items()]
         for launch in self._launches:
             if launch.moves_into:
                 cache, slots = launch.moves_into

@@ -69,7 +69,7 @@ class Plan:
         self.order, sees_any, *parts = upload([order, self._starts < ends, *arrays])
         self.sees_any = sees_any.astype("float32").reshape([-1, 1, 1])
         self.batches = [
-            _Batch(*parts[5 * at : 5 * at + 2], _mask(keys, *parts[5 * at + 2 : 5 * at + 5]))
+            _Batch(parts[5 * at], parts[5 * at + 1], _mask(keys, *parts[5 * at + 2 : 5 * at + 5]))
             for at, keys in enumerate(widths)
         ]
 

@@ -10,6 +10,8 @@ from fastdeploy_mtp.backend import SampleSpec
 
 from .uploads import upload
 
+_MOST_ROWS = 64  # The noise's temporaries take about 60 bytes for each logit.
+
 
 def noisy_scores(
     logits: paddle.Tensor, token_ids: np.ndarray, tokens: paddle.Tensor, specs: Sequence[SampleSpec]
@@ -40,12 +42,20 @@ def noisy_scores(
     scores = _masked(_edited(logits, *changes) if edits else logits, token_ids, specs)
     if not is_random:
         return scores
+    parts = (slice(first, first + _MOST_ROWS) for first in range(0, len(specs), _MOST_ROWS))
+    tokens = tokens.astype("int64")
+    return paddle.concat([_with_noise(scores[at], tokens, table[at], specs[at]) for at in parts])
+
+
+def _with_noise(
+    scores: paddle.Tensor, tokens: paddle.Tensor, table: paddle.Tensor, specs: Sequence[SampleSpec]
+) -> paddle.Tensor:
     temperature, divisor, floor, top_k, top_p, *key = table.split(table.shape[1], 1)
-    scores -= scores.max(-1, keepdim=True)
+    scores = scores - scores.max(-1, keepdim=True)
     weights = (scores / divisor).exp()
     if any(spec.temperature and (spec.top_k or spec.top_p < 1) for spec in specs):
         floor = floor.maximum(_least_kept(weights, top_k.astype("int64"), top_p))
-    noise = _gumbel(tokens.astype("int64"), [each.astype("int64") for each in key])
+    noise = _gumbel(tokens, [each.astype("int64") for each in key])
     return _only(weights >= floor, scores + temperature * noise)
 
 

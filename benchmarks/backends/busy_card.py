@@ -27,6 +27,7 @@ _VARIABLE, _TARGET, _STEPS = "BUSY_SECONDS_FILE", 0.95, 400
 _SPECULATION: dict[str, dict[str, Any]] = {
     "plain": {"method": "none"},
     "3 MTP drafts": {"method": "mtp", "num_speculative_tokens": 3, "adaptive": False},
+    "the default, up to 4 drafts": {"num_speculative_tokens": 4},
 }
 _patches = contextlib.ExitStack()
 

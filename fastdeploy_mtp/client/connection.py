@@ -12,13 +12,14 @@ from collections.abc import Callable, Iterable, Sequence
 from fastdeploy_mtp.client.kv_stats import ClipWatch
 from fastdeploy_mtp.client.open_requests import Listener, OpenRequests
 from fastdeploy_mtp.config import EngineConfig
-from fastdeploy_mtp.errors import EngineError
+from fastdeploy_mtp.errors import EngineError, KilledError
 from fastdeploy_mtp.ipc.messages import (
     Abort,
     Admission,
     Delta,
     Failure,
     Inspect,
+    Pause,
     Progress,
     Ready,
     Request,
@@ -47,9 +48,10 @@ class Connection:
         config: EngineConfig,
         recovery: Recovery,
         while_starting: Callable[[], object] = lambda: None,
+        expects_arrivals: bool = False,
     ) -> None:
         started = time.monotonic()
-        self._engine = _launch(config)
+        self._engine = _launch(Start(config, expects_arrivals))
         try:
             while_starting()
             self.ready: Ready = self._engine.receive()
@@ -60,7 +62,8 @@ class Connection:
         self.stats = Stats()  # as of the last step
         self.restarts = 0
         # A new engine must fit what the old one had promised.
-        self._config = dataclasses.replace(config, num_gpu_blocks_override=self.ready.num_blocks)
+        config = dataclasses.replace(config, num_gpu_blocks_override=self.ready.num_blocks)
+        self._start = Start(config, expects_arrivals)
         self._recovery = recovery
         self._longest_start = 60 + 5 * (time.monotonic() - started)
         self._restart_times: list[float] = []
@@ -98,6 +101,12 @@ class Connection:
         with self._lock:
             if (live := self._requests.remove(request_ids)) and not self._outage:
                 self._engine.channel.send(Abort(live))
+
+    def pause(self, request_ids: Iterable[int], is_paused: bool) -> None:
+        """A restart forgets it. A request on trial is never paused, as all others wait for it."""
+        with self._lock:
+            if not self._requests.is_holding:
+                self._engine.channel.send(Pause(list(request_ids), is_paused))
 
     def inspect(self, *, reset_caches: bool = False) -> Stats:
         """Waits for the step under way."""
@@ -140,7 +149,7 @@ class Connection:
                     self._restart()
                 self._read()
             except Exception as error:  # Whatever it is, open requests must hear of it.
-                self._note_crash(str(error))
+                self._note_crash(str(error), isinstance(error, KilledError))
             self._engine.close()
         with self._lock:
             self._requests.fail_all(self._failure)
@@ -167,7 +176,7 @@ class Connection:
                 self._requests.deliver(delta)
             self._send(self._requests.resume())
 
-    def _note_crash(self, reason: str) -> None:
+    def _note_crash(self, reason: str, was_killed: bool) -> None:
         recovery = self._recovery
         with self._lock:
             self._inspected.put(None)
@@ -188,8 +197,8 @@ class Connection:
             logger.error("Restart %d of %d: %s.", len(recent) + 1, recovery.max_restarts, reason)
             deadline = now + recovery.restart_timeout
             self._outage, self._outage_deadline = reason, min(deadline, self._outage_deadline)
-            if (culprit := self._requests.note_crash(self._stepping)) is not None:
-                failure = Failure(f"the engine failed twice while running this request: {reason}")
+            if (culprit := self._requests.note_crash(self._stepping, was_killed)) is not None:
+                failure = Failure(f"the engine failed twice or more at this request: {reason}")
                 self._requests.deliver(Delta(culprit, [], None, 0, [], 0, "error", error=failure))
             self._stepping = []
 
@@ -202,7 +211,7 @@ class Connection:
         with self._lock:
             if self._failure:
                 raise EngineError(self._failure)
-            self._engine = _launch(self._config)
+            self._engine = _launch(self._start)
         while not self._engine.poll(_TICK_SECONDS):
             self._fail_overdue_requests()
             if time.monotonic() > start_at + self._longest_start:
@@ -222,7 +231,7 @@ class Connection:
                 )
 
 
-def _launch(config: EngineConfig) -> Child:
+def _launch(start: Start) -> Child:
     engine = Child("engine", "fastdeploy_mtp.engine", Ready | Progress | Stats, SINGLE_THREADED)
-    engine.channel.send(Start(config))
+    engine.channel.send(start)
     return engine

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
+import itertools
 import logging
 import os
 import queue
@@ -20,7 +21,7 @@ from fastdeploy_mtp.client.outputs import RequestOutput
 from fastdeploy_mtp.client.prompts import Prompt, PromptBuilder
 from fastdeploy_mtp.client.sampling import SamplingBuilder
 from fastdeploy_mtp.config import EngineConfig
-from fastdeploy_mtp.errors import EngineError
+from fastdeploy_mtp.errors import EngineError, naming_prompt
 from fastdeploy_mtp.ipc.messages import Delta, Request
 from fastdeploy_mtp.loader.image_encoders import find_vision
 from fastdeploy_mtp.loader.model_files import with_local_folders
@@ -31,6 +32,8 @@ from fastdeploy_mtp.sampling_params import SamplingParams
 from fastdeploy_mtp.text.generation_config import read_generation_config
 
 logger = logging.getLogger("fastdeploy_mtp")
+# A stream pauses while this many tokens and logprobs wait for its reader, which is a few MiB.
+_MOST_UNREAD = 20_000
 _Event = tuple[Delta | EngineError, float]
 
 
@@ -57,16 +60,25 @@ class Generation:
 
     async def stream_async(self) -> AsyncGenerator[RequestOutput, None]:
         events: asyncio.Queue[_Event] = asyncio.Queue()
-        loop = asyncio.get_running_loop()
+        loop, unread, is_paused = asyncio.get_running_loop(), 0, False
+
+        def put(event: Delta | EngineError, received: float) -> None:
+            nonlocal unread, is_paused
+            events.put_nowait((event, received))
+            if (unread := unread + _size_of(event)) > _MOST_UNREAD:
+                self._connection.pause(self._open, is_paused := True)
 
         def listen(event: Delta | EngineError) -> None:
             with contextlib.suppress(RuntimeError):  # The loop may have closed.
-                loop.call_soon_threadsafe(events.put_nowait, (event, time.monotonic()))
+                loop.call_soon_threadsafe(put, event, time.monotonic())
 
         try:
             self._connection.submit(self._requests(), listen)
             while self._open:
-                if piece := self._advance(*await events.get()):
+                event, received = await events.get()
+                if (unread := unread - _size_of(event)) < _MOST_UNREAD // 2 and is_paused:
+                    self._connection.pause(self._open, is_paused := False)
+                if piece := self._advance(event, received):
                     yield piece
                 if not events.empty():
                     await asyncio.sleep(0)  # A backlog must not keep the loop from other streams.
@@ -88,13 +100,21 @@ class Generation:
         return piece
 
 
+def _size_of(event: Delta | EngineError) -> int:
+    if isinstance(event, EngineError):
+        return 0
+    return len(event.token_ids) + sum(len(each.top) for each in event.logprobs or ())
+
+
 def _absolute(path: str | None) -> str | None:
     """The worker runs in a folder of its own."""
     return path and os.path.abspath(os.path.expanduser(path))
 
 
 class EngineClient:
-    def __init__(self, config: EngineConfig, recovery: Recovery | None = None) -> None:
+    def __init__(
+        self, config: EngineConfig, recovery: Recovery | None = None, expects_arrivals: bool = False
+    ) -> None:
         # A model that would be refused is refused before its weights are downloaded.
         source = find_model(config, weights=False)
         model = source.read_config()
@@ -115,13 +135,14 @@ class EngineClient:
             ),
             recovery or Recovery(),
             while_starting=read_text_files,
+            expects_arrivals=expects_arrivals,
         )
         if vision and not self.connection.ready.takes_images:
             read(None)  # The weights lack the encoder.
         self.prompts.max_model_len = self.connection.ready.max_model_len  # The pool may lower it.
         self.prompts.max_step_tokens = self.connection.ready.options.max_num_batched_tokens
         self.uses_predictions = "suffix" in speculative.proposers
-        self._block_size = config.block_size
+        self._block_size, self._group_ids = config.block_size, itertools.count()
         self.close = weakref.finalize(self, self.connection.close)
         for warning in self.connection.ready.warnings:
             logger.warning(warning)
@@ -141,9 +162,10 @@ class EngineClient:
             message = "The tokenizer has %d tokens, but the model only %d. Is it this model's?"
             logger.warning(message, size, model.vocab_size)
         generation = read_generation_config(
-            source.generation_folder, model.vocab_size, self.prompts.tokenizer
+            source.generation_folder, model.vocab_size, self.prompts.tokenizer, config
         )
-        self._sampling = SamplingBuilder(self.prompts, generation)
+        self.sampling_defaults = generation.defaults
+        self._sampling = SamplingBuilder(self.prompts, generation, config.seed)
 
     def kv_cache_stats(self) -> KvCacheStats:
         """As of the last step."""
@@ -158,13 +180,18 @@ class EngineClient:
         )
 
     def prepare(
-        self, prompts: Sequence[Prompt], params: Sequence[SamplingParams], first_index: int = 0
+        self,
+        prompts: Sequence[Prompt],
+        params: Sequence[SamplingParams],
+        first_index: int = 0,
+        num_in_call: int = 1,
     ) -> Generation:
-        """Checks every request before any is sent."""
-        choices = []
+        """Checks every request before any is sent. In a larger call, errors name their prompt."""
+        choices, group_id = [], next(self._group_ids)
         samplings = self._sampling.build(prompts, params, self.connection.ready.max_model_len)
-        for prompt_index, sampling in enumerate(samplings):
-            prompt, options = prompts[prompt_index], params[prompt_index]
+        for number, (prompt, options) in enumerate(zip(prompts, params, strict=True), first_index):
+            with naming_prompt(number, num_in_call):
+                sampling = next(samplings)
             for index in range(options.n):
                 request = Request(
                     next(self.connection.request_ids),
@@ -173,7 +200,7 @@ class EngineClient:
                     prompt.attention_mask_offset,
                     prompt.cache_salt,
                     prompt.images,
+                    group_id,
                 )
-                number = first_index + prompt_index
                 choices.append(Choice(request, prompt, number, options, self.prompts.tokenizer))
         return Generation(self, choices)

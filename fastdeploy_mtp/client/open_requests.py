@@ -1,7 +1,8 @@
 """What a front end has asked for and not yet got, from which a new engine can carry on.
 
 Output is exact, so a request that crashed the engine will do so again at the same token. After a
-crash, each request of the last step therefore runs alone until it is past that point.
+crash, each request of the last step therefore runs alone until it is past that point. A kill from
+outside is seldom a request's fault, so there that takes a second kill at the same point.
 """
 
 from collections import deque
@@ -14,7 +15,7 @@ from fastdeploy_mtp.errors import EngineError
 from fastdeploy_mtp.ipc.messages import Admission, Delta, Request
 
 Listener = Callable[[Delta | EngineError], None]
-_FORGIVEN_AFTER = 256  # tokens
+_LONE_KILLS_TO_BLAME = 4  # The kernel kills too, if a request takes all the memory.
 
 
 @dataclass
@@ -23,15 +24,17 @@ class _Open:
     listener: Listener
     outputs: list[int] = field(default_factory=list)
     crashed_at: int | None = None  # the number of outputs at its last crash
+    lone_crashes: int = 0  # at that same point
 
 
 class OpenRequests:
     """Methods that return admissions expect them to be sent."""
 
     def __init__(self, tokens_per_step: int) -> None:
-        self._tokens_per_step = tokens_per_step
+        # A crash also loses the tokens of the step before, which had not been sent.
+        self._tokens_in_doubt = 2 * tokens_per_step
         self._open: dict[int, _Open] = {}
-        self._is_holding = False  # If so, the engine has no request but the one on trial.
+        self.is_holding = False  # If so, the engine has no request but the one on trial.
         self._suspects: deque[int] = deque()
         self._on_trial: int | None = None
 
@@ -46,7 +49,7 @@ class OpenRequests:
 
     def add(self, requests: Sequence[Request], listener: Listener) -> list[Admission]:
         self._open.update((each.request_id, _Open(each, listener)) for each in requests)
-        return [] if self._is_holding else [Admission(each, []) for each in requests]
+        return [] if self.is_holding else [Admission(each, []) for each in requests]
 
     def remove(self, request_ids: Iterable[int]) -> list[int]:
         """Returns those that were open."""
@@ -70,33 +73,32 @@ class OpenRequests:
         for listener in listeners:
             listener(EngineError(reason))
 
-    def note_crash(self, stepping: Sequence[int]) -> int | None:
-        """Returns the request to blame: one that ran alone, and had crashed shortly before."""
-        self._is_holding, self._on_trial = True, None
-        present = [each for each in stepping if each in self._open]
-        self._suspects += [each for each in present if each not in self._suspects]
-        culprit = None
-        for request_id in present:
+    def note_crash(self, stepping: Sequence[int], was_killed: bool = False) -> int | None:
+        """Returns the request to blame: one that ran alone, and had crashed at the same point."""
+        self.is_holding, self._on_trial, culprit = True, None, None
+        for request_id in filter(self._open.__contains__, stepping):
             entry = self._open[request_id]
             before, entry.crashed_at = entry.crashed_at, len(entry.outputs)
-            if (
-                before is not None
-                and len(stepping) == 1
-                and entry.crashed_at - before < _FORGIVEN_AFTER
+            is_repeated = before is not None and entry.crashed_at - before < self._tokens_in_doubt
+            entry.lone_crashes = entry.lone_crashes + (len(stepping) == 1) if is_repeated else 0
+            if (is_repeated or not was_killed) and request_id not in self._suspects:
+                self._suspects.append(request_id)
+            if len(stepping) == 1 and entry.lone_crashes >= (
+                _LONE_KILLS_TO_BLAME if was_killed else 1
             ):
                 culprit = request_id
         return culprit
 
     def resume(self) -> list[Admission]:
         """What a running engine should be given next."""
-        if not self._is_holding or self._on_trial in self._open:
+        if not self.is_holding or self._on_trial in self._open:
             return []
         while self._suspects:
             self._on_trial = self._suspects.popleft()
             if entry := self._open.get(self._on_trial):
                 sampling = entry.request.sampling
-                limit = min(sampling.max_tokens, len(entry.outputs) + self._tokens_per_step)
+                limit = min(sampling.max_tokens, len(entry.outputs) + self._tokens_in_doubt)
                 request = replace(entry.request, sampling=replace(sampling, max_tokens=limit))
                 return [Admission(request, entry.outputs)]
-        self._is_holding, self._on_trial = False, None
+        self.is_holding, self._on_trial = False, None
         return [Admission(entry.request, entry.outputs) for entry in self._open.values()]

@@ -1,6 +1,7 @@
 """Checks a request's options against the model, so that the engine only sees what it can serve."""
 
 import functools
+import random
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -21,7 +22,11 @@ _LEAST_TEMPERATURE = 1e-6
 
 
 class SamplingBuilder:
-    def __init__(self, prompts: PromptBuilder, generation: GenerationConfig) -> None:
+    def __init__(
+        self, prompts: PromptBuilder, generation: GenerationConfig, seed: int | None = None
+    ) -> None:
+        """`seed` fixes those of the requests that bring none, in their order."""
+        self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
         self._prompts = prompts
         self._tokenizer = prompts.tokenizer
         self._token_ids = prompts.token_ids
@@ -76,9 +81,7 @@ class SamplingBuilder:
             frequency_penalty=float(params.frequency_penalty or 0),
             repetition_penalty=float(params.repetition_penalty or defaults.repetition_penalty or 1),
             logit_bias=dict(zip(biased_ids, map(float, biases.values()), strict=True)),
-            seed=secrets.randbits(64)
-            if params.seed in (None, -1)
-            else int(params.seed or 0) % 2**64,
+            seed=self._seed(params.seed),
             min_tokens=int(params.min_tokens),
             stop_token_ids=stop_token_ids
             | (frozenset() if params.ignore_eos else self._eos_token_ids),
@@ -91,6 +94,11 @@ class SamplingBuilder:
             prediction=self._prediction(params, max_model_len),
             priority=int(params.priority),
         )
+
+    def _seed(self, given: int | None) -> int:
+        if given is None:
+            return self._seeds.getrandbits(64)
+        return secrets.randbits(64) if given == -1 else int(given) % 2**64
 
     def _banned(self, params: SamplingParams) -> list[list[int]]:
         """A word is spelt differently at the start of a line and after a space."""

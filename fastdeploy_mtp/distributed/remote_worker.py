@@ -67,7 +67,11 @@ def as_seen_here(config: EngineConfig) -> EngineConfig:
     )
     base = config.base_model and find(config.base_model)
     return dataclasses.replace(
-        config, model=find(config.model), base_model=base, speculative_config=speculative
+        config,
+        model=find(config.model),
+        base_model=base,
+        tokenizer=None,
+        speculative_config=speculative,
     )
 
 

@@ -1,5 +1,7 @@
 """Gives requests their room in every pool, and finds the prefix that all the pools still hold."""
 
+from collections.abc import Iterable
+
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.engine.block_manager import BlockManager, SlidingWindowManager
 from fastdeploy_mtp.engine.request import RequestState
@@ -31,6 +33,26 @@ class KVCacheManager:
         """As if the pool for full attention were as full as the fullest."""
         pools, size = (group.pool for group in self.groups), self._full.pool.num_blocks
         return max(-(-pool.num_used * size // pool.num_blocks) for pool in pools)
+
+    def awaits_prefix(self, state: RequestState, running: Iterable[RequestState]) -> bool:
+        """Whether another request is about to compute the first block that this one lacks.
+
+        One with a lower priority or far more to do does not count, as its turn may come much later.
+        """
+        size = self._block_size
+        others = [
+            each for each in running if each.num_uncomputed > 1 and each.rank[0] <= state.rank[0]
+        ]
+        if not (others and self._enable_prefix_caching) or state.is_scoring_prompt:
+            return False
+        hit = self._full.longest_hit(state, len(state.token_ids) // size)
+        key, most = state.block_key(hit), 2 * (len(state.token_ids) - hit * size)
+        return key is not None and any(
+            each.num_computed < (hit + 1) * size
+            and each.num_uncomputed <= most
+            and each.block_key(hit) == key
+            for each in others
+        )
 
     def admit(self, state: RequestState) -> bool:
         """Gives it room to prefill and skips the cached tokens, or else changes nothing."""

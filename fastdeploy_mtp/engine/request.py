@@ -8,7 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, count
 
-from fastdeploy_mtp.ipc.messages import NO_STATE, FinishReason, Request, Run, TokenLogprobs
+from fastdeploy_mtp.ipc.messages import (
+    NO_STATE,
+    Admission,
+    FinishReason,
+    Request,
+    Run,
+    TokenLogprobs,
+)
 
 _arrivals = count()
 
@@ -32,6 +39,10 @@ class RequestState:
         self.num_computed = 0
         self.under_way: list[Run] = []  # planned and not yet committed, oldest first
         self.has_ended = False  # It keeps its blocks only for the runs that are under way.
+        self.must_leave = False  # It is preempted as soon as no run is under way.
+        self.is_paused = False
+        self.times_passed = 0  # by later requests, while it waited for blocks
+        self.group_id = request.request_id if request.group_id is None else request.group_id
         self.num_cached_tokens = 0
         self.blocks, self.window_blocks = BlockTable(), BlockTable()
         self.source_state = self.recurrent_state = NO_STATE  # as in Run
@@ -53,6 +64,10 @@ class RequestState:
     def num_planned(self) -> int:
         """Where its next run starts, if the one under way accepts no draft."""
         return self.num_computed + sum(run.num_tokens for run in self.under_way)
+
+    @property
+    def num_uncomputed(self) -> int:
+        return len(self.token_ids) - self.num_computed
 
     @property
     def awaits_token(self) -> bool:
@@ -77,6 +92,10 @@ class RequestState:
     @property
     def is_scoring_prompt(self) -> bool:
         return self.request.sampling.num_prompt_logprobs is not None and not self.num_outputs
+
+    def admission(self) -> Admission:
+        outputs = self.token_ids[len(self.request.prompt_token_ids) :]
+        return Admission(self.request.with_pixels({}), outputs)
 
     def cut_at_or_before(self, length: int) -> int:
         """No chunk or prefix hit may end inside a bidirectional block."""

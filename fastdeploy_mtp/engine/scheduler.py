@@ -1,13 +1,16 @@
 """Decides which tokens each step computes."""
 
-import time
+import math
 from collections.abc import Sequence
 
 from fastdeploy_mtp.config import CPU_DEFAULTS, DeviceOptions, EngineConfig
+from fastdeploy_mtp.engine.admitter import Admitter
+from fastdeploy_mtp.engine.chunks import Chunks
 from fastdeploy_mtp.engine.encoder_cache_manager import EncoderCacheManager
 from fastdeploy_mtp.engine.kv_cache_manager import KVCacheManager
+from fastdeploy_mtp.engine.pacing import StepPacer
 from fastdeploy_mtp.engine.request import RequestState
-from fastdeploy_mtp.engine.request_queue import RequestQueue
+from fastdeploy_mtp.engine.request_queue import FairQueue, RequestQueue
 from fastdeploy_mtp.ipc.messages import (
     Admission,
     Clipping,
@@ -38,15 +41,18 @@ class Scheduler:
         pools: Pools,
         max_drafts: int,
         defaults: DeviceOptions = CPU_DEFAULTS,
+        pacer: StepPacer | None = None,
     ) -> None:
-        self._options = config.device_options(defaults)
+        self._options, self._pacer = config.device_options(defaults), pacer
+        self._num_seats = min(self._options.max_num_seqs, self._options.max_num_batched_tokens)
         self.kv_cache = KVCacheManager(config, pools, self._options.max_num_batched_tokens)
         self._encoder_cache = EncoderCacheManager()
         self.clipping = Clipping()
         self._traffic = Traffic()
         self._config = config
         self._max_drafts = max_drafts
-        self._waiting, self._running = RequestQueue(), RequestQueue()
+        self._waiting, self._running = FairQueue(), RequestQueue()
+        self._paused: dict[int, RequestState] = {}
         self._released: list[int] = []
         self._preempted: list[int] = []
         self._preemptions = 0
@@ -56,6 +62,10 @@ class Scheduler:
     @property
     def has_work(self) -> bool:
         return bool(self._running or self._waiting or self._released or self._reset_worker)
+
+    @property
+    def has_paused(self) -> bool:
+        return bool(self._paused)
 
     @property
     def stepping(self) -> list[int]:
@@ -81,11 +91,26 @@ class Scheduler:
             self._waiting.pop(request_id)
         elif request_id in self._running:
             self._end(self._running[request_id])
+        self._paused.pop(request_id, None)
+
+    def pause(self, request_id: int, is_paused: bool) -> None:
+        """A paused request is preempted, and is not admitted until it is resumed."""
+        if request_id in self._running:
+            self._running[request_id].is_paused = is_paused
+            self._running[request_id].must_leave = is_paused
+        elif state := self._paused.pop(request_id, None):
+            state.is_paused = is_paused
+            self._queue(state)
+        elif request_id in self._waiting and is_paused:
+            (state := self._waiting.pop(request_id)).is_paused = True
+            self._queue(state)
 
     def schedule(self) -> StepPlan:
         """The token budget goes to decoding requests, then to prompts, then to drafts."""
         budget = self._options.max_num_batched_tokens
         promised, self._tokens_promised = self._tokens_promised, 0
+        for state in [each for each in self._running if each.must_leave and not each.under_way]:
+            self._preempt(state)
         decoding, had_room = self._make_room_to_decode()
         # Without room, the runs under way must come back before anything can be preempted.
         ahead = [each for each in self._running if had_room and self._can_plan_ahead(each)]
@@ -136,7 +161,9 @@ class Scheduler:
 
     def _can_plan_ahead(self, state: RequestState) -> bool:
         """Not past a snapshot, where the request moves to another recurrent state."""
-        if not (self._options.async_scheduling and state.under_way) or state.has_ended:
+        if not (self._options.async_scheduling and state.under_way):
+            return False
+        if state.has_ended or state.must_leave:
             return False
         follows_postponed = state.under_way[0].start > state.num_computed
         return not follows_postponed and state.num_planned not in state.snapshot_lengths
@@ -166,7 +193,7 @@ class Scheduler:
                 had_room = False
                 if self._must_wait_to_preempt():
                     return decoding, False
-                self._preempt_last()
+                self._preempt(self._running.last)
             if request_id in self._running and state.is_decoding:
                 decoding.append(state)
         return decoding, had_room
@@ -178,46 +205,22 @@ class Scheduler:
         )
 
     def _prefill(
-        self, prefilling: list[RequestState], budget: int, may_admit: bool
+        self, prefilling: list[RequestState], tokens: int, may_admit: bool
     ) -> tuple[list[Run], list[Admission]]:
-        unfinished = iter(prefilling)
-        chunks: list[Run] = []
-        admitted: list[Admission] = []
-        while budget:
-            state = next(unfinished, None)
-            if state is None and may_admit and (state := self._admit()):
-                outputs = state.token_ids[len(state.request.prompt_token_ids) :]
-                admitted.append(Admission(state.request.with_pixels({}), outputs))
-            if state is None:
-                break
-            goal = state.snapshot_lengths[0] if state.snapshot_lengths else len(state.token_ids)
-            start = state.num_planned
-            if (goal := min(goal, self._encoder_cache.ready_length(state))) <= start:
-                continue  # Later prompts need not wait for its image.
-            room = self.kv_cache.allocate_slots(state, min(start + budget, goal))
-            end = state.cut_at_or_before(room)
-            if end > start:
-                chunks.append(self._run(state, end - start))
-                budget -= end - start
-            else:
-                self._tokens_promised = state.cut_at_or_after(end + 1) - end
-            if end < goal:
-                break
-        return chunks, admitted
-
-    def _admit(self) -> RequestState | None:
-        """Admits with blocks for the whole prompt, so that a prefill seldom has to preempt."""
-        if not self._waiting or len(self._running) >= self._options.max_num_seqs:
-            return None
-        state = self._encoder_cache.first_to_admit(self._waiting, self._running)
-        if not (state and self.kv_cache.admit(state)):
-            return None
-        self._running.add(self._waiting.pop(state.request.request_id))
-        if not state.num_outputs:
-            state.num_cached_tokens = state.num_computed
-            state.seconds_queued = time.monotonic() - state.arrived
-            state.prompt_logprobs = []
-        return state
+        """Each group has one prompt in the sharing. Its others get only what is left over."""
+        admitter = Admitter(self._waiting, self._running, self.kv_cache, self._encoder_cache)
+        seats, busy_groups = self._num_seats * may_admit, {each.group_id for each in prefilling}
+        while state := admitter.admit(seats, busy_groups):
+            busy_groups.add(state.group_id)
+        is_shared = len({each.group_id for each in self._running}) > 1
+        work = self._pacer.work_allowed(is_shared) if self._pacer else math.inf
+        chunks = Chunks(self.kv_cache, self._encoder_cache, tokens, work)
+        chunks.share_among(prefilling + admitter.admitted)
+        while chunks.has_room and (state := admitter.admit(seats)):
+            chunks.grow(state)
+        self._tokens_promised = chunks.tokens_promised
+        runs = [self._run(state, size) for state, size in chunks.sizes.items()]
+        return runs, [each.admission() for each in admitter.admitted]
 
     def _grant_drafts(self, state: RequestState, budget: int) -> int:
         """Drafts get only what is free: nothing is preempted for them."""
@@ -278,8 +281,14 @@ class Scheduler:
         self._released.append(request_id)
         return state
 
-    def _preempt_last(self) -> None:
-        request_id = self._running.last.request.request_id
-        self._waiting.add(self._release(request_id))
-        self._preempted.append(request_id)
+    def _preempt(self, state: RequestState) -> None:
+        self._queue(self._release(state.request.request_id))
+        self._preempted.append(state.request.request_id)
         self._preemptions += 1
+
+    def _queue(self, state: RequestState) -> None:
+        state.must_leave = False
+        if state.is_paused:
+            self._paused[state.request.request_id] = state
+        else:
+            self._waiting.add(state)

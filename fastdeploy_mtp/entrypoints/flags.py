@@ -18,6 +18,7 @@ from fastdeploy_mtp.formats.text_files import read_text
 ENGINE_OPTIONS = [field.name for field in dataclasses.fields(EngineConfig)]
 DEVICE_OPTIONS = ["backend", "cpu_isa", "num_threads"]
 _SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"]}
+_WITH_UNITS = ("max_model_len", "max_num_batched_tokens")
 # As in --limit-mm-per-prompt.image 4, with the type of each value
 _DOTTED_KEYS: dict[str, dict[str, type]] = {
     "limit_mm_per_prompt": dict.fromkeys(MEDIA_KINDS, int),
@@ -27,6 +28,11 @@ _DOTTED_KEYS: dict[str, dict[str, type]] = {
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def _length(text: str) -> int | str:
+    """EngineConfig reads one such as 4k."""
+    return int(text) if text.isdecimal() else text
 
 
 class Parser(argparse.ArgumentParser):
@@ -94,6 +100,8 @@ def add_flags(
             continue
         kind: Any = (typing.get_args(field.type) or [field.type])[0]
         how: dict[str, Any] = {"type": kind if kind in (int, float) else str}
+        if field.name in _WITH_UNITS:
+            how["type"] = _length
         if typing.get_origin(field.type) is tuple:
             how["action"] = "append"
         if field.metadata.get("takes_several"):

@@ -1,36 +1,24 @@
 """The offline interface."""
 
-import contextlib
-import dataclasses
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from numbers import Integral
-from typing import Any, NamedTuple
-
-import numpy as np
-from tqdm import tqdm
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any
 
 from fastdeploy_mtp.chat.conversation import Conversation
-from fastdeploy_mtp.chat.ignored_fields import IgnoredFields
-from fastdeploy_mtp.chat.messages import Message, read_messages
+from fastdeploy_mtp.chat.messages import Message
 from fastdeploy_mtp.chat.tools import Tool, ToolChoice, read_tool_use
-from fastdeploy_mtp.client.engine import EngineClient, Generation
+from fastdeploy_mtp.client.engine import EngineClient
 from fastdeploy_mtp.client.kv_stats import KvCacheStats
-from fastdeploy_mtp.client.outputs import Collector, RequestOutput
-from fastdeploy_mtp.client.prompts import Prompt, PromptInput
-from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.client.outputs import RequestOutput
+from fastdeploy_mtp.client.prompts import Prompt, PromptBuilder, PromptInput
+from fastdeploy_mtp.entrypoints import offline
+from fastdeploy_mtp.entrypoints.foreign_options import engine_config
 from fastdeploy_mtp.errors import InputError
-from fastdeploy_mtp.media.limits import MAX_BYTES_HELD
 from fastdeploy_mtp.sampling_params import SamplingParams
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Chats = Sequence[Message] | Sequence[Sequence[Message]]
 Prompts = PromptInput | Sequence[PromptInput]
-
-
-class _Answers(NamedTuple):
-    pieces: Generator[RequestOutput, None, None]
-    num_choices: int
 
 
 class LLM:
@@ -40,14 +28,13 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._engine = EngineClient(EngineConfig.from_options({"model": model, **options}))
+        self._engine = EngineClient(engine_config({"model": model, **options}, str))
 
     def generate(
         self, prompts: Prompts, sampling_params: Params = None, use_tqdm: bool = True
     ) -> list[RequestOutput]:
         """Completes one prompt or a list. A prompt is text, token ids or a dict."""
-        encoded = self._prompts(prompts)
-        return _collect(self._start(encoded, len(encoded), sampling_params), use_tqdm)
+        return offline.collect(self._start_prompts(prompts, sampling_params), use_tqdm)
 
     def chat(
         self,
@@ -62,7 +49,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answers one conversation or a list of them."""
         options = _chat_options(chat_template_kwargs, tools, tool_choice, continue_final_message)
-        return _collect(self._start(*self._chats(messages, options), sampling_params), use_tqdm)
+        return offline.collect(self._start_chats(messages, options, sampling_params), use_tqdm)
 
     def stream(
         self,
@@ -77,14 +64,13 @@ class LLM:
         """Yields each step's new text for prompts or conversations. Closing it aborts them."""
         given: Any = prompts
         options = _chat_options(chat_template_kwargs, tools, tool_choice, continue_final_message)
-        if options != Conversation([]) and not _is_chat(given):
+        if options != Conversation([]) and not offline.is_chat(given):
             raise InputError(
                 "chat_template_kwargs, tools and continue_final_message are only for chats"
             )
-        if _is_chat(given):
-            return self._start(*self._chats(given, options), sampling_params).pieces
-        encoded = self._prompts(given)
-        return self._start(encoded, len(encoded), sampling_params).pieces
+        if offline.is_chat(given):
+            return self._start_chats(given, options, sampling_params).pieces
+        return self._start_prompts(given, sampling_params).pieces
 
     def reset_caches(self) -> None:
         """Forgets all cached prefixes, and the outputs kept for suffix drafts."""
@@ -104,60 +90,21 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _prompts(self, given: Any) -> list[Prompt]:
-        if _is_chat(given):
-            raise InputError("these prompts are chat messages; pass them to chat()")
-        given = list(given) if isinstance(given, Iterator) else given
-        given = given.tolist() if isinstance(given, np.ndarray) else given
-        is_list = isinstance(given, Sequence) and not isinstance(given, str | bytes)
-        is_batch = is_list and not (given and isinstance(given[0], Integral))
-        return [self._engine.prompts.plain(each) for each in (given if is_batch else [given])]
+    def _start_prompts(self, given: Any, params: Params) -> offline.Answers:
+        return self._start(offline.list_prompts(given), PromptBuilder.plain, params)
 
-    def _chats(self, given: Any, options: Conversation) -> tuple[Iterator[Prompt], int]:
-        """The prompts, which are made as they are taken, and their number."""
-        is_batch = isinstance(given, list | tuple) and not (given and isinstance(given[0], Mapping))
-        chats = [read_messages(each) for each in (given if is_batch else [given])]
-        return (self._chat(dataclasses.replace(options, turns=each)) for each in chats), len(chats)
+    def _start_chats(self, given: Any, options: Conversation, params: Params) -> offline.Answers:
+        return self._start(offline.list_chats(given, options), offline.encode_chat, params)
 
-    def _chat(self, conversation: Conversation) -> Prompt:
-        prompt = self._engine.prompts.chat(conversation)
-        for kind in prompt.left_out:
-            IgnoredFields().add(f"messages.{kind}")
-        return prompt
-
-    def _start(self, prompts: Iterable[Prompt], count: int, params: Params) -> _Answers:
-        """All prompts are checked before any runs, unless their images are too many to hold."""
-        if not isinstance(params, Sequence):
-            params = [SamplingParams() if params is None else params] * count
-        if len(params) != count:
-            raise InputError(f"{count} prompts came with {len(params)} sampling_params")
-        generations = (
-            self._engine.prepare(group, params[first : first + len(group)], first)
-            for first, group in _in_groups(prompts)
+    def _start(
+        self, given: Sequence[Any], encode: Callable[[PromptBuilder, Any], Prompt], params: Params
+    ) -> offline.Answers:
+        params = SamplingParams() if params is None else params
+        listed, builder = (
+            offline.one_each(params, len(given), "sampling_params"),
+            self._engine.prompts,
         )
-        pieces = _one_after_another(next(generations), generations)
-        return _Answers(pieces, sum(each.n for each in params))
-
-
-def _in_groups(prompts: Iterable[Prompt]) -> Iterator[tuple[int, list[Prompt]]]:
-    """Each with the index of its first prompt."""
-    group: list[Prompt] = []
-    first = held = 0
-    for index, prompt in enumerate(prompts):
-        if held >= MAX_BYTES_HELD:
-            yield first, group
-            group, first, held = [], index, 0
-        group.append(prompt)
-        held += prompt.image_bytes
-    yield first, group
-
-
-def _one_after_another(
-    current: Generation | None, later: Iterator[Generation]
-) -> Generator[RequestOutput, None, None]:
-    while current:
-        yield from current.stream()
-        current = next(later, None)
+        return offline.start(self._engine, lambda index: encode(builder, given[index]), listed)
 
 
 def _chat_options(
@@ -173,22 +120,3 @@ def _chat_options(
         template_kwargs=template_kwargs or {},
         continue_final_message=is_continued,
     )
-
-
-def _is_chat(given: object) -> bool:
-    while isinstance(given, list | tuple) and given:
-        given = given[0]
-    return isinstance(given, Mapping) and "role" in given
-
-
-def _collect(answers: _Answers, use_tqdm: bool) -> list[RequestOutput]:
-    collector = Collector()
-    bar = tqdm(total=answers.num_choices, unit="answer", miniters=0, disable=not use_tqdm)
-    with bar, contextlib.closing(answers.pieces) as pieces:
-        num_tokens = 0
-        for piece in pieces:
-            num_tokens += len(piece.outputs.token_ids)
-            bar.set_postfix_str(f"{num_tokens:,} tokens", refresh=False)
-            bar.update(int(piece.finished))
-            collector.add(piece)
-    return collector.results()

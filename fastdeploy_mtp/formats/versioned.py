@@ -1,5 +1,6 @@
 """JSON files that carry the name and version of their format."""
 
+import contextlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,5 +56,11 @@ def _layout(value: object, indent: bytes = b"\n") -> bytes:
 def write_whole(path: Path, data: bytes) -> None:
     """Leaves the old file or the new one, never a part, however the process ends."""
     partial = path.with_name(path.name + ".partial")
-    partial.write_bytes(data)
-    os.replace(partial, path)
+    try:
+        partial.write_bytes(data)
+        os.replace(partial, path)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()

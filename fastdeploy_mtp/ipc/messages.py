@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from fastdeploy_mtp.config import CPU_DEFAULTS, DeviceOptions, EngineConfig
-from fastdeploy_mtp.errors import EngineError, InputError, LinkError
+from fastdeploy_mtp.errors import EngineError, InputError, KilledError, LinkError
 
 FinishReason = Literal["stop", "length", "tool_calls", "error"]
 Source = str  # where a token came from: "target", "grammar" or a proposer's name
@@ -94,6 +94,7 @@ class Traffic(msgspec.Struct, frozen=True, array_like=True):
 
 class Start(Message):
     config: EngineConfig
+    expects_arrivals: bool = False  # A request may come at any time, and wait for the step to end.
 
 
 class Pools(Message):
@@ -123,18 +124,19 @@ class Ready(Message):
 
 class Failure(Message):
     reason: str
-    kind: Literal["input", "engine", "link"] = "engine"
+    kind: Literal["input", "engine", "link", "killed"] = "engine"
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":
         if isinstance(error, InputError):
             return cls(str(error), "input")
+        if isinstance(error, KilledError):
+            return cls(str(error), "killed")
         return cls(str(error), "link" if isinstance(error, LinkError) else "engine")
 
     def exception(self) -> Exception:
-        return {"input": InputError, "engine": EngineError, "link": LinkError}[self.kind](
-            self.reason
-        )
+        kinds = {"input": InputError, "link": LinkError, "killed": KilledError}
+        return kinds.get(self.kind, EngineError)(self.reason)
 
 
 # Front end and engine
@@ -162,6 +164,8 @@ class Request(Message):
     attention_mask_offset: list[int] | None = None
     cache_salt: str = ""
     images: list[ImageInput] = msgspec.field(default_factory=list)  # in order
+    # The choices and prompts of one call share it, and count as one when the engine is shared out.
+    group_id: int | None = None
 
     def with_pixels(self, pixels: Mapping[bytes, bytes]) -> "Request":
         """Images whose keys are not given are left without."""
@@ -191,6 +195,11 @@ class Submit(Message):
 
 class Abort(Message):
     request_ids: list[int]
+
+
+class Pause(Message):
+    request_ids: list[int]
+    is_paused: bool
 
 
 class Inspect(Message):

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import msgspec
 import zmq
 
-from fastdeploy_mtp.errors import EngineError, InputError
+from fastdeploy_mtp.errors import EngineError, InputError, KilledError
 from fastdeploy_mtp.ipc.messages import Failure, Message
 
 # The kernels bring their own threads; idle ones from these libraries would only spin against them.
@@ -108,7 +108,9 @@ class Child:
         if receiver not in dict(self._poller.poll()) and not receiver.poll(_LAST_WORDS_MS):
             code = self.process.wait()
             cause = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-            raise EngineError(f"the {self._role} process {cause}")
+            # A child that is asked to stop exits with 0.
+            kind = KilledError if -code in (signal.SIGKILL, signal.SIGTERM, 0) else EngineError
+            raise kind(f"the {self._role} process {cause}")
         message = self.channel.receive()
         if isinstance(message, Failure):
             raise message.exception()

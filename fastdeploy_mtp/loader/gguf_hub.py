@@ -50,9 +50,11 @@ def list_repository(repository: str) -> Listing:
     return Listing(info.sha or "main", [each.rfilename for each in info.siblings or ()])
 
 
-def find_cached(repository: str, tag: str | None, *, loosely: bool = False) -> Path | None:
+def find_cached(
+    cache: Path, repository: str, tag: str | None, *, loosely: bool = False
+) -> Path | None:
     """The newest complete copy. The hub may have a better match than one that is found loosely."""
-    snapshots = (_cache() / _folder_name(repository) / "snapshots").glob("*")
+    snapshots = (cache / _folder_name(repository) / "snapshots").glob("*")
     for snapshot in sorted(snapshots, key=os.path.getmtime, reverse=True):
         names = [each.relative_to(snapshot).as_posix() for each in snapshot.rglob("*")]
         found = _matching(models_among(names), tag, loosely)
@@ -94,7 +96,7 @@ def _matching(models: Sequence[str], tag: str | None, loosely: bool) -> list[str
     )
 
 
-def plan_download(repository: str, commit: str, name: str) -> Download:
+def plan_download(cache: Path, repository: str, commit: str, name: str) -> Download:
     from huggingface_hub import HfApi
     from huggingface_hub.hf_api import RepoFile
 
@@ -103,25 +105,29 @@ def plan_download(repository: str, commit: str, name: str) -> Download:
         for each in HfApi().list_repo_tree(repository, revision=commit, recursive=True):
             if isinstance(each, RepoFile) and each.path in parts:
                 sizes[each.path] = each.size
-    snapshot = _cache() / _folder_name(repository) / "snapshots" / commit
+    snapshot = cache / _folder_name(repository) / "snapshots" / commit
     missing = sum(size for path, size in sizes.items() if not (snapshot / path).exists())
-    return Download(_cache(), type_tag(name), sum(sizes.values()), missing)
+    return Download(cache, type_tag(name), sum(sizes.values()), missing)
 
 
-def download(repository: str, commit: str, name: str) -> Path:
+def download(cache: Path, repository: str, commit: str, name: str) -> Path:
     from huggingface_hub import hf_hub_download
 
     paths = [
-        hf_hub_download(repository, each, revision=commit, cache_dir=_cache())
+        hf_hub_download(repository, each, revision=commit, cache_dir=cache)
         for each in part_names(name)
     ]
     return Path(paths[0])
 
 
-def _cache() -> Path:
+def cache_folder(download_dir: str | None) -> Path:
     from huggingface_hub import constants
 
-    return Path(os.environ.get("FD_MODEL_CACHE") or constants.HF_HUB_CACHE).expanduser().absolute()
+    return (
+        Path(download_dir or os.environ.get("FD_MODEL_CACHE") or constants.HF_HUB_CACHE)
+        .expanduser()
+        .absolute()
+    )
 
 
 def _folder_name(repository: str) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -53,6 +52,7 @@ _PDPARAMS = ["model*.pdparams", f"{MTP_FOLDER}/*.pdparams"]
 _OLDER_TOKENIZER_FILES = [*TOKENIZER_FILES, "merges.txt", "added_tokens.json"]
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 Check = Callable[[Path], None]
+_Downloader = Callable[..., Any]
 
 
 def locate(
@@ -63,6 +63,7 @@ def locate(
     revision: str | None = None,
     may_be_adapter: bool = False,
     check_gguf: CheckDownload | None = None,
+    download_dir: str | None = None,
 ) -> Path:
     """The folder for a path or a hub name, downloading what is missing.
 
@@ -70,14 +71,16 @@ def locate(
     A GGUF model is given by its first file, and has no settings apart from its weights.
     """
     folder = Path(model).expanduser()
-    if not revision and (gguf := _locate_gguf(model, check_gguf)):
+    if not revision and (gguf := _locate_gguf(model, check_gguf, download_dir)):
         return gguf.absolute()
+    if revision and (folder.is_file() or gguf_hub.split_tag(model)[1] is not None):
+        raise InputError(f"a revision cannot be chosen for the GGUF model {model}")
     if folder.is_file():
         raise InputError(f"{model} is a file, but not GGUF; give the folder that holds config.json")
     if not folder.is_dir():
         if model.count("/") > 1 or model.startswith((".", "/", "~")):
             raise InputError(f"the folder {model} does not exist")
-        folder = _download(model, weights, check, revision)
+        folder = _download(_downloader(model, revision, download_dir), model, weights, check)
     if not may_be_adapter and holds_adapter(folder):
         raise InputError(f"{model} holds a LoRA adapter, which only `model` may name")
     return folder.absolute()
@@ -91,7 +94,7 @@ def hub_name(folder: Path) -> str | None:
     return cached[1].replace("--", "/") + (f":{cached[2]}" if cached[2] else "")
 
 
-def _locate_gguf(model: str, check: CheckDownload | None) -> Path | None:
+def _locate_gguf(model: str, check: CheckDownload | None, download_dir: str | None) -> Path | None:
     """None for a model in another form, which comes first where there are both."""
     path = Path(model).expanduser()
     if path.is_dir():
@@ -103,33 +106,36 @@ def _locate_gguf(model: str, check: CheckDownload | None) -> Path | None:
     if tag is None:
         if model.lower().endswith(".gguf"):
             raise InputError(f"the file {model} does not exist")
-        if model.count("/") != 1 or model.startswith((".", "/", "~")) or _complete_copy(model):
+        if model.count("/") != 1 or model.startswith((".", "/", "~")):
             return None
-    elif cached := gguf_hub.find_cached(repository, tag):
+        if _complete_copy(_downloader(model, None, download_dir)):
+            return None
+    cache = gguf_hub.cache_folder(download_dir)
+    if tag is not None and (cached := gguf_hub.find_cached(cache, repository, tag)):
         return cached
     try:
         with _explaining_failure(repository):
             listing = gguf_hub.list_repository(repository)
     except InputError:
         # Without a tag it may be a model in another form, whose download will say what is wrong.
-        if (cached := gguf_hub.find_cached(repository, tag, loosely=True)) or tag is None:
+        if (cached := gguf_hub.find_cached(cache, repository, tag, loosely=True)) or tag is None:
             return cached
         raise
     if tag is None and not listing.has_only_gguf:
         return None
-    return _download_gguf(repository, listing, tag, check)
+    return _download_gguf(cache, repository, listing, tag, check)
 
 
 def _download_gguf(
-    repository: str, listing: Listing, tag: str | None, check: CheckDownload | None
+    cache: Path, repository: str, listing: Listing, tag: str | None, check: CheckDownload | None
 ) -> Path:
     name = gguf_hub.choose(repository, listing, tag)
-    if cached := gguf_hub.find_cached(repository, name):
+    if cached := gguf_hub.find_cached(cache, repository, name):
         return cached
     if check:
-        check(gguf_hub.plan_download(repository, listing.commit, name))
+        check(gguf_hub.plan_download(cache, repository, listing.commit, name))
     with _explaining_failure(repository):
-        return gguf_hub.download(repository, listing.commit, name)
+        return gguf_hub.download(cache, repository, listing.commit, name)
 
 
 def _is_complete(folder: Path) -> bool:
@@ -145,28 +151,25 @@ def _is_complete(folder: Path) -> bool:
     return bool(config) and (is_head or any((folder / name).exists() for name in TOKENIZER_FILES))
 
 
-def _downloader(model: str, revision: str | None) -> Callable[..., Any]:
+def _downloader(model: str, revision: str | None, download_dir: str | None) -> _Downloader:
     from huggingface_hub import snapshot_download
 
-    cache = os.environ.get("FD_MODEL_CACHE") or None
+    cache = gguf_hub.cache_folder(download_dir)
     return functools.partial(snapshot_download, model, revision=revision, cache_dir=cache)
 
 
-def _complete_copy(model: str, revision: str | None = None) -> Path | None:
+def _complete_copy(download: _Downloader) -> Path | None:
     """It starts at once, and starts offline."""
     with contextlib.suppress(OSError, ValueError):
-        folder = Path(
-            _downloader(model, revision)(local_files_only=True, allow_patterns=_SETTINGS_FILES)
-        )
+        folder = Path(download(local_files_only=True, allow_patterns=_SETTINGS_FILES))
         if _is_complete(folder):
             return folder
     return None
 
 
-def _download(model: str, weights: bool, check: Check | None, revision: str | None) -> Path:
-    if folder := _complete_copy(model, revision):
+def _download(download: _Downloader, model: str, weights: bool, check: Check | None) -> Path:
+    if folder := _complete_copy(download):
         return folder
-    download = _downloader(model, revision)
     with _explaining_failure(model):
         folder = Path(download(allow_patterns=_SETTINGS_FILES + _OPTIONAL_FILES))
         # The rest must be of the same commit as the settings.

@@ -54,11 +54,16 @@ def with_local_folders(config: EngineConfig) -> EngineConfig:
     """Downloads the model and its head, and names them by their folders."""
     speculative = config.speculative_config
     if speculative.model and not means_bundled(speculative.model):
-        speculative = dataclasses.replace(speculative, model=str(locate(speculative.model)))
+        drafter = locate(speculative.model, download_dir=config.download_dir)
+        speculative = dataclasses.replace(speculative, model=str(drafter))
     source = find_model(config)
     base = str(source.base) if source.base != source.folder else None
     return dataclasses.replace(
-        config, model=str(source.folder), base_model=base, speculative_config=speculative
+        config,
+        model=str(source.folder),
+        base_model=base,
+        tokenizer=str(source.tokenizer) if source.tokenizer else None,
+        speculative_config=speculative,
     )
 
 
@@ -95,7 +100,7 @@ class ModelFiles:
         self.head: HeadSource | None = None
         self.draft_model: Path | None = None
         if speculative.model and not means_bundled(speculative.model):
-            self._open_drafter(locate(speculative.model))
+            self._open_drafter(locate(speculative.model, download_dir=config.download_dir))
         elif speculative.uses_head:
             self.head = self._find_head(speculative)
         elif speculative.model:

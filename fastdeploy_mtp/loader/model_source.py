@@ -18,7 +18,7 @@ from fastdeploy_mtp.formats.model_folder import (
 )
 from fastdeploy_mtp.formats.text_files import read_json
 from fastdeploy_mtp.loader.before_download import check_before_download, check_gguf_download
-from fastdeploy_mtp.loader.hub import locate
+from fastdeploy_mtp.loader.hub import hub_name, locate
 from fastdeploy_mtp.models.config import ModelConfig
 from fastdeploy_mtp.models.families import read_model_config
 
@@ -33,6 +33,7 @@ class ModelSource:
 
     base: Path
     adapter: LoraAdapter | None = None
+    tokenizer: Path | None = None  # another folder's, which wins over both
 
     @property
     def folder(self) -> Path:
@@ -47,7 +48,7 @@ class ModelSource:
 
     @property
     def tokenizer_folder(self) -> Path:
-        return self.folder_with(TOKENIZER_FILES)
+        return self.tokenizer or self.folder_with(TOKENIZER_FILES)
 
     @property
     def generation_folder(self) -> Path:
@@ -55,6 +56,8 @@ class ModelSource:
 
     @property
     def template_folder(self) -> Path:
+        if self.tokenizer:
+            return self.tokenizer
         path = self.folder / "tokenizer_config.json"
         if self.adapter and read_json(path, required=False).get("chat_template"):
             return self.folder
@@ -70,8 +73,22 @@ class ModelSource:
 
 
 def find_model(config: EngineConfig, *, weights: bool = True) -> ModelSource:
-    weights = weights and not config.has_dummy_weights
-    folder = _locator(config)(weights=weights, may_be_adapter=True)
+    source = _find_weights(config, weights and not config.has_dummy_weights)
+    if config.tokenizer is None or config.tokenizer == config.model:
+        return source
+    folder = locate(
+        config.tokenizer, weights=False, may_be_adapter=True, download_dir=config.download_dir
+    )
+    return dataclasses.replace(source, tokenizer=folder)
+
+
+def _find_weights(config: EngineConfig, weights: bool) -> ModelSource:
+    revision = None if config.revision in ("main", "master") else config.revision
+    folder = _locator(config)(weights=weights, may_be_adapter=True, revision=revision)
+    if revision and not hub_name(folder):
+        raise InputError(
+            f"revision {revision!r} is for a Hugging Face name, not the folder {folder}"
+        )
     if not holds_adapter(folder):
         if config.base_model:
             raise InputError(f"base_model is for a LoRA adapter, and {config.model} is not one")
@@ -92,7 +109,9 @@ def find_model(config: EngineConfig, *, weights: bool = True) -> ModelSource:
 def _locator(config: EngineConfig) -> Callable[..., Path]:
     check = functools.partial(check_before_download, config)
     check_gguf = functools.partial(check_gguf_download, config)
-    return functools.partial(locate, config.model, check=check, check_gguf=check_gguf)
+    return functools.partial(
+        locate, config.model, check=check, check_gguf=check_gguf, download_dir=config.download_dir
+    )
 
 
 def _find_base(config: EngineConfig, adapter: LoraAdapter, weights: bool) -> Path:

@@ -34,12 +34,15 @@ class SequenceState:
     def tokens_left(self) -> int:
         return self.sampling.max_tokens + self._num_prompt_tokens - len(self.token_ids)
 
+    @property
+    def reads_outputs(self) -> bool:
+        """Whether how a token is sampled depends on those before it."""
+        return bool(self._editor.reads_outputs or self.grammar or self.sampling.thinking_limit)
+
     def needs_host(self, start: int) -> bool:
-        """Whether a run from `start` needs the host to know its tokens, or to add to its pass."""
-        sampling, is_prompt = self.sampling, start < self._num_prompt_tokens
-        if is_prompt and (self.request.images or sampling.num_prompt_logprobs is not None):
-            return True
-        return bool(self._editor.reads_outputs or self.grammar or sampling.thinking_limit)
+        """Whether a run from `start` has images to put in, or a prompt to score."""
+        has_extras = self.request.images or self.sampling.num_prompt_logprobs is not None
+        return bool(has_extras) and start < self._num_prompt_tokens
 
     def reaches_min_tokens(self, within: int) -> bool:
         """Whether stop tokens become allowed in so many more tokens."""

@@ -25,7 +25,8 @@ class ChainDrafter:
         models = {source: each for source, each in enumerate(drafter.proposers) if each.num_layers}
         heads = {source: each for source, each in models.items() if isinstance(each, MtpProposer)}
         self._needs_host = len(models) > len(heads)
-        self._source, self._head = next(iter(heads.items()), (0, None))
+        self._source = min(heads, default=0)
+        self._head = heads.get(self._source)
         self._longest = min(config.max_drafts, config.num_model_steps)
         self._tries, self._hits = [0.0] * self._longest, [0.0] * self._longest
         self.nodes: list[Node] = []
@@ -34,14 +35,18 @@ class ChainDrafter:
             self.nodes.append(Node(self.nodes[-1] if self.nodes else None, (0,) * depth))
             self.nodes[-1].sources = 1 << self._source
 
-    def choose_length(self, load: StepLoad) -> int | None:
-        """None if the step should have trees."""
+    def choose_length(self, load: StepLoad, num_left_out: int) -> int | None:
+        """None if the step should have trees. Some requests can have only those."""
         drafter = self._drafter
         if self._needs_host:
             return None
-        if self._head and drafter.costs and load.decoding.tokens >= _MANY_STREAMS:
+        if (
+            self._head
+            and drafter.costs
+            and load.decoding.tokens - 2 * num_left_out >= _MANY_STREAMS
+        ):
             return self._best_length(load, drafter.costs)
-        if self._head and not drafter.costs and len(drafter.proposers) == 1:
+        if self._head and not drafter.costs and len(drafter.proposers) == 1 and not num_left_out:
             return self._longest
         return 0 if drafter.is_resting else None
 
@@ -50,9 +55,18 @@ class ChainDrafter:
         if self._head:
             self._head.draft_chains(chains, on_device)
 
-    def learn(self, outcomes: Sequence[tuple[int, int]]) -> None:
-        """Takes each chain's length, and how many of its drafts were accepted."""
+    def learn(self, outcomes: Sequence[tuple[int, int]], load: StepLoad, seconds: float) -> None:
+        """Takes each chain's length and its accepted drafts, and the whole step's time."""
         self._drafter.note_rest()
+        if (costs := self._drafter.costs) and not load.prompt_tokens:
+            (streams, keys, _), lengths = load.decoding, [length for length, _ in outcomes]
+            tokens = streams + sum(lengths)
+            target = costs.target.of(work := Work(tokens, keys * tokens // streams, keys))
+            head = (
+                max(lengths) * costs.proposers[self._source].of(load.decoding) if self._head else 0
+            )
+            # No one waited between the passes, so they share the time as they were expected to.
+            costs.observe_target(work, seconds * target / (target + head))
         self._tries = [_KEPT * each for each in self._tries]
         self._hits = [_KEPT * each for each in self._hits]
         for length, accepted in outcomes:

@@ -4,6 +4,7 @@ That suits a step for which the host needs none of the newest tokens. Any other 
 ModelRunner, after the one before it has been read.
 """
 
+import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -36,13 +37,14 @@ class AsyncRunner:
         # Only the host moves a window, turns M-RoPE, or takes a state through accepted drafts.
         self._can_shift = not (limits.window or limits.mrope or limits.has_states)
         self._unread: _Launched | None = None
+        self._read_at = 0.0
 
     def submit(self, plan: StepPlan) -> Iterator[StepResult]:
         self._runner.update(plan)
         length = self._chain_length(plan)
         if self._unread and (length is None or not self._can_follow(self._unread, plan, length)):
-            unread, self._unread = self._unread, None
-            yield self._read(unread)
+            yield self._read(self._unread)
+            self._unread = None
         if length is None:
             yield self._runner.run(plan)
             return
@@ -54,14 +56,17 @@ class AsyncRunner:
 
     def _chain_length(self, plan: StepPlan) -> int | None:
         """None if the host must see the step's tokens."""
-        sequences = self._runner.sequences
-        if not plan.runs or any(sequences[r.request_id].needs_host(r.start) for r in plan.runs):
+        pairs = [(self._runner.sequences[run.request_id], run.start) for run in plan.runs]
+        if not pairs or any(sequence.needs_host(start) for sequence, start in pairs):
             return None
-        return self._drafter.choose_length(load_of(plan.runs)) if self._drafter else 0
+        left_out = sum(sequence.reads_outputs for sequence, _ in pairs)
+        return self._drafter.choose_length(load_of(plan.runs), left_out) if self._drafter else 0
 
     def _can_follow(self, unread: _Launched, plan: StepPlan, length: int) -> bool:
         for request_id, sampled in unread.sampled.items():
             sequence = self._runner.sequences[request_id]
+            if sequence.reads_outputs:
+                return False
             if sampled.size > 1 and (
                 not self._can_shift or sequence.reaches_min_tokens(sampled.size + length)
             ):
@@ -72,7 +77,7 @@ class AsyncRunner:
         runner, on_device, awaited = self._runner, self._on_device, unread.sampled if unread else {}
         runs, skipped = runner.settle(plan.runs, awaited)
         batch, last_rows = Batch(runner.limits), runner.take_last_rows() if runs else None
-        step = Step(plan, runs, skipped, {}, load_of(runs), None, batch, 0.0)
+        step = Step(plan, runs, skipped, {}, load_of(runs), None, batch, time.perf_counter())
         if not runs:
             return _Launched(step, {}, self._ops.read_later([]))
         self._target.set_block_tables(runs)
@@ -109,7 +114,8 @@ class AsyncRunner:
         for table, run in enumerate(runs):
             sequence, end = self._runner.sequences[run.request_id], run.start + run.num_tokens
             if end >= len(sequence.token_ids):
-                drafts = min(length, run.max_drafts) if run.request_id in last_rows else 0
+                can_draft = run.request_id in last_rows and not sequence.reads_outputs
+                drafts = min(length, run.max_drafts) * can_draft
                 row, before = last_rows.get(run.request_id, 0), awaited.get(run.request_id)
                 shape = end - 1, drafts, row, before.size if before else 0
                 chains[table] = Chain(sequence, table, run.block_ids, *shape)
@@ -117,11 +123,13 @@ class AsyncRunner:
 
     def _read(self, launched: _Launched) -> StepResult:
         step, (arrays, clipping) = launched.step, launched.wait()
+        began, self._read_at = max(step.started, self._read_at), time.perf_counter()
         results: list[RunResult] = []
         if step.runs:
             results = self._runner.accept(step, SamplerOutput(arrays[0].tolist(), *arrays[1:]))
             for result, drafts in zip(results, step.batch.drafts, strict=True):
                 result.num_drafted = len(drafts)
             if self._drafter:
-                self._drafter.learn([(each.num_drafted, len(each.accepted)) for each in results])
+                outcomes = [(each.num_drafted, len(each.accepted)) for each in results]
+                self._drafter.learn(outcomes, step.load, self._read_at - began)
         return self._runner.result_of(step, results, clipping)

@@ -1,6 +1,7 @@
 """Samples tokens from the target's logits, and checks the drafts against them."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -69,7 +70,9 @@ class Sampler:
         self, ops: AsyncOps, batch: Batch, noise_keys: Buffer | None
     ) -> Callable[[], Readback]:
         """The arrays that come back are the fields of a SamplerOutput."""
-        self._verify(batch, lambda *common: ops.sample_with_keys(*common, None, noise_keys))
+        self._verify(
+            batch, partial(ops.sample_with_keys, token_of_column=None, noise_keys=noise_keys)
+        )
         return ops.read_later(self._results(batch))
 
     def sampled_tokens(self, count: int) -> np.ndarray:

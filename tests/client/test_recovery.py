@@ -15,6 +15,7 @@ import pytest
 
 from fastdeploy_mtp.client.open_requests import OpenRequests
 from fastdeploy_mtp.ipc.messages import Delta, Request, Sampling
+from fastdeploy_mtp.ipc.process import import_path
 from tests.serving import child, health, read_metrics, serving
 from tests.support import ROOT, is_gone, wait_until
 
@@ -39,7 +40,11 @@ LONG = {"model": "m", "prompt": "abc", "max_tokens": 150, "extra_body": {"ignore
 def faulty(tiny_model, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(FAULTS)
     with tempfile.TemporaryDirectory(dir="/tmp") as sockets:
-        env = {**os.environ, "PYTHONPATH": str(tmp_path), "TMPDIR": sockets}
+        env = {
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join([str(tmp_path), import_path()]),
+            "TMPDIR": sockets,
+        }
         yield lambda *flags: serving(*flags, model=tiny_model, env=env)
         wait_until(lambda: not list(Path(sockets).iterdir()))
 
@@ -198,9 +203,21 @@ def test_replay_delivers_each_token_once_and_blames_only_the_poisoned(seed):
         assert [delta.finish_reason for delta in deltas if delta.finish_reason] == ["length"]
 
 
+def test_kills_from_outside_blame_only_a_request_that_never_gets_further():
+    requests = OpenRequests(tokens_per_step=3)
+    requests.add([Request(each, [0], Sampling(999)) for each in range(5)], lambda _: None)
+    for _ in range(10):
+        assert requests.note_crash(range(5), was_killed=True) is None
+        assert len(requests.resume()) == 5  # No one waits for trials.
+        for each in range(5):
+            requests.deliver(Delta(each, [0] * 6, None, 0, [], 0, None))
+    requests.remove(range(1, 5))
+    assert [requests.note_crash([0], was_killed=True) for _ in range(5)] == [None] * 4 + [0]
+
+
 @pytest.mark.slow
 def test_a_short_soak(tiny_model):
-    flags = ["--model", tiny_model, "--requests", "600", "--max-growth", "inf"]
+    flags = ["--model", tiny_model, "--requests", "600", "--kills", "2", "--max-growth", "inf"]
     soak = [sys.executable, "-m", "benchmarks.entrypoints.soak", *flags]
     done = subprocess.run(soak, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -112,13 +112,16 @@ def test_a_silent_rank_is_noticed_from_inside_a_sum(tiny_model):
 
 
 @pytest.mark.slow
-def test_cuda_under_the_interpreter(tiny_model):
+def test_cuda_under_the_interpreter(tiny_model, tiny_head):
+    """The ranks must gather the same rows, in the head's passes too."""
     small = {"max_num_batched_tokens": 4, "max_model_len": 16, "block_size": 16}
-    small["speculative_config"] = {"method": "none"}
+    small["speculative_config"] = fixed_drafts(2, tiny_head)
     scores = []
     for options in ({"backend": "cuda", "tensor_parallel_size": 2}, {}):
         with LLM(tiny_model, **small, **options) as llm:
             scores.append(prompt_scores(llm, 7))
+            result = run(llm, PROMPT[:3], max_tokens=6, logit_bias={70: 50.0})
+            assert result.metrics.num_accepted_tokens > 1
     np.testing.assert_allclose(*scores, atol=0.1)
 
 

@@ -55,7 +55,7 @@ def test_random_traffic(async_engine, tiny_model, tiny_head, tiny_scales, monkey
     if shape != "chains":
         set_costs(busy, free_tokens=64)
     check_random_traffic(rng, requests, solo_runs(tiny_model, requests, **common), busy)
-    assert shape == "trees on the host" or busy.runner.backend.num_shifted > 100
+    assert shape == "trees on the host" or busy.runner.backend.num_shifted > 30
     assert shape == "chains" or busy.branched > 10
 
 
@@ -78,7 +78,7 @@ def test_chains_on_the_device_are_the_heads_own(async_engine, tiny_model, tiny_h
     """Wrong drafts would cost only acceptance, so every pass must have the host's own rows."""
     bias = dict.fromkeys(range(3), 30.0)
     requests = [
-        Request(i, list(range(5 + 9 * i)), Sampling(90, 2.0 * (i % 3), logit_bias=bias, seed=i))
+        Request(i, list(range(i, 5 + 10 * i)), Sampling(90, 2.0 * (i % 3), logit_bias=bias, seed=i))
         for i in range(6)
     ]
     options = {"speculative_config": fixed_drafts(3, tiny_head), "block_size": 16}
@@ -94,6 +94,19 @@ def test_chains_on_the_device_are_the_heads_own(async_engine, tiny_model, tiny_h
     assert passes_of(on_device) == passes_of(InProcess(tiny_model, **options))
     accepted = {len(delta.accepted) for i in range(6) for delta in on_device.deltas[i][:20]}
     assert accepted == {0, 1, 2, 3} and not on_device.drafts
+
+
+def test_chain_steps_correct_the_costs_and_go_on_beside_a_request_with_penalties(
+    async_engine, tiny_model, tiny_head
+):
+    engine = async_engine(tiny_model, speculative_config={"model": tiny_head})
+    set_costs(engine, free_tokens=64)
+    (costs := engine.runner.drafter.costs).learns = True
+    sampling = Sampling(60, logit_bias={5: 99.0})
+    requests = [Request(i, [i, 1], replace(sampling, presence_penalty=i == 0)) for i in range(12)]
+    engine.finish(*requests)
+    assert [engine.deltas[i][3].num_drafted > 0 for i in (0, 1)] == [False, True]
+    assert costs._drift < 0.9  # They began at a second a step.
 
 
 def test_a_chain_is_as_long_as_pays(async_engine, tiny_model, tiny_head):

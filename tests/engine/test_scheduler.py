@@ -4,6 +4,7 @@ import random
 import sys
 
 import pytest
+from msgspec.structs import replace
 
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.engine.request import allowed_cuts
@@ -31,6 +32,14 @@ class SlotKeeper:
 
     def _run(self, run):
         request, tokens = self.requests[run.request_id], self.tokens[run.request_id]
+        if run.is_ahead:
+            tokens_left = len(request.prompt_token_ids) + request.sampling.max_tokens - len(tokens)
+            if not tokens_left:
+                return RunResult([], postponed=True)
+            assert run.start < len(tokens)
+            run = replace(
+                run, start=len(tokens) - 1, max_drafts=min(run.max_drafts, tokens_left - 1)
+            )
         end = run.start + run.num_tokens
         cuts = allowed_cuts(request.attention_mask_offset or [])
         assert all(edge in cuts or edge > cuts[-1] for edge in (run.start, end))
@@ -64,12 +73,13 @@ def make_scheduler(blocks, drafts=3, others=(), **options):
     return Scheduler(config, Pools(blocks, *others), drafts)
 
 
-@pytest.mark.parametrize("stages", [1, 2, 4])
+@pytest.mark.parametrize("stages", [1, 2, 4, "async"])
 @pytest.mark.parametrize("seed", range(40))
 def test_every_request_ends_with_its_own_kv_and_returns_its_blocks(seed, stages):
-    rng = random.Random(seed)
+    rng, is_async = random.Random(seed), stages == "async"
+    stages, plans = (1, 2) if is_async else (stages, stages)
     rows, seats = rng.choice([10, 11, 32]), rng.choice([1, 4, 16])
-    options = {"max_num_batched_tokens": rows, "max_num_seqs": seats}
+    options = {"max_num_batched_tokens": rows, "max_num_seqs": seats, "async_scheduling": is_async}
     window, states = rng.choice([None, 1, 16, 21]), rng.choice([0, 2, 3, 9])
     options["others"] = -(-((window or 0) + rows) // 16) + rng.choice([1, 1, 2, 9]), states, window
     scheduler = make_scheduler(rng.randint(6, 14), **options, pipeline_parallel_size=stages)
@@ -81,7 +91,10 @@ def test_every_request_ends_with_its_own_kv_and_returns_its_blocks(seed, stages)
             offsets = bidirectional_offsets(len(prompt), (10, 20)) if wide else None
             unfinished[step], lengths[step] = rng.randint(1, 40), 0
             sampling = Sampling(unfinished[step], priority=rng.randint(-1, 1) * (seed % 2))
-            scheduler.add(Request(step, prompt, sampling, offsets, rng.choice("ab")))
+            group = rng.choice([None, -1, -1, -2])
+            scheduler.add(Request(step, prompt, sampling, offsets, rng.choice("ab"), [], group))
+        if unfinished and rng.random() < 0.1:
+            scheduler.pause(rng.choice(list(unfinished)), step < 200 and rng.random() < 0.3)
         if unfinished and rng.random() < 0.02:
             scheduler.abort(victim := rng.choice(list(unfinished)))
             del unfinished[victim]
@@ -92,15 +105,15 @@ def test_every_request_ends_with_its_own_kv_and_returns_its_blocks(seed, stages)
         assert len(plan.runs) <= seats
         # A block's KV is moved, and the head's is written, only after the step has come back.
         busy = {b for each, _ in under_way for r in each.runs for b in r.block_ids[r.start // 16 :]}
-        assert busy.isdisjoint(block for run in plan.runs for block in run.block_ids)
+        assert is_async or busy.isdisjoint(block for run in plan.runs for block in run.block_ids)
         written = [r.state for each in (plan, *(each for each, _ in under_way)) for r in each.runs]
-        assert not states or len(set(written)) == len(written)
+        assert is_async or not states or len(set(written)) == len(written)
         under_way.append((plan, worker.step(plan)))
-        for delta in scheduler.commit(*under_way.pop(0)) if len(under_way) == stages else ():
+        for delta in scheduler.commit(*under_way.pop(0)) if len(under_way) == plans else ():
             lengths[delta.request_id] += len(delta.token_ids)
             if delta.finish_reason:
                 assert lengths[delta.request_id] == unfinished.pop(delta.request_id)
-        if step > 200 and not scheduler.has_work:
+        if step > 200 and not (scheduler.has_work or scheduler.has_paused):
             break
     assert not unfinished and not worker.tokens
     assert not any(group.pool.num_used for group in scheduler.kv_cache.groups)
@@ -190,7 +203,7 @@ def test_a_block_as_wide_as_the_step_does_not_wait_for_others_to_finish():
     for _ in range(3):
         plan = scheduler.schedule()
         served.append([delta.request_id for delta in scheduler.commit(plan, worker.step(plan))])
-    assert served == [[0], [1], [0, 2]]
+    assert served == [[0, 2], [0], [1]]
 
 
 def test_nothing_after_a_stop_token_is_kept_or_cached():

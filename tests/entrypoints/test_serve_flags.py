@@ -5,6 +5,7 @@ import shlex
 import pytest
 
 from fastdeploy_mtp import InputError
+from fastdeploy_mtp.config import FP8
 from fastdeploy_mtp.entrypoints.cli import build_parser
 from fastdeploy_mtp.entrypoints.server.command import read_serve_flags
 from tests.serving import serving
@@ -64,7 +65,12 @@ def test_published_command_lines_are_taken(line):
         (f"{PORTS} --logits-processors ThinkingBudgetLogitsProcessor", "--logits-processors"),
         (f"{PORTS} --reasoning-parser ernie-45-vl", "ernie-45-vl"),
         (f"{PORTS} --max-num-seq 1", "Did you mean '--max-num-seqs'"),
-        ("--model M --tokenizer other", "--tokenizer other"),
+        ("M --dtype float32", "--dtype float32"),
+        ("M --kv-cache-dtype fp8_e5m2", "--kv-cache-dtype fp8_e5m2"),
+        ("M --kv-cache-dtype fp8 --kv-cache-quant-type int8", "disagree"),
+        ("M --max-model-len 4kb", "such as 4096"),
+        ("M --root-path llm", "such as /llm"),
+        ("M --log-level loud", "log_level"),
         ("--model M --api-key ''", "API key"),
         ("--model M --step-timeout nan", "step_timeout"),
         ("M --allowed-origins example.com", "such as https://example.com"),
@@ -75,6 +81,23 @@ def test_published_command_lines_are_taken(line):
 def test_what_cannot_be_honoured_is_refused_by_name(line, named):
     with pytest.raises(InputError, match=named):
         read(line)
+
+
+def test_vllms_flags_are_honoured(caplog):
+    config, options = read(
+        "M --seed 0 --dtype half --kv-cache-dtype fp8 --revision v2 --download-dir /d "
+        "--max-model-len 4k --max-num-batched-tokens 1K --served-model-name a b --root-path /a "
+        "--enable-log-requests "
+        """--speculative-config '{"method": "ngram", "prompt_lookup_max": 4}'"""
+    )
+    assert (config.seed, config.revision, config.download_dir) == (0, "v2", "/d")
+    assert (config.max_model_len, config.max_num_batched_tokens) == (4000, 1024)
+    assert (config.kv_cache_quant_type, config.speculative_config.max_ngram_size) == (FP8, 4)
+    assert (options.root_path, options.served_model_name) == ("/a", ("a", "b"))
+    assert options.enable_log_requests and "bf16" in caplog.text
+    config, options = read("--disable-log-requests --served-model-name a M")
+    assert (config.model, options.served_model_name) == ("M", ("a",))
+    assert not options.enable_log_requests
 
 
 def test_vllms_flags_for_images(tmp_path):

@@ -149,3 +149,12 @@ def test_a_back_end_that_cannot_start_stops_the_download(hub):
     with pytest.raises(InputError, match="backend 'absent'"):
         download(backend="absent")
     assert "model.safetensors" not in hub.downloaded
+
+
+def test_a_revision_a_download_dir_and_another_tokenizer(hub, tiny_model, tmp_path):
+    config = download(revision="v2", download_dir=tmp_path / "mine", tokenizer=tiny_model)
+    assert config.model.startswith(str(tmp_path / "mine")) and not (tmp_path / "cache").exists()
+    assert [path.name for path in tmp_path.glob("mine/*/refs/*")] == ["v2"]
+    assert ModelFiles(config).source.tokenizer_folder == tiny_model
+    with pytest.raises(InputError, match="not the folder"):
+        download(tiny_model, revision="v2")

@@ -199,7 +199,7 @@ def test_exactness_in_random_traffic(tiny_model, model, tmp_path, tokens, split)
 
 
 def accepted_with(tiny_model, options):
-    sizes = {"num_gpu_blocks_override": 4, "max_num_batched_tokens": 16, "num_threads": 1}
+    sizes = {"num_gpu_blocks_override": 4, "max_num_batched_tokens": 16}
     engine = InProcess(tiny_model, **chains(tiny_model, 3), **options, **sizes)
     try:
         engine.finish(Request(0, PROMPT[:9], Sampling(9)))

@@ -121,7 +121,7 @@ def test_exactness_in_random_traffic(target, tmp_path, name, split):
 
 
 def first_logits_with(target, name, options):
-    sizes = {"num_gpu_blocks_override": 8, "max_num_batched_tokens": 66, "num_threads": 1}
+    sizes = {"num_gpu_blocks_override": 8, "max_num_batched_tokens": 66}
     engine = InProcess(target, speculative_config=chains(name), **options, **sizes)
     try:
         return first_logits(engine, name)

@@ -9,7 +9,9 @@ import subprocess
 import numpy as np
 import pytest
 
+from fastdeploy_mtp import InputError
 from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.formats.versioned import write_whole
 from fastdeploy_mtp.ipc.messages import Request, Sampling
 from fastdeploy_mtp.loader.model_files import ModelFiles
 from fastdeploy_mtp.loader.mtp_heads import open_trained_head
@@ -179,3 +181,10 @@ def test_training_never_writes_over_a_model(tiny_model, tmp_path):
     done = command("train-mtp", "--model", model, "--output", model)
     assert done.returncode == 2 and "config.json" in done.stderr
     assert not (model / "state").exists()
+
+
+def test_a_full_disk_gives_one_line_and_leaves_no_part(tmp_path):
+    (tmp_path / "head.partial").symlink_to("/dev/full")
+    with pytest.raises(InputError, match=r"cannot write .*head: No space left on device"):
+        write_whole(tmp_path / "head", b"weights")
+    assert not list(tmp_path.iterdir())

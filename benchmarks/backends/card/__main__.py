@@ -60,7 +60,7 @@ def run_stage(arguments: list[str], deadline: float | None) -> dict[str, Any]:
 
 
 def run_rounds(args: argparse.Namespace) -> bool:
-    started, reports = time.monotonic(), []
+    started, reports = time.monotonic(), list[dict[str, Any]]()
     # Most of the checks' time is Triton's compiler, which uses one core.
     shards = max(1, min(8, (os.cpu_count() or 1) // 2))
     for stages, seconds in _ROUNDS:

@@ -11,8 +11,8 @@ from benchmarks.backends.card.on_torch import IS_REHEARSAL, LIBRARY
 from fastdeploy_mtp import LLM, SamplingParams
 
 Result = dict[str, Any]
-PLAIN = {"method": "none"}
-CHAIN = {"method": "mtp", "num_speculative_tokens": 3, "adaptive": False}
+PLAIN: dict[str, Any] = {"method": "none"}
+CHAIN: dict[str, Any] = {"method": "mtp", "num_speculative_tokens": 3, "adaptive": False}
 _STREAMS, _TOKENS, _CONTEXT, _PREFILL = (
     ((1, 2), 4, 3, 8) if IS_REHEARSAL else ((1, 8, 64), 96, 128, 4096)
 )
@@ -31,9 +31,18 @@ def exactness() -> Iterator[Result]:
     rng = random.Random(0)
     lengths = [3, 6] if IS_REHEARSAL else [rng.randint(1, 600) for _ in range(24)]
     prompts = [rng.choices(range(256), k=length) for length in lengths]
-    common = {"max_tokens": _TOKENS, "logprobs": 2, "logit_bias": {70: 30.0, 71: 30.0}}
+    common: dict[str, Any] = {
+        "max_tokens": _TOKENS,
+        "logprobs": 2,
+    }
     params = [
-        SamplingParams(**common, temperature=seed % 2, top_p=1 - seed % 3 / 10, seed=seed)
+        SamplingParams(
+            **common,
+            logit_bias={70: 30.0, 70 + bool(seed): 30.0},
+            temperature=seed % 2,
+            top_p=1 - seed % 3 / 10,
+            seed=seed,
+        )
         for seed in range(len(prompts))
     ]
     small = {"max_num_seqs": 32, "max_num_batched_tokens": 512, "num_gpu_blocks_override": 512}
@@ -55,17 +64,22 @@ def exactness() -> Iterator[Result]:
 def speed() -> Iterator[Result]:
     """Random weights accept nearly nothing, so a step's time is the figure to compare."""
     bandwidth = kernels.bandwidth()
-    for name, speculation in {"plain": PLAIN, "3 drafts": CHAIN}.items():
+    for name, speculation in {"plain": PLAIN, "3 drafts": CHAIN, "default": {}}.items():
         started = time.perf_counter()
         with _engine(shapes.EIGHT_B, speculation) as llm:
             yield {"name": f"{name}, start", "seconds": time.perf_counter() - started}
             for streams in _STREAMS:
-                for sampling, temperature in {"greedy": 0, "top_p": 0.7}.items():
+                # Random logits are flat. This temperature makes them as peaked as a real model's.
+                for sampling, temperature in {"greedy": 0, "top_p": 0.2}.items():
                     seconds = min(_step_seconds(llm, streams, temperature) for _ in range(2))
                     result = {"name": f"{name}, {streams} streams, {sampling}"}
                     share = shapes.EIGHT_B.bytes_per_token / seconds / bandwidth
                     figures = {"step_ms": 1000 * seconds, "share_of_bandwidth": share}
-                    has_target = speculation is PLAIN and streams == 1 and not IS_REHEARSAL
+                    has_target = (
+                        speculation is PLAIN
+                        and (streams, temperature) == (1, 0)
+                        and not IS_REHEARSAL
+                    )
                     yield result | figures | ({"ok": share >= 0.75} if has_target else {})
             seconds = min(_run(llm, 1, _PREFILL, 1, 0)[0].first_token_time for _ in range(2))
             yield {

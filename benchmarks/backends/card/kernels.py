@@ -166,8 +166,9 @@ def light_kernels(backend: CudaBackend, streams: int = 32) -> Iterator[Case]:
 
     plain = [SampleSpec(temperature=1.0)] * streams
     yield Case(f"sampling, {streams} rows", scores.nbytes, lambda: sample(plain), multinomial)
-    nucleus = [SampleSpec(temperature=1.0, top_p=0.9)]
-    yield Case("sampling with top_p, 1 row", scores[0].nbytes, lambda: sample(nucleus), None)
+    for kind, temperature in {"narrow": 0.5, "wide": 2.0}.items():
+        run = functools.partial(sample, [SampleSpec(temperature, top_p=0.9)])
+        yield Case(f"sampling with a {kind} top_p, 1 row", scores[0].nbytes, run, None)
 
 
 def cases(backend: CudaBackend) -> Iterator[Case]:

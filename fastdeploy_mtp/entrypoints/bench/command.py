@@ -15,7 +15,7 @@ from fastdeploy_mtp.chat.messages import Message, read_messages, refuse_images
 from fastdeploy_mtp.entrypoints.bench import offline, serve
 from fastdeploy_mtp.entrypoints.bench.http_client import Endpoint
 from fastdeploy_mtp.entrypoints.bench.workload import load_prompts
-from fastdeploy_mtp.entrypoints.flags import Parser, add_engine_flags, given
+from fastdeploy_mtp.entrypoints.flags import ENGINE_OPTIONS, Parser, add_engine_flags, given
 from fastdeploy_mtp.entrypoints.llm import LLM
 from fastdeploy_mtp.errors import EngineError, InputError
 from fastdeploy_mtp.sampling_params import SamplingParams
@@ -23,6 +23,8 @@ from fastdeploy_mtp.sampling_params import SamplingParams
 _PATHS = {"openai-chat": "/v1/chat/completions", "openai": "/v1/completions"}
 _FEW_TOKENS = 32
 _WARM_UP: list[Message] = [{"role": "user", "content": "Count to twenty."}]
+
+_ENGINE_FLAGS = [name for name in ENGINE_OPTIONS if name != "seed"]  # Ours is for each request.
 
 
 def add_bench_commands(parser: Parser) -> None:
@@ -70,8 +72,10 @@ def add_bench_commands(parser: Parser) -> None:
 
     speculation = command("speculation", _speculation, "Compare speculation with plain decoding.")
     speculation.add_argument("--plot", type=_writable, help="write a .png, .svg or .pdf")
-    add_engine_flags(speculation)
-    add_engine_flags(command("throughput", _throughput, "Answer all prompts at once, offline."))
+    add_engine_flags(speculation, _ENGINE_FLAGS)
+    add_engine_flags(
+        command("throughput", _throughput, "Answer all prompts at once, offline."), _ENGINE_FLAGS
+    )
 
 
 def _serve(args: argparse.Namespace) -> None:

@@ -1,6 +1,7 @@
 """The `fastdeploy-mtp` command."""
 
 import argparse
+import errno
 import logging
 import os
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 from importlib import metadata
 
 from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.entrypoints.batch.command import add_batch_flags
 from fastdeploy_mtp.entrypoints.bench.command import add_bench_commands
 from fastdeploy_mtp.entrypoints.cli import terminal
 from fastdeploy_mtp.entrypoints.cli.calibrate import add_calibrate_flags
@@ -27,7 +29,6 @@ _SAMPLING_FLAGS = {
     "repetition_penalty": (float, "above 1, discourages tokens in the prompt or output"),
     "presence_penalty": (float, "subtracted once from tokens already output"),
     "frequency_penalty": (float, "subtracted for each time a token was output"),
-    "seed": (int, "fixes the output (default: random)"),
     "max_tokens": (int, "the longest answer (default: the rest of the context)"),
     "min_tokens": (int, "nothing ends the answer within this many tokens"),
 }
@@ -49,7 +50,7 @@ def _add_prompt_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _sampling_params(args: argparse.Namespace) -> SamplingParams:
-    return SamplingParams(**given(args, [*_SAMPLING_FLAGS, "stop", "ignore_eos"]))
+    return SamplingParams(**given(args, [*_SAMPLING_FLAGS, "seed", "stop", "ignore_eos"]))
 
 
 def _chat(args: argparse.Namespace) -> None:
@@ -101,6 +102,9 @@ def build_parser() -> argparse.ArgumentParser:
         return subparser
 
     add_serve_flags(bare_command("serve", "Run an OpenAI-compatible server."))
+    add_batch_flags(
+        bare_command("run-batch", "Answer a file of requests in OpenAI's batch format.")
+    )
     add_bench_commands(bare_command("bench", "Measure a server, speculation or throughput."))
 
     chat = command("chat", _chat, "Chat with a model in the terminal.")
@@ -150,4 +154,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         # The reader has what it wanted. Python would otherwise fail again, flushing at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        return 1
     return 0

@@ -18,6 +18,8 @@ _OPTIONS = [
     "quantization",
     "speculative_config",
     "max_model_len",
+    "revision",
+    "download_dir",
 ]
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from fastdeploy_mtp.training.speed import SpeedUps
 
 _OPTIONS = ["model", "base_model", *DEVICE_OPTIONS, "quantization"]
-_OPTIONS += ["limit_mm_per_prompt", "mm_processor_kwargs"]
+_OPTIONS += ["limit_mm_per_prompt", "mm_processor_kwargs", "revision", "download_dir"]
 _FEW_POSITIONS = 1000
 
 

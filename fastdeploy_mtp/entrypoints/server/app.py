@@ -3,6 +3,7 @@
 import functools
 import time
 from collections.abc import Callable
+from importlib import metadata
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -15,6 +16,7 @@ from starlette.exceptions import HTTPException
 from fastdeploy_mtp.chat.ignored_fields import IgnoredFields
 from fastdeploy_mtp.client.engine import EngineClient, Generation
 from fastdeploy_mtp.client.prompts import Prompt
+from fastdeploy_mtp.entrypoints.server.access import current_access
 from fastdeploy_mtp.entrypoints.server.completions.protocol import (
     ChatRequest,
     CompletionRequest,
@@ -38,6 +40,7 @@ from fastdeploy_mtp.entrypoints.server.generation_request import (
 from fastdeploy_mtp.entrypoints.server.messages.protocol import MessagesRequest
 from fastdeploy_mtp.entrypoints.server.messages.replies import MessagesReply
 from fastdeploy_mtp.entrypoints.server.metrics import ServerMetrics
+from fastdeploy_mtp.entrypoints.server.options import ServerOptions
 from fastdeploy_mtp.entrypoints.server.page import page_response
 from fastdeploy_mtp.entrypoints.server.reply import Reply
 from fastdeploy_mtp.entrypoints.server.responses.protocol import ResponsesRequest
@@ -48,19 +51,23 @@ from fastdeploy_mtp.media.limits import MAX_BYTES_HELD
 _NAMES_IN_HEADER = 32  # Proxies refuse large headers.
 _GRAMMARS_AT_ONCE = 4
 _WITH_IMAGES_AT_ONCE = 8
-_ANY_MODEL = (None, "", "default", "null")  # FastDeploy's clients send the last two.
+ANY_MODEL = (None, "", "default", "null")  # FastDeploy's clients send the last two.
 _ERRORS: dict[int | str, dict[str, Any]] = {
     "4XX": {"description": "An error in the shape of the route's API"}
 }
 _Result = TypeVar("_Result")
 
 
-def create_app(engine: EngineClient, model_name: str, is_strict: bool) -> FastAPI:
+def create_app(engine: EngineClient, metrics: ServerMetrics, options: ServerOptions) -> FastAPI:
+    names, version = options.served_model_name, metadata.version("fastdeploy-mtp")
+    model_name = names[0]  # for replies
     # The interactive pages would load scripts from a CDN.
     app = FastAPI(title="fastdeploy-mtp", docs_url=None, redoc_url=None, responses=_ERRORS)
+    app.router.redirect_slashes = not options.root_path  # A redirect would lose the prefix.
+    app.servers = [{"url": options.root_path}] if options.root_path else []
     for kind in (InputError, EngineError, Refusal, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, error_response)
-    connection, builder, metrics = engine.connection, engine.prompts, ServerMetrics(engine)
+    connection, builder = engine.connection, engine.prompts
     max_model_len = connection.ready.max_model_len
     model = {
         "id": model_name,
@@ -76,13 +83,13 @@ def create_app(engine: EngineClient, model_name: str, is_strict: bool) -> FastAP
     image_threads = functools.cache(lambda: anyio.CapacityLimiter(_WITH_IMAGES_AT_ONCE))
 
     def check_model(name: str | None) -> None:
-        if name not in (model_name, *_ANY_MODEL):
+        if name not in (*names, *ANY_MODEL):
             message = f"model {name!r:.200} is not served here; {model_name!r} is"
             raise Refusal(404, message, "model", "model_not_found")
 
     def check(body: GenerationRequest | DetokenizeRequest) -> IgnoredFields:
         check_model(body.model)
-        body.check_fields(ignored := IgnoredFields(is_strict))
+        body.check_fields(ignored := IgnoredFields(options.strict_requests))
         return ignored
 
     async def read(
@@ -115,7 +122,7 @@ def create_app(engine: EngineClient, model_name: str, is_strict: bool) -> FastAP
             raise Refusal(429, f"the queue is full: it holds {MAX_QUEUED_CHOICES} choices")
         if prompts[0].images and connection.image_bytes >= MAX_BYTES_HELD:
             raise Refusal(429, f"the queue is full: it holds {MAX_BYTES_HELD >> 20} MiB of images")
-        pieces = metrics.watch(generation.stream_async())
+        pieces = current_access.get().watch(metrics.watch(generation.stream_async()))
         return GenerationResponse(pieces, reply, body.stream, _headers(ignored))
 
     @app.post("/v1/chat/completions")
@@ -134,8 +141,9 @@ def create_app(engine: EngineClient, model_name: str, is_strict: bool) -> FastAP
             if not body.stream:
                 raise
             # Codex shortens its history only if it learns of this from an event.
-            reply = ResponsesReply(model_name, body)
-            events = "".join([*reply.begin(), *reply.fail(Overflow(error))])
+            reply, overflow = ResponsesReply(model_name, body), Overflow(error)
+            overflow.log()
+            events = "".join([*reply.begin(), *reply.fail(overflow)])
             return Response(events, headers=EVENT_HEADERS)
 
     @app.post("/v1/messages")
@@ -161,12 +169,16 @@ def create_app(engine: EngineClient, model_name: str, is_strict: bool) -> FastAP
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": [model]})
+        return json_response({"object": "list", "data": [model | {"id": each} for each in names]})
 
     @app.get("/v1/models/{name:path}")
     async def describe_model(name: str) -> Response:
         check_model(name)
-        return json_response(model)
+        return json_response(model | {"id": name if name in names else model_name})
+
+    @app.get("/version")
+    async def show_version() -> Response:
+        return json_response({"version": version})
 
     @app.get("/health")
     @app.head("/health", include_in_schema=False)

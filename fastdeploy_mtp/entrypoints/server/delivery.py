@@ -94,6 +94,7 @@ class GenerationResponse(Response):
                 await stream.write(await run_in_threadpool(list, events) if is_large else events)
             await stream.write(reply.end(), is_last=True)
         except Refusal as refusal:
+            refusal.log()
             await stream.write(reply.fail(refusal), is_last=True)
 
 

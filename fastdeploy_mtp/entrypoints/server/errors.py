@@ -7,6 +7,7 @@ from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from fastdeploy_mtp.entrypoints.server.access import current_access
 from fastdeploy_mtp.errors import EngineError, PromptTooLongError, UnsupportedFieldError
 
 Json = dict[str, Any]
@@ -46,7 +47,11 @@ class Refusal(Exception):
             error["details"] = {"error_code": "thread_unsupported_request", "unsupported": []}
         return {"type": "error", "error": error}
 
+    def log(self) -> None:
+        current_access.get().note_error(self.status, self.code, self.param)
+
     def response(self, path: str) -> Response:
+        self.log()
         is_anthropics = path.startswith("/v1/messages")
         return json_response(
             self.anthropic_body() if is_anthropics else self.openai_body(), self.status

@@ -6,6 +6,7 @@ import dataclasses
 import gc
 import ipaddress
 import logging
+import math
 import signal
 import socket
 import sys
@@ -16,9 +17,8 @@ from starlette.types import ASGIApp
 from fastdeploy_mtp.client.connection import Recovery
 from fastdeploy_mtp.client.engine import EngineClient
 from fastdeploy_mtp.config import EngineConfig
-from fastdeploy_mtp.entrypoints.server.app import create_app
-from fastdeploy_mtp.entrypoints.server.cors import with_cors
-from fastdeploy_mtp.entrypoints.server.guard import Guard
+from fastdeploy_mtp.entrypoints.server.connections import ACCEPTED_AT_ONCE, bounded_protocol
+from fastdeploy_mtp.entrypoints.server.middleware import create_server_app
 from fastdeploy_mtp.entrypoints.server.options import ServerOptions
 from fastdeploy_mtp.errors import InputError
 
@@ -28,15 +28,25 @@ logger = logging.getLogger("fastdeploy_mtp")
 class _DrainingServer(uvicorn.Server):
     """Closes the engine after the drain, so that requests still open end with a proper error."""
 
-    def __init__(self, app: ASGIApp, engine: EngineClient, drain_seconds: float) -> None:
-        last_resort = round(drain_seconds) + 2  # for clients that have stopped reading
-        super().__init__(
-            uvicorn.Config(
-                app, log_level="warning", ws="none", timeout_graceful_shutdown=last_resort
-            )
+    def __init__(self, app: ASGIApp, engine: EngineClient, options: ServerOptions) -> None:
+        self._engine, self._drain_seconds = engine, options.timeout_graceful_shutdown
+        config = uvicorn.Config(
+            app,
+            http=bounded_protocol(options),
+            ws="none",
+            log_config=None,
+            access_log=False,
+            backlog=ACCEPTED_AT_ONCE,
+            timeout_keep_alive=math.ceil(min(options.timeout_keep_alive, 2**31)),
+            # For clients that have stopped reading
+            timeout_graceful_shutdown=round(self._drain_seconds) + 2,
         )
-        self._engine = engine
-        self._drain_seconds = drain_seconds
+        super().__init__(config)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            listener.listen(socket.SOMAXCONN)  # `backlog` has also shortened the kernel's queue.
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         connection, seconds = self._engine.connection, self._drain_seconds
@@ -61,14 +71,10 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
         metrics_port = listeners[-1].getsockname()[1]
         options = dataclasses.replace(options, port=port, metrics_port=metrics_port)
         logger.info("Loading %s", config.model)
-        engine = EngineClient(config, recovery)
+        engine = EngineClient(config, recovery, expects_arrivals=True)
         stack.callback(engine.close)
 
-        routes = create_app(
-            engine, options.served_model_name or config.model, options.strict_requests
-        )
-        guard = Guard(routes, options, takes_images=engine.prompts.max_images > 0)
-        app = with_cors(guard, options.allowed_origins)
+        app = create_server_app(engine, options)
         gc.freeze()  # Collections then skip everything that start-up made.
         for listener in listeners:
             if hasattr(socket, "TCP_USER_TIMEOUT"):  # It closes connections that nobody reads.
@@ -80,7 +86,7 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
         shown_host = f"[{options.host}]" if ":" in options.host else options.host
         metrics = f" with metrics on port {metrics_port}" * (metrics_port != port)
         logger.info("Serving on http://%s:%d%s", shown_host, port, metrics)
-        _DrainingServer(app, engine, options.timeout_graceful_shutdown).run(listeners)
+        _DrainingServer(app, engine, options).run(listeners)
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -4,7 +4,7 @@ import collections
 import contextlib
 from collections.abc import AsyncGenerator, Iterator
 
-from prometheus_client import CollectorRegistry, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -34,10 +34,19 @@ class ServerMetrics(Collector):
         self._prefill = timer("request_prefill_time", "From admission to the first token")
         self._decode = timer("request_decode_time", "From the first token to the last")
         self._inference = timer("request_inference_time", "From admission to the last token")
+        self._http_requests = Counter(
+            "fastdeploy:http_requests",
+            "HTTP requests that ended",
+            ["route", "status"],
+            registry=registry,
+        )
         self._requests = self._successes = 0
         self._prompt_tokens = self._cached_tokens = self._output_tokens = self._drafts = 0
         # Steps that verified drafts for a request, by how many were accepted
         self._rounds: collections.Counter[int] = collections.Counter()
+
+    def count_http(self, route: str, status: int) -> None:
+        self._http_requests.labels(route, status).inc()
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
