@@ -26,7 +26,7 @@ def test_bad_lines_fail_alone_and_an_interrupted_job_goes_on(tiny_model, tmp_pat
     output.parent.mkdir()
     flags = ["run-batch", "-i", source, "-o", output, "--model", tiny_model, "--max-num-seqs", "1"]
     with subprocess.Popen([*COMMAND, *flags], stderr=subprocess.PIPE, text=True) as job:
-        wait_until(lambda: output.exists() and b"long-" in output.read_bytes(), 60)
+        wait_until(lambda: output.exists() and output.read_bytes().count(b"long-") > 1, 60)
         job.send_signal(signal.SIGINT)
         assert "Traceback" not in job.communicate()[1] and job.returncode == 130
     kept = list(earlier_results(output).values())

@@ -40,8 +40,8 @@ def raw_post(url, body, declared=None):
 
 
 def test_a_key_guards_every_route_but_health_and_the_page(tiny_model):
-    env = {**os.environ, "FD_API_KEY": "first, second"}
-    with serving("--metrics-port", "0", model=tiny_model, api_key="second", env=env) as handles:
+    env = {**os.environ, "FD_API_KEY": "first, other-key"}
+    with serving("--metrics-port", "0", model=tiny_model, api_key="other-key", env=env) as handles:
         client, url, process = handles
         beside = "http://127.0.0.1:" + re.search(r"metrics on port (\d+)", process.start_log)[1]
         key = {"authorization": "Bearer first"}
@@ -62,7 +62,7 @@ def test_a_key_guards_every_route_but_health_and_the_page(tiny_model):
         assert client.completions.create(model="m", prompt="a private prompt").choices
         process.terminate()
         log = process.start_log + process.stderr.read()
-    assert "private" not in log and "second" not in log
+    assert "private" not in log and "other-key" not in log
 
 
 @pytest.mark.parametrize(

@@ -173,7 +173,7 @@ def test_waiting_rows_are_flushed_when_a_sequence_leaves(engine, head_passes, en
     warm.scheduler.add(Request(0, PROMPT[:33], Sampling(1 if ending == "stop" else 9)))
     warm.step()
     if ending == "preempt":
-        warm.scheduler._preempt_last()
+        warm.scheduler._preempt([*warm.scheduler._running][-1])
     if ending != "stop":
         warm.scheduler.abort(0)
 

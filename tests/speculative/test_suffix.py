@@ -93,7 +93,7 @@ def test_a_preempted_output_is_not_cached_until_it_ends(tiny_model):
     engine.add(Request(0, PROMPT, Sampling(30, temperature=9.0, seed=1)))
     while len(engine.tokens(0)) < 20:
         engine.step()
-    engine.scheduler._preempt_last()
+    engine.scheduler._preempt([*engine.scheduler._running][-1])
     assert engine.step().released == [0] and proposer._cache.num_tokens == 0
     engine.finish()
     assert proposer._cache.num_tokens == 30
