@@ -28,9 +28,9 @@ CONFIGS = {"plain": {"method": "none"}, "auto": {}, **{f"fixed {n}": fixed(n) fo
 
 
 def compare(
-    label: str, engines: dict[str, Engine], jobs: Sequence[Job], streams: int
+    label: str, engines: dict[str, Engine], jobs: Sequence[Job], streams: int, tokens: int
 ) -> dict[str, float]:
-    race(list(engines.values()), jobs, streams, tokens=max(400, TOKENS_PER_STREAM * streams))
+    race(list(engines.values()), jobs, streams, tokens=max(400, tokens * streams))
     plain, auto = engines["plain"], engines["auto"]
     ratios = {name: engine.speed / plain.speed for name, engine in engines.items()}
     shown = ", ".join(f"{name} {ratio:.2f}" for name, ratio in ratios.items() if name != "plain")
@@ -76,7 +76,7 @@ def plot(path: Path, title: str, results: list[dict[str, float]]) -> None:
 
     figure = Figure(figsize=(6, 3.6), layout="constrained")
     axes = figure.subplots()
-    for name in CONFIGS:
+    for name in results[0]:
         ratios = [result[name] for result in results]
         axes.plot(STREAMS, ratios, marker="o", label=name, linewidth=3 if name == "auto" else 1)
     axes.set_xscale("log", base=2)
@@ -90,7 +90,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)
     parser.add_argument("--quantization")
+    parser.add_argument("--draft-model", help="compares only this and plain decoding")
     parser.add_argument("--prompts", type=Path, required=True)
+    parser.add_argument("--tokens-per-stream", type=int, default=TOKENS_PER_STREAM)
     parser.add_argument("--plot", type=Path, help="an image file to write; needs matplotlib")
     args = parser.parse_args()
 
@@ -99,13 +101,17 @@ def main() -> int:
 
     share_weights()
     options = {"model": args.model, "quantization": args.quantization}
-    engines = {name: Engine(**options, speculative_config=each) for name, each in CONFIGS.items()}
-    results = [compare(f"{streams} streams", engines, jobs, streams) for streams in STREAMS]
+    configs, tokens = CONFIGS, args.tokens_per_stream
+    if args.draft_model:
+        configs = {"plain": CONFIGS["plain"], "auto": {"model": args.draft_model}}
+    engines = {name: Engine(**options, speculative_config=each) for name, each in configs.items()}
+    results = [compare(f"{n} streams", engines, jobs, n, tokens) for n in STREAMS]
     if args.plot:
         plot(args.plot, f"{Path(args.model).name}, {args.quantization or 'bf16'}", results)
-    results += [compare(f"noise, {streams} streams", engines, noise, streams) for streams in (1, 4)]
+    results += [compare(f"noise, {n} streams", engines, noise, n, tokens) for n in (1, 4)]
     pays = all(each["auto"] >= max(0.97, 0.95 * max(each.values())) for each in results)
-    return int(budget_overhead(options, jobs) > 0.02 or not pays)
+    is_dear = not args.draft_model and budget_overhead(options, jobs) > 0.02
+    return int(is_dear or not pays)
 
 
 if __name__ == "__main__":
