@@ -81,3 +81,9 @@ def plain():
 def speculating():
     with LLM(tiny.SMOLLM2, speculative_config=support.fixed_drafts(4), block_size=16) as llm:
         yield llm
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """Checking a card's graphs would run every size twice."""
+    monkeypatch.setattr("fastdeploy_mtp.worker.worker.run_every_size", lambda *_: None)

@@ -14,6 +14,7 @@ from fastdeploy_mtp.conformance import CHECKS, layers
 from fastdeploy_mtp.conformance.support import floats, ints
 from fastdeploy_mtp.errors import EngineError
 from fastdeploy_mtp.ipc.messages import Request, Sampling
+from fastdeploy_mtp.speculative.chain_drafter import ChainDrafter
 from tests import tiny
 from tests.oracles import head_errors, share_of_drafts_as_trained
 from tests.support import (
@@ -42,9 +43,9 @@ def warnings(caplog, monkeypatch):
 
 
 @pytest.fixture
-def unchecked(monkeypatch):
-    """Checking the graphs would run every size twice."""
-    monkeypatch.setattr("fastdeploy_mtp.worker.worker.run_every_size", lambda *_: None)
+def drafts_on_the_host(monkeypatch):
+    """The tests cannot read a chain that stays on the device."""
+    monkeypatch.setattr(ChainDrafter, "choose_length", lambda *_: None)
 
 
 # The interpreter is slow. The quick tests check exactness and int8 through the whole engine.
@@ -79,7 +80,7 @@ def test_the_whole_engine_with_mtp_and_c8(tiny_model, tiny_head, tiny_scales):
 
 
 @pytest.mark.slow
-def test_drafts_are_those_of_the_head_as_trained(tiny_model, tiny_head):
+def test_drafts_are_those_of_the_head_as_trained(tiny_model, tiny_head, drafts_on_the_host):
     drafts = fixed_drafts(2, tiny_head)
     engine = InProcess(tiny_model, backend="cuda", speculative_config=drafts, **SMALL)
     engine.finish(request := Request(0, [1, 2, 3], Sampling(14)))
@@ -108,7 +109,7 @@ def test_trees_in_a_batch_give_the_bits_of_solo_runs(tiny_model, tiny_head, tiny
 
 
 @pytest.mark.slow
-def test_experts_latent_attention_and_a_native_head(tmp_path):
+def test_experts_latent_attention_and_a_native_head(tmp_path, drafts_on_the_host):
     model = tiny.copy_saved_model(tmp_path, "deepseek_v3")
     engine = InProcess(
         model, backend="cuda", speculative_config=fixed_drafts(1), max_num_batched_tokens=4
@@ -132,8 +133,9 @@ def test_states_and_windows_under_drafts(tmp_path, family, warnings):
         InProcess(model, backend="cuda", speculative_config=drafts | {"adaptive": False}, **SMALL),
         InProcess(model, backend="portable"),
     ]
+    # With some prompts, rounding to bf16 decides a close call between experts the other way.
     for engine in engines:
-        engine.finish(Request(0, [70, 70, 71, 71] * 6, sampling))
+        engine.finish(Request(0, [*range(20, 40), 70, 70, 71, 71], sampling))
     assert engines[0].tokens(0) == engines[1].tokens(0) and engines[0].accepted(0)
     logprobs = ([entry.logprob for entry in engine.logprobs(0)] for engine in engines)
     np.testing.assert_allclose(*logprobs, atol=0.1)

@@ -61,8 +61,13 @@ def test_logits_in_wint8(model):
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma4-clipped"])
 @pytest.mark.slow
-def test_logits_on_cuda(model):
-    assert np.median(errors(model, backend="cuda", num_gpu_blocks_override=4)) < 0.02
+def test_logits_on_cuda(model, unchecked):
+    assert (
+        np.median(
+            errors(model, backend="cuda", max_num_batched_tokens=75, num_gpu_blocks_override=4)
+        )
+        < 0.02
+    )
 
 
 @pytest.mark.parametrize("family", ["gemma4-bidirectional"])
