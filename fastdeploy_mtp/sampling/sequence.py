@@ -1,5 +1,6 @@
 """The worker's record of one request, which says how to sample its next token."""
 
+import functools
 import hashlib
 import struct
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from fastdeploy_mtp.sampling.logit_edits import LogitEditor, only
 _OPENING_TOKENS = 2  # A line break may come before <think>.
 
 
+@functools.lru_cache(1 << 13)  # The drafters and the target ask for the same places.
 def noise_key(seed: int, choice: int, position: int) -> int:
     """Randomness is a function of the place in the request, so no batch or draft can shift it."""
     digest = hashlib.blake2b(struct.pack("<QII", seed, choice, position), digest_size=8).digest()

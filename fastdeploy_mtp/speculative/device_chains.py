@@ -1,5 +1,6 @@
 """Chains of drafts whose tokens stay on the device, where the host has not waited to read them."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ from fastdeploy_mtp.backend import (
 )
 from fastdeploy_mtp.models.rows import Limits
 from fastdeploy_mtp.sampling.sequence import SequenceState, noise_key
+
+_COPY_BUFFERS = 6
 
 
 class Chain(NamedTuple):
@@ -48,7 +51,8 @@ class DeviceChains:
         self._tokens = ints(limits.sequences * self._width)
         self._no_table = limits.sequences  # Its shift is always 0.
         self._spans, self._shifts = ints(limits.sequences, 2), ints(limits.sequences + 1)
-        self._copies = ints(limits.tokens, 3)
+        # Writing to a buffer that a queued launch reads would cost an upload of its own.
+        self._copies = itertools.cycle([ints(limits.tokens, 3) for _ in range(_COPY_BUFFERS)])
         self._row_numbers = filled_buffer(backend, np.arange(limits.tokens, dtype=np.int32))
         self._possible_keys = ints(2 * limits.sequences * self._width, dtype="int64")
         self._keys = ints(limits.sampled_tokens, dtype="int64")
@@ -118,5 +122,6 @@ class DeviceChains:
 
     def _copy(self, copies: Sequence[tuple[int, int, int]], source: Buffer, out: Buffer) -> None:
         if copies:
-            self._copies.write(copies)
-            self._ops.copy_shifted(len(copies), self._copies, self._shifts, source, out)
+            flat = np.fromiter(itertools.chain.from_iterable(copies), np.int32, 3 * len(copies))
+            (buffer := next(self._copies)).write(flat.reshape(-1, 3))
+            self._ops.copy_shifted(len(copies), buffer, self._shifts, source, out)
