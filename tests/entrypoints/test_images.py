@@ -153,7 +153,7 @@ def test_a_batch_with_too_many_images_to_hold_runs_in_parts(monkeypatch):
     params = [SamplingParams(temperature=0, max_tokens=count) for count in (3, 2, 1)]
     with LLM(SMOLVLM, mm_processor_kwargs=ONE_TILE[1]) as llm:
         whole = llm.chat(chats, params, use_tqdm=False)
-        monkeypatch.setattr("fastdeploy_mtp.entrypoints.llm.MAX_BYTES_HELD", 1 << 20)
+        monkeypatch.setattr("fastdeploy_mtp.entrypoints.offline.MAX_BYTES_HELD", 1 << 20)
         in_parts = llm.chat(chats, params, use_tqdm=False)
         assert [e.outputs for e in in_parts] == [e.outputs for e in whole]
         assert [each.prompt_index for each in in_parts] == [0, 1, 2]
