@@ -14,7 +14,7 @@ RUN apt-get update \
     && useradd --create-home --uid 10001 serve \
     && install -d -o serve -g serve /models
 COPY --from=build /opt/venv /opt/venv
-ENV PATH=/opt/venv/bin:$PATH HF_HOME=/models
+ENV PATH=/opt/venv/bin:$PATH HF_HOME=/models FD_WEIGHT_CACHE=/models/weight-cache
 USER 10001
 EXPOSE 8000
 # The first start downloads the model. A restart of the engine must not count as a failure.

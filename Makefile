@@ -8,10 +8,11 @@ PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11 python3
 BIN := .venv/bin
 OPS := fastdeploy_mtp/_custom_ops.so
 OP_SOURCES := $(shell find custom_ops -type f)
+CASES := tests/custom_ops/kernel_cases.cc
 # Every install compiles the ops, so the first one brings the tools too if they are wanted.
 DEV := $(if $(filter test test-all lint,$(MAKECMDGOALS)),[dev])
 
-.PHONY: run test test-all lint sanitize clean
+.PHONY: run test test-all lint sanitize test-arm clean
 
 # Through the environment, so that neither make nor the shell rewrites the text.
 run: export QUESTION := $(value PROMPT)
@@ -30,26 +31,39 @@ lint: $(OPS) .venv/dev-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(OP_SOURCES) tests/custom_ops/sanitize.cc benchmarks/peers/limits.cc
+	$(BIN)/clang-format --dry-run --Werror $(OP_SOURCES) $(CASES) benchmarks/peers/limits.cc
 	$(BIN)/lint-imports
 
 sanitize: build/address/sanitize build/thread/sanitize
 	build/address/sanitize
 	build/thread/sanitize
 
+# Neoverse N1 has only the dot product, and Cortex-A53 must fall back to the plain kernels.
+test-arm: build/arm/kernel_cases
+	for cpu in max neoverse-n1 cortex-a53; do qemu-aarch64 -cpu $$cpu $< || exit; done
+
 # The flags that matter are those of setup.py.
-SANITIZED = $(CXX) -std=c++17 -O1 -g1 -ffp-contract=off -fno-strict-aliasing -fsanitize=$*
+KERNEL_FLAGS := -std=c++17 -ffp-contract=off -fno-math-errno -fno-strict-aliasing
+SANITIZED = $(CXX) $(KERNEL_FLAGS) -O1 -g1 -fsanitize=$*
+FOR_ARM := aarch64-linux-gnu-g++ $(KERNEL_FLAGS) -O3
+DOTPROD := -march=armv8.2-a+dotprod
 AVX2 := -mavx2 -mfma -mf16c
 AVX512 := $(AVX2) $(addprefix -mavx512,f bw dq vl)
 KERNELS := custom_ops/cpu/kernels/kernels.cc
 
-build/%/sanitize: tests/custom_ops/sanitize.cc $(OP_SOURCES)
+build/%/sanitize: $(CASES) $(OP_SOURCES)
 	mkdir -p $(@D)
 	$(SANITIZED) -DFDMTP_ISA_AVX2 $(AVX2) -c $(KERNELS) -o $(@D)/avx2.o
 	$(SANITIZED) -DFDMTP_ISA_AVX512_BW $(AVX512) -c $(KERNELS) -o $(@D)/avx512_bw.o
 	$(SANITIZED) -DFDMTP_ISA_AVX512_VNNI $(AVX512) -mavx512vnni -c $(KERNELS) -o $(@D)/avx512_vnni.o
 	$(SANITIZED) -DFDMTP_ISA_AVX512 $(AVX512) -mavx512vnni -mavx512bf16 -c $(KERNELS) -o $(@D)/avx512.o
 	$(SANITIZED) -pthread $< custom_ops/cpu/*.cc $(KERNELS) $(@D)/*.o -o $@
+
+build/arm/kernel_cases: $(CASES) $(OP_SOURCES)
+	mkdir -p $(@D)
+	$(FOR_ARM) -DFDMTP_ISA_NEON_DOTPROD $(DOTPROD) -c $(KERNELS) -o $(@D)/dotprod.o
+	$(FOR_ARM) -DFDMTP_ISA_NEON_I8MM $(DOTPROD)+i8mm+bf16 -c $(KERNELS) -o $(@D)/i8mm.o
+	$(FOR_ARM) -static -pthread $< custom_ops/cpu/*.cc $(KERNELS) $(@D)/*.o -o $@
 
 clean:
 	rm -rf .venv build *.egg-info $(OPS)

@@ -28,6 +28,11 @@ X86_VARIANTS = {
     "avx512_vnni": [*AVX512_FLAGS, "-mavx512vnni"],
     "avx512": [*AVX512_FLAGS, "-mavx512vnni", "-mavx512bf16"],
 }
+ARM_VARIANTS = {
+    "neon_dotprod": ["-march=armv8.2-a+dotprod"],
+    "neon_i8mm": ["-march=armv8.2-a+dotprod+i8mm+bf16"],
+}
+VARIANTS = {"x86_64": X86_VARIANTS, "aarch64": ARM_VARIANTS}
 CUDA_OPS = "custom_ops/cuda/launch.cu"
 CUDA_BINDINGS = ["cuda_ops", "update_attn_mask_offsets"]
 # Later GPUs compile the PTX.
@@ -122,9 +127,8 @@ class BuildOps(build_ext):
             source.stem: [*cxx, *paddle_flags * (source.parent.name == "bindings"), str(source)]
             for source in map(Path, ext.sources)
         }
-        if platform.machine() == "x86_64":
-            for isa, flags in X86_VARIANTS.items():
-                commands[f"kernels_{isa}"] = [*cxx, f"-DFDMTP_ISA_{isa.upper()}", *flags, KERNELS]
+        for isa, flags in VARIANTS.get(platform.machine(), {}).items():
+            commands[f"kernels_{isa}"] = [*cxx, f"-DFDMTP_ISA_{isa.upper()}", *flags, KERNELS]
         if nvcc:
             commands["launch"] = [nvcc, *CUDA_FLAGS, CUDA_OPS]
             # Paddle's GPU headers include Thrust, which nvcc compiles only as CUDA.

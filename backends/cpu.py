@@ -1,6 +1,5 @@
 """The CPU back end: our vector kernels, called as Paddle custom ops."""
 
-import contextlib
 import ctypes
 import functools
 import math
@@ -31,63 +30,26 @@ from fastdeploy_mtp.backend import (
     Weight,
     filled_buffer,
 )
-from fastdeploy_mtp.backend.blocks import BLOCK_TYPES, BadScaleError, BlockQuantized
+from fastdeploy_mtp.backend.stacked_rows import StackedRows
 from fastdeploy_mtp.config import CPU_DEFAULTS, FP8, INT8, EngineConfig, refuse_unknown
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.ipc.messages import Clipping
 from fastdeploy_mtp.native import run_op
 
 from . import ranks
+from .cpu_memory import SharedBuffer, interleaved_nodes, untouched_memory
+from .cpu_weights import Packed, WeightPacker
 from .sampler_inputs import SamplerInputs
 
-# In the order of enum Isa in custom_ops/cpu/isa.h. The last has VNNI and BF16.
-ISAS = ["plain", "avx2", "avx512_bw", "avx512_vnni", "avx512"]
+# In the order of enum Isa in custom_ops/cpu/isa.h, which puts the best of an architecture last.
+ISAS = ["plain", "avx2", "avx512_bw", "avx512_vnni", "avx512", "neon_dotprod", "neon_i8mm"]
 _KV_TYPES = [None, INT8, FP8]  # in the order of enum KvType in custom_ops/common/kv_codec.h
-_COMPACT_BF16_BITS = 12  # the lossless format of custom_ops/cpu/kernels/compact.h
-_BLOCK_BITS, _STATE_STRIP = 0, 32  # as in custom_ops/cpu/kernels/kernels.h
-_ARENA_BYTES = 64 << 20
+_STATE_STRIP = 32  # as in custom_ops/cpu/kernels/kernels.h
 _MAX_THREADS = 1024
 
 
 def available_isas() -> list[str]:
     return [isa for number, isa in enumerate(ISAS) if native.load().fdmtp_supports_isa(number)]
-
-
-def _untouched_memory(size: int) -> np.ndarray:
-    """Zeros that take no memory until they are written."""
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    # Streaming weights through small pages is limited by address translation.
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.uint8)
-
-
-class SharedBuffer:
-    """One piece of memory, seen as an array by Python and as a tensor by the ops."""
-
-    __slots__ = ("array", "tensor")
-
-    def __init__(self, array: np.ndarray) -> None:
-        self.array = array
-        self.tensor = paddle.Tensor(value=array, place=paddle.CPUPlace(), zero_copy=True)
-
-    def write(self, values: Sequence[Any] | np.ndarray) -> None:
-        self.array[: len(values)] = values
-
-    def write_row(self, row: int, values: Sequence[int] | np.ndarray) -> None:
-        self.array[row, : len(values)] = values
-
-    def read(self, rows: int) -> np.ndarray:
-        return self.array[:rows]
-
-
-@dataclass(frozen=True)
-class Packed:
-    """Matrices in the kernels' own layout, with the numbers that describe them."""
-
-    memory: SharedBuffer
-    shape: list[int]
 
 
 @dataclass(frozen=True)
@@ -111,32 +73,6 @@ def _state_sizes(shape: StateShape) -> tuple[int, int]:
     return (shape.conv_taps - 1) * shape.channels, shape.value_heads * shape.key_dim * columns
 
 
-def _source_of(weight: Weight) -> np.ndarray:
-    """In a form of WeightSource in custom_ops/cpu/kernels/kernels.h."""
-    if isinstance(weight, BlockQuantized):
-        addresses = [each.ctypes.data + each.strides[0] * rows for each, rows in weight.pieces]
-        return np.concatenate(addresses, dtype=np.int64)
-    if weight.dtype.name == "bfloat16":
-        return weight.view(np.int16)
-    return weight.astype(np.float32, copy=False)
-
-
-def _matrix_shape(weight: Weight, bits: int, gated: Activation | None) -> list[int]:
-    """The fields of MatrixShape in custom_ops/cpu/kernels/kernels.h."""
-    (outputs, inputs), blocks = weight.shape, [0] * 4
-    if isinstance(weight, BlockQuantized):
-        bits, number = _BLOCK_BITS, list(BLOCK_TYPES).index(weight.type.name)
-        blocks = [number, weight.type.size, weight.columns, int(weight.input_order is not None)]
-    return [
-        outputs >> bool(gated),
-        inputs,
-        bits,
-        int(bool(gated)),
-        gated.value if gated else 0,
-        *blocks,
-    ]
-
-
 def _cache_attributes(shape: CacheShape, quant_type: str | None) -> list[int]:
     rank = shape.latent.rank if shape.latent else 0
     return [_KV_TYPES.index(quant_type), shape.kv_heads, shape.head_dim, shape.block_size, rank]
@@ -154,6 +90,7 @@ class CpuBackend:
     checks_first_runs = False
     defaults = CPU_DEFAULTS
     float_bytes = 2
+    takes_stacked_rows = True
 
     def __init__(self, config: EngineConfig) -> None:
         self._library = native.load()
@@ -168,14 +105,21 @@ class CpuBackend:
         if threads > _MAX_THREADS:
             raise InputError(f"num_threads must be at most {_MAX_THREADS}")
         self._library.fdmtp_set_threads(threads)
-        self.description = f"cpu ({isa}, {threads} thread{'s' * (threads > 1)})"
+        self._traits = [isa, f"{threads} thread{'s' * (threads > 1)}"]
+        if nodes := interleaved_nodes():
+            self._traits.append(f"memory on {len(nodes)} NUMA nodes")
         self.arithmetic = f"cpu ({isa})"
         self._isa = ISAS.index(isa)
-        self._arena = np.empty(0, np.uint8)
-        self.weight_bytes = self.buffer_bytes = 0
+        self._packer, self.buffer_bytes = WeightPacker(self._isa, threads), 0
         self._tally = self.buffer((2,), "int64")
         self._sampler = SamplerInputs(self)
         self._replays: dict[tuple[object, ...], Callable[[], None]] = {}
+
+    @property
+    def description(self) -> str:
+        cache = self._packer.cache
+        cached = [f"weight cache in {cache.folder}"] if cache and cache.files.in_use else []
+        return f"cpu ({', '.join(self._traits + cached)})"
 
     def available_memory(self) -> int:
         return host.available_memory()
@@ -185,74 +129,39 @@ class CpuBackend:
         self.buffer_bytes += size
         if size < mmap.PAGESIZE:
             return SharedBuffer(np.zeros(shape, dtype))
-        return SharedBuffer(_untouched_memory(size).view(dtype).reshape(shape))
+        return SharedBuffer(untouched_memory(size).view(dtype).reshape(shape))
+
+    @property
+    def weight_bytes(self) -> int:
+        return self._packer.weight_bytes
 
     def matrix(
         self,
-        weight: Weight,
+        weight: Weight | StackedRows,
         *,
         bits: int,
         gated: Activation | None = None,
         bias: np.ndarray | None = None,
     ) -> Packed:
-        if bits == 16 and isinstance(weight, np.ndarray):
-            arena, weight_bytes = self._arena, self.weight_bytes
-            packed = self._reserve(weight, 1, _COMPACT_BF16_BITS, gated)
-            if self._pack(packed, 0, weight, bias):
-                return packed
-            self._arena, self.weight_bytes = arena, weight_bytes
-        packed = self._reserve(weight, 1, bits, gated)
-        self._pack(packed, 0, weight, bias)
-        return packed
+        return self._packer.matrix(weight, bits, gated, bias)
 
     def matrix_stack(
         self,
-        weights: Iterable[Weight],
+        weights: Iterable[Weight | StackedRows],
         size: int,
         *,
         bits: int,
         gated: Activation | None = None,
         biases: np.ndarray | None = None,
     ) -> Packed:
-        for index, weight in enumerate(weights):
-            if index == 0:
-                packed = self._reserve(weight, size, bits, gated)
-            assert packed.shape == _matrix_shape(weight, bits, gated)
-            self._pack(packed, index, weight, None if biases is None else biases[index])
-        return packed
-
-    def _reserve(
-        self, weight: Weight, stack_size: int, bits: int, gated: Activation | None
-    ) -> Packed:
-        shape = _matrix_shape(weight, bits, gated)
-        numbers = (ctypes.c_int * len(shape))(*shape)
-        size = stack_size * self._library.fdmtp_matrix_bytes(self._isa, numbers)
-        # Matrices share arenas, since most are smaller than a huge page.
-        if size > len(self._arena):
-            self._arena = _untouched_memory(max(size, _ARENA_BYTES))
-        self.weight_bytes += size
-        memory, self._arena = self._arena[:size], self._arena[size + -size % 64 :]
-        return Packed(SharedBuffer(memory.reshape(stack_size, -1)), shape)
-
-    def _pack(self, packed: Packed, index: int, weight: Weight, bias: np.ndarray | None) -> bool:
-        """Only the compact format can fail to hold the weights."""
-        source = SharedBuffer(np.require(_source_of(weight), requirements=["C", "A"]))
-        biases = None if bias is None else paddle.to_tensor(bias.astype(np.float32), place="cpu")
-        target, fits = SharedBuffer(packed.memory.array[index]), SharedBuffer(np.zeros(1, bool))
-        order = weight.input_order if isinstance(weight, BlockQuantized) else None
-        order = None if order is None else paddle.to_tensor(order.astype(np.int32), place="cpu")
-        tensors = target.tensor, fits.tensor, source.tensor, biases, order
-        run_op("fdmtp_pack_matrix", *tensors, self._isa, packed.shape)
-        if isinstance(weight, BlockQuantized) and not fits.array[0]:
-            raise BadScaleError
-        return bool(fits.array[0])
+        return self._packer.stack(weights, size, bits, gated, biases)
 
     def kv_block_bytes(self, shape: CacheShape, quant_type: str | None = None) -> int:
         return self._library.fdmtp_kv_block_bytes(*_cache_attributes(shape, quant_type))
 
     def kv_cache(self, shape: CacheShape, num_blocks: int, scales: KvScales | None = None) -> Cache:
         quant_type = scales.quant_type if scales else None
-        memory = _untouched_memory(num_blocks * self.kv_block_bytes(shape, quant_type))
+        memory = untouched_memory(num_blocks * self.kv_block_bytes(shape, quant_type))
         table = (
             filled_buffer(self, np.stack([scales.steps, scales.zero_points])) if scales else None
         )
@@ -270,7 +179,7 @@ class CpuBackend:
 
     def state_cache(self, shape: StateShape, num_states: int) -> States:
         inputs, matrices = (
-            SharedBuffer(_untouched_memory(4 * size * num_states).view(np.float32))
+            SharedBuffer(untouched_memory(4 * size * num_states).view(np.float32))
             for size in _state_sizes(shape)
         )
         return States(inputs, matrices, shape)

@@ -38,8 +38,10 @@ def share_weights() -> None:
     """Where a copy of the weights lands in memory moves its engine's speed by several percent."""
     pack, packed = CpuBackend.matrix, {}
 
-    def matrix(backend: CpuBackend, weight: np.ndarray, **options: Any) -> Any:
-        key = weight.shape, zlib.crc32(weight.tobytes()), options["bits"]
+    def matrix(backend: CpuBackend, weight: Any, **options: Any) -> Any:
+        is_array = isinstance(weight, np.ndarray)
+        parts = [weight] if is_array else [array[rows] for array, rows in weight.pieces]
+        key = weight.shape, options["bits"], *(zlib.crc32(part.tobytes()) for part in parts)
         if key not in packed:
             packed[key] = pack(backend, weight, **options)
         return packed[key]

@@ -212,7 +212,8 @@ class EngineConfig:
     )
     cpu_isa: str | None = option(
         None,
-        "the kernels: avx512, avx512_vnni, avx512_bw, avx2 or plain (default: the best)",
+        "the kernels: avx512, avx512_vnni, avx512_bw, avx2, neon_i8mm, neon_dotprod or plain "
+        "(default: the best)",
     )
     num_threads: int | None = option(None, "kernel threads (default: the usable physical cores)")
     quantization: str | None = option(

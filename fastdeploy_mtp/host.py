@@ -56,6 +56,13 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(1, min(limits) // seat.workers)
 
 
+def numa_nodes(root: Path = Path("/")) -> list[int]:
+    """Those that have a core on which this process may run."""
+    folder, cores = root / "sys/devices/system/node", os.sched_getaffinity(0)
+    links = (link for core in cores for link in folder.glob(f"node*/cpu{core}"))
+    return sorted({int(link.parent.name.removeprefix("node")) for link in links})
+
+
 def return_freed_memory() -> None:
     """glibc otherwise keeps some of what loading the weights went through."""
     with contextlib.suppress(AttributeError):

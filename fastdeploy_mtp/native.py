@@ -58,6 +58,9 @@ def load() -> ctypes.CDLL:
     paddle.base.core.load_op_meta_info_and_register_op(str(LIBRARY))
     library = ctypes.CDLL(str(LIBRARY))
     library.fdmtp_supports_isa.restype = ctypes.c_bool
+    library.fdmtp_has_default_memory_policy.restype = ctypes.c_bool
+    library.fdmtp_interleave_pages.restype = ctypes.c_bool
+    library.fdmtp_interleave_pages.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_ulong]
     library.fdmtp_matrix_bytes.restype = ctypes.c_size_t
     library.fdmtp_kv_block_bytes.restype = ctypes.c_size_t
     library.fdmtp_end_recording.restype = ctypes.c_void_p
@@ -65,6 +68,18 @@ def load() -> ctypes.CDLL:
         function.argtypes = [ctypes.c_void_p]
         function.restype = None
     return library
+
+
+class JobCounts(ctypes.Structure):
+    """As in custom_ops/cpu/thread_pool.h."""
+
+    _fields_ = (("barriers", ctypes.c_int), ("most_chunks", ctypes.c_int))
+
+
+def take_job_counts() -> JobCounts:
+    """How the ops since the last call shared out their work."""
+    load().fdmtp_take_job_counts(ctypes.byref(counts := JobCounts()))
+    return counts
 
 
 run_op: Any = paddle._C_ops._run_custom_op

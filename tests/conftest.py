@@ -10,6 +10,7 @@ from tests import support, tiny
 
 # Triton reads this when it is imported. The cuda back end then needs no GPU.
 os.environ["TRITON_INTERPRET"] = "1"
+os.environ["FD_WEIGHT_CACHE_GB"] = "0"  # The tests leave nothing in the user's cache.
 CORES = sorted(os.sched_getaffinity(0))
 RACING_MODULES = ("test_exactness", "test_conformance")
 

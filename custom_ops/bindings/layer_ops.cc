@@ -9,13 +9,13 @@ namespace {
 
 MatrixShape matrix_shape(const Ints& numbers) { return shape_from(numbers.data()); }
 
-// bf16 arrives as int16, and the addresses of rows of blocks as int64.
-void PackMatrix(Tensor& packed, const Tensor& fits, const Tensor& values,
-                const OptionalTensor& bias, const OptionalTensor& order, int isa,
-                const Ints& shape) {
-  const WeightSource source = {values.data(), values.dtype() == paddle::DataType::INT16,
-                               bias ? bias->data<float>() : nullptr,
-                               order ? order->data<int32_t>() : nullptr};
+// `rows` holds the address of each.
+void PackMatrix(Tensor& packed, const Tensor& fits, const Tensor& rows, const OptionalTensor& bias,
+                const OptionalTensor& order, int isa, const Ints& shape, int float_type,
+                bool must_be_finite) {
+  const WeightSource source = {static_cast<const uint8_t* const*>(rows.data()),
+                               FloatType(float_type), bias ? bias->data<float>() : nullptr,
+                               order ? order->data<int32_t>() : nullptr, must_be_finite};
   launch(isa, [source, shape = matrix_shape(shape), packed = packed.data<uint8_t>(),
                fits = writable<bool>(fits)](Cpu cpu) {
     *fits = pack_matrix(cpu, shape, source, packed);
@@ -170,9 +170,9 @@ void MtpNormConcat(Tensor& out, const Tensor& count, const Tensor& embeddings,
 }  // namespace
 }  // namespace fdmtp
 
-FDMTP_IN_PLACE_OP(fdmtp_pack_matrix, "fits", "values", paddle::Optional("bias"),
+FDMTP_IN_PLACE_OP(fdmtp_pack_matrix, "fits", "rows", paddle::Optional("bias"),
                   paddle::Optional("order"))
-    .Attrs({"isa: int", "shape: std::vector<int>"})
+    .Attrs({"isa: int", "shape: std::vector<int>", "float_type: int", "must_be_finite: bool"})
     .SetKernelFn(PD_KERNEL(fdmtp::PackMatrix));
 
 FDMTP_IN_PLACE_OP(fdmtp_embed, "count", "weights", "ids")

@@ -12,14 +12,11 @@ namespace {
 
 // Fewer rows than this are not worth a trip to another core.
 constexpr int kRowsPerChunk = 4;
-constexpr int kRowsPerQueryGroup = 16;
 // The rows that meet a panel together should stay in the L2 cache.
 constexpr size_t kRowBlockBytes = 192 << 10;
 constexpr int kMinRowBlock = 24;
 
 thread_local Scratch chunk_scratch, call_scratch, index_scratch;
-
-int chunks_of(int count, int size) { return (count + size - 1) / size; }
 
 template <class Body>
 void for_each_row(Cpu cpu, int rows, const Body& body) {
@@ -46,24 +43,21 @@ int row_block(const MatrixLayout& layout, int rows) {
   return chunks_of(even_share, layout.tile_rows) * layout.tile_rows;
 }
 
-void latent_attention(Cpu cpu, int rows, const Attention& args, BlockTables tables) {
-  const int heads = cpu.kernels.latent_heads, per_row = chunks_of(args.heads, heads);
-  cpu.pool.for_each(rows * per_row, [&](int chunk) {
-    const int row = chunk / per_row;
-    const int32_t* table = tables.blocks + size_t(tables.table_of_row[row]) * tables.width;
-    float* scratch = chunk_scratch.get<float>((2 * heads + kLatentTile) * args.cache.head_dim);
-    cpu.kernels.attend_latent(args, row, table, chunk % per_row * heads, scratch);
-  });
-}
-
 }  // namespace
 
 bool pack_matrix(Cpu cpu, MatrixShape shape, WeightSource source, uint8_t* weights) {
-  cpu.kernels.begin_matrix(shape, source, call_scratch.get<float>(2 * shape.inputs), weights);
+  const MatrixLayout layout = cpu.kernels.matrix_layout(shape);
+  const size_t inputs = shape.inputs, padded = inputs + 2 * kInputPadding;
+  float* measures = call_scratch.get<float>(layout.row_runs * inputs);
+  cpu.pool.for_each(layout.row_runs, [&](int run) {
+    cpu.kernels.measure_run(shape, source, run, chunk_scratch.get<float>(padded),
+                            measures + run * inputs);
+  });
+  cpu.kernels.begin_matrix(shape, source, measures, weights);
   std::atomic<bool> fits{true};
-  cpu.pool.for_each(cpu.kernels.matrix_layout(shape).panels, [&](int panel) {
-    float* row = chunk_scratch.get<float>(shape.inputs + kInputPadding);
-    if (fits && !cpu.kernels.pack_panel(shape, source, panel, row, weights)) fits = false;
+  cpu.pool.for_each(layout.panels, [&](int panel) {
+    float* rows = chunk_scratch.get<float>(kPackingRows * padded);
+    if (fits && !cpu.kernels.pack_panel(shape, source, panel, rows, weights)) fits = false;
   });
   return fits;
 }
@@ -246,33 +240,6 @@ void read_kv(Cpu cpu, int rows, KvCache cache, const int32_t* slots, float* out)
   const auto read = cache.latent_rank ? cpu.kernels.read_latent : cpu.kernels.read_kv;
   for_each_row(cpu, rows,
                [&](size_t row) { read(cache, slots[row], out + row * slot_width(cache)); });
-}
-
-void attention(Cpu cpu, int rows, const Attention& args, BlockTables tables) {
-  if (args.cache.latent_rank) return latent_attention(cpu, rows, args, tables);
-  QueryGroup* groups = call_scratch.get<QueryGroup>(rows);
-  int count = 0;
-  for (int row = 0; row < rows; ++row) {
-    const int32_t* table = tables.blocks + size_t(tables.table_of_row[row]) * tables.width;
-    QueryGroup* last = count ? &groups[count - 1] : nullptr;
-    if (last && last->block_table == table && last->rows < kRowsPerQueryGroup) {
-      ++last->rows;
-    } else {
-      groups[count++] = {row, 1, table, 0};
-    }
-  }
-  const int most_queries = kRowsPerQueryGroup * args.heads / args.cache.kv_heads;
-  const size_t floats = (most_queries + kMaxTileRows) * (2 * args.cache.value_stride + 4);
-  const int chunks = count * args.cache.kv_heads;
-  const auto group_of = [&](int chunk) {
-    QueryGroup group = groups[chunk % count];
-    group.kv_head = chunk / count;
-    return group;
-  };
-  cpu.pool.for_each(chunks, [&](int chunk) {
-    cpu.kernels.attend(args, group_of(chunk), group_of(std::min(chunk + 1, chunks - 1)),
-                       chunk_scratch.get<float>(floats));
-  });
 }
 
 void move_kv(int moves, KvCache cache, const int32_t* sources, const int32_t* destinations) {

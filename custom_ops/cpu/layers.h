@@ -37,7 +37,7 @@ struct RopeTable {
   const int32_t* positions;
 };
 
-// With 12 bits it may fail, and the matrix must then be packed with 16.
+// Fails on a damaged source. With 12 bits it may fail anyway, and 16 must then be used.
 bool pack_matrix(Cpu, MatrixShape, WeightSource, uint8_t* weights);
 void embed(Cpu, int rows, MatrixShape, const uint8_t* weights, const int32_t* ids, float* out);
 void linear(Cpu, int rows, const float* x, Norm, Product);

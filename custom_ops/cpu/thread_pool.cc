@@ -1,5 +1,6 @@
 #include "thread_pool.h"
 
+#include <algorithm>
 #include <chrono>
 
 namespace fdmtp {
@@ -47,6 +48,7 @@ ThreadPool::~ThreadPool() {
 }
 
 void ThreadPool::run(int chunks, const void* body, Call call) {
+  counts_ = {counts_.barriers + (chunks > 1), std::max(counts_.most_chunks, chunks)};
   if (chunks <= 1 || helpers_.empty()) {
     for (int chunk = 0; chunk < chunks; ++chunk) call(body, chunk);
     return;

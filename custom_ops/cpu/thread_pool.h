@@ -5,9 +5,18 @@
 #include <cstdint>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace fdmtp {
+
+inline int chunks_of(int count, int size) { return (count + size - 1) / size; }
+
+// How finely work was cut up.
+struct JobCounts {
+  int barriers;  // jobs of several chunks, at whose end the caller waits for the others
+  int most_chunks;
+};
 
 // Runs numbered chunks of work on the calling thread and its helpers.
 //
@@ -18,6 +27,10 @@ class ThreadPool {
  public:
   explicit ThreadPool(int threads);
   ~ThreadPool();
+
+  int size() const { return shares_.size(); }
+  // Since the last call.
+  JobCounts take_counts() { return std::exchange(counts_, {}); }
 
   template <class Body>
   void for_each(int chunks, const Body& body) {
@@ -47,6 +60,7 @@ class ThreadPool {
   std::atomic<bool> stopping_{false};
   alignas(64) std::atomic<int> unfinished_{0};
   alignas(64) std::atomic<int> sleepers_{0};
+  JobCounts counts_ = {};
   std::mutex mutex_;
   std::condition_variable wake_;
 };

@@ -48,7 +48,7 @@ class BadScaleError(ValueError):
 
 
 class Piece(NamedTuple):
-    blocks: np.ndarray  # uint8 [rows, bytes], and often a file's memory
+    array: np.ndarray  # often a file's memory. Blocks are uint8 [rows, bytes]
     rows: np.ndarray  # those of them that count
 
 
@@ -81,7 +81,7 @@ class BlockQuantized:
     @property
     def columns(self) -> int:
         """Those that are stored, which may be more than the inputs."""
-        return self.pieces[0].blocks.shape[1] // self.type.num_bytes * self.type.size
+        return self.pieces[0].array.shape[1] // self.type.num_bytes * self.type.size
 
     def blocks(self) -> np.ndarray:
         """A copy: [rows, blocks, bytes]."""

@@ -85,11 +85,14 @@ class KvScales:
 
 
 class Memory(Protocol):
-    weight_bytes: int
     buffer_bytes: int
-    """What the matrices and buffer() have allocated so far."""
+    """What buffer() has allocated so far."""
     float_bytes: int
     """What an unquantised weight takes."""
+
+    @property
+    def weight_bytes(self) -> int:
+        """What the matrices have allocated so far."""
 
     def available_memory(self) -> int: ...
 

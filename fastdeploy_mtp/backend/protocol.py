@@ -38,10 +38,12 @@ def graphs_of(backend: Recording) -> Graphs | None:
 
 
 class Backend(Memory, LayerOps, RecurrentOps, VisionOps, SamplingOps, Recording, Protocol):
-    description: str
-    """For the start-up log."""
     arithmetic: str
     """Names the kernels in use. All workers of one engine must have the same."""
     defaults: DeviceOptions
     exact: bool
     """Whether a token's bits are independent of the batch, the chunking and the thread count."""
+
+    @property
+    def description(self) -> str:
+        """For the start-up log."""

@@ -66,7 +66,7 @@ def largest_sums(backend: Backend) -> None:
     """Every code is the highest, and so is every input."""
     for name in ("Q4_0", "Q5_K", "Q6_K", "IQ4_NL", "MXFP4", "UINT8"):
         weight = random_blocks(np.random.default_rng(0), name, 8, 256)
-        blocks = weight.pieces[0].blocks.reshape(8, -1, weight.type.num_bytes)
+        blocks = weight.pieces[0].array.reshape(8, -1, weight.type.num_bytes)
         blocks[..., slice(192) if name == "Q6_K" else slice(4, None)] = 255
         x = np.tile([[1.0, 1.0], [1.0, 0.0], [-1.0, -1.0]], (6, 128))
         for rows in (x[:3], x):
@@ -89,7 +89,7 @@ def side_by_side(backend: Backend) -> None:
 
 def bad_scales(backend: Backend) -> None:
     weight = random_blocks(np.random.default_rng(0), "Q8_0", 8, 64)
-    weight.pieces[0].blocks[5, 34:36] = 255
+    weight.pieces[0].array[5, 34:36] = 255
     with np.testing.assert_raises(BadScaleError):
         backend.matrix(weight, bits=16)
 

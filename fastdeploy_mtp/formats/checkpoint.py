@@ -67,6 +67,15 @@ class Checkpoint:
             check_finite(stored, values)
         return values
 
+    def unchecked_weight(self, name: str, outputs: int, inputs: int) -> np.ndarray:
+        """The caller must notice if it is not finite, and then call check()."""
+        if self.find(name).dtype not in _FLOATS:
+            return self.weight(name, outputs, inputs)
+        return self._claim(name, (outputs, inputs), _FLOATS).read()
+
+    def check(self, name: str) -> None:
+        check_finite(stored := self.find(name), stored.read())
+
     def scalar(self, name: str) -> float:
         """It may be infinite."""
         stored = self._claim(name, (), _FLOATS)

@@ -40,6 +40,9 @@ class DummyCheckpoint(Checkpoint):
     def find(self, name: str) -> StoredTensor:
         return self.tensors.get(name) or _RandomTensor(name, self.folder, 0, "BF16", ())
 
-    def tensor(self, name: str, *shape: int, dtypes: tuple[str, ...] = ()) -> np.ndarray:
+    def _claim(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> StoredTensor:
         self.tensors[name] = _RandomTensor(name, self.folder, 0, "BF16", shape)
-        return self._claim(name, shape, ("BF16",)).read()
+        return super()._claim(name, shape, ("BF16",))
+
+    def tensor(self, name: str, *shape: int, dtypes: tuple[str, ...] = ()) -> np.ndarray:
+        return self._claim(name, shape, dtypes).read()

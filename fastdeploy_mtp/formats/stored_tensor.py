@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -68,6 +69,21 @@ class StoredTensor:
     def block_format(self) -> BlockFormat | None:
         """None unless the back ends can run its codes."""
         return None
+
+    def origin(self) -> bytes | None:
+        """Changes whenever the file does. None unless they come straight from one file.
+
+        Hashing all of them would take as long as loading them. So this has their first bytes, and
+        the time of the file's last change, which no program can set back.
+        """
+        if type(self) is not StoredTensor or self.dtype not in ("BF16", "F16", "F32"):
+            return None
+        with self.path.open("rb", buffering=0) as file:
+            status, sample = os.fstat(file.fileno()), os.pread(file.fileno(), 4096, self.offset)
+        place = self.offset, self.dtype, self.whole_shape, self.is_column_major
+        version = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        rows = b"" if self.rows is None else self.rows.tobytes()
+        return repr((place, version)).encode() + sample + rows
 
     def packed(self) -> BlockQuantized:
         """The codes of a tensor that has a block format."""

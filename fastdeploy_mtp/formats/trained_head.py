@@ -61,6 +61,8 @@ class HeadCheckpoint(Checkpoint):
         values = self.tensor(name, outputs, inputs, dtypes=("I8",))
         return dequantize_int8(values, self.tensor(f"{name}_scale", outputs, dtypes=("F32",)))
 
+    unchecked_weight = weight
+
 
 @dataclass(frozen=True)
 class TrainedHead:

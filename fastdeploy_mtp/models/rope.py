@@ -1,6 +1,7 @@
 """Rotary position tables."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -51,11 +52,15 @@ class Rope:
             unscaled = self._share_unscaled(frequencies)
             frequencies *= unscaled + (1 - unscaled) / self.factor
         table = np.empty((positions, dim), np.float32)
-        for start in range(0, positions, _POSITIONS_AT_ONCE):
+
+        def fill(start: int) -> None:
             part = table[start : start + _POSITIONS_AT_ONCE]
             angles = np.outer(start + np.arange(len(part)), frequencies)
             part[:, : dim // 2] = np.cos(angles) * self._amplitude
             part[:, dim // 2 :] = np.sin(angles) * self._amplitude
+
+        with ThreadPoolExecutor() as pool:  # A long context's table would hold up the start.
+            list(pool.map(fill, range(0, positions, _POSITIONS_AT_ONCE)))
         return table
 
     def takes_long_factors(self, max_model_len: int) -> bool:

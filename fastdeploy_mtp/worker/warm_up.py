@@ -17,7 +17,7 @@ from fastdeploy_mtp.worker.scoring import lone_run
 
 # Serving corrects the costs, so a rough start will do, and users wait for it.
 _SECONDS = 0.4
-_FIRST_TOKEN_COUNTS = (1, 4, 8, 16)
+_FIRST_TOKEN_COUNTS, _ALWAYS_TIMED = (1, 4, 8, 16), 8
 _CONTEXT = 384
 
 
@@ -85,12 +85,14 @@ def measure_costs(runner: ModelRunner, drafter: Drafter) -> StepCosts:
     def measure(tokens: int) -> None:
         seconds[tokens] = min(seconds.get(tokens, 1e9), time_target(runner, tokens, 0))
 
-    counts = sorted({min(tokens, most) for tokens in _FIRST_TOKEN_COUNTS})
-    for tokens in counts:
-        measure(tokens)
+    for tokens in sorted({min(tokens, most) for tokens in _FIRST_TOKEN_COUNTS}):
+        if tokens <= _ALWAYS_TIMED or time.perf_counter() < deadline:
+            measure(tokens)
+    counts, extra = sorted(seconds), 0.0
     # With few tokens a pass waits for the weights, and that hides attention's time. So use many.
     context = min(_CONTEXT, limits.context - counts[-1])
-    extra = time_target(runner, counts[-1], context) - seconds[counts[-1]]
+    if time.perf_counter() < deadline:
+        extra = time_target(runner, counts[-1], context) - seconds[counts[-1]]
     # One timing can be far off, and serving corrects this term only slowly.
     extra = min(max(extra, seconds[counts[-1]] / 20), seconds[counts[-1]] / 5)
     per_token_key = extra / (counts[-1] * max(1, context))

@@ -41,7 +41,7 @@ def write_llama(path, types, as_floats=False):
         if name == "TQ2_0":
             blocks = gguf.quantize(rng.normal(0, 2, (rows, WIDTH)).astype(np.float32), kind)
         else:
-            blocks = random_blocks(rng, name, rows, WIDTH).pieces[0].blocks
+            blocks = random_blocks(rng, name, rows, WIDTH).pieces[0].array
         values, key = gguf.dequantize(blocks, kind), f"{'blk.0.' * (rows == WIDTH)}{word}.weight"
         gains[word] = np.full(WIDTH, 1 / values.std() / 16, np.float32)
         writer.add_tensor(key, *([values] if as_floats else [blocks, None, kind]))

@@ -2,7 +2,8 @@
 //
 // A lane owns one key while scoring and one output element while mixing values, and softmax is
 // folded over fixed tiles of logical position. So a query's result does not depend on the queries
-// beside it, nor on whether its ancestors sit in their final slots or in a draft tree's.
+// beside it, nor on whether its ancestors sit in their final slots or in a draft tree's. Tiles may
+// be computed by different threads, as they are still folded in order.
 //
 // An 8-bit cache is never restored. K's steps are folded into the query, its zero points shift all
 // of a query's scores alike, and V's steps and zero points are applied to the result.
@@ -31,8 +32,9 @@ class GroupAttention {
         states_(reinterpret_cast<State*>(mixed_ + kMaxTileRows * stride_)) {}
 
   void run(QueryGroup next) {
-    const int end = load_queries();
-    first_key_ = first_tile_of(group_);
+    const int end = group_.end_key;
+    load_queries();
+    first_key_ = group_.first_key;
     if (first_key_ < end) {
       find_next_tile(group_, first_key_, end);
       if (count_ <= 2 * kFloatTileRows) prefetch_first_tile(end);
@@ -42,17 +44,31 @@ class GroupAttention {
       if (first_key_ + kKeyTile < end) {
         find_next_tile(group_, first_key_ + kKeyTile, end);
       } else {
-        find_next_tile(next, first_tile_of(next), args_.key_ranges[2 * next.first_row + 1]);
+        find_next_tile(next, next.first_key, next.end_key);
       }
-      for (int first = 0; first < count_; first += kFloatTileRows) {
-        with_constant<kFloatTileRows>(count_ - first,
-                                      [&](auto n) { attend_tile<decltype(n)::value>(first); });
+      for (int query = 0; group_.tile_results && query < count_; ++query)
+        result_of(query)[1] = kNoKeys;
+      for (int first = 0; first < count_; first += Products::kTileQueries) {
+        with_constant<Products::kTileQueries>(
+            count_ - first, [&](auto n) { attend_tile<decltype(n)::value>(first); });
       }
     }
-    for (int query = 0; query < count_; ++query) write_output(query);
+    for (int query = 0; !group_.tile_results && query < count_; ++query) write_output(query);
+  }
+
+  void merge(int query) {
+    states_[query] = {-kInfinity, 0.0f};
+    std::memset(outputs_ + query * stride_, 0, stride_ * sizeof(float));
+    for (first_key_ = group_.first_key; first_key_ < group_.end_key; first_key_ += kKeyTile) {
+      const float* result = result_of(query);
+      if (result[1] != kNoKeys) fold(query, result[0], result[1], result + kTileResultHeader);
+    }
+    write_output(query);
   }
 
  private:
+  static constexpr float kNoKeys = -1;  // in place of a tile's total
+
   struct State {
     float peak;
     float total;
@@ -67,12 +83,9 @@ class GroupAttention {
     return args_.qkv + size_t(row(query)) * args_.row_width + head(query) * cache_.head_dim;
   }
 
-  int first_tile_of(QueryGroup group) const {
-    int start = INT32_MAX;
-    for (int i = 0; i < group.rows; ++i)
-      start = min(start, args_.key_ranges[2 * (group.first_row + i)]);
-    // An empty range may start where the block table ends.
-    return max(0, min(start, args_.key_ranges[2 * group.first_row + 1] - 1)) / kKeyTile * kKeyTile;
+  float* result_of(int query) const {
+    const size_t tile = (first_key_ - group_.first_key) / kKeyTile;
+    return group_.tile_results + (tile * count_ + query) * (kTileResultHeader + stride_);
   }
 
   int table_slot(int position) const {
@@ -110,11 +123,9 @@ class GroupAttention {
     fetch(next_tile_.values, cache_.value_bytes);
   }
 
-  // Returns the end of the longest key range.
-  int load_queries() {
+  void load_queries() {
     const int dim = cache_.head_dim;
     const float scale = Products::kUnit * args_.score_scale;
-    int longest = 0;
     for (int query = 0; query < count_; ++query) {
       const float* source = query_of(query);
       float* scaled = queries_ + query * stride_;
@@ -132,10 +143,8 @@ class GroupAttention {
           table_end = min(table_end, args_.positions[node]);
       }
       states_[query] = {-kInfinity, 0.0f, end, table_end};
-      longest = max(longest, end);
     }
     std::memset(outputs_, 0, count_ * stride_ * sizeof(float));
-    return longest;
   }
 
   template <int kQueries>
@@ -170,7 +179,15 @@ class GroupAttention {
     for (int q = 0; q < kQueries; ++q) totals[q] = Products::weigh(weights_[q], from, to, peaks[q]);
     products_.template mix<kQueries>(tile_, next_tile_, visible, slot_of, weights_, mixed_);
     for (int q = 0; q < kQueries; ++q) {
-      if (visible[q].end > starts[q]) fold(first + q, peaks[q], totals[q], mixed_ + q * stride_);
+      if (visible[q].end <= starts[q]) continue;
+      const float* mixed = mixed_ + q * stride_;
+      if (!group_.tile_results) {
+        fold(first + q, peaks[q], totals[q], mixed);
+        continue;
+      }
+      float* result = result_of(first + q);
+      result[0] = peaks[q], result[1] = totals[q];
+      std::memcpy(result + kTileResultHeader, mixed, stride_ * sizeof(float));
     }
   }
 
@@ -240,11 +257,20 @@ class GroupAttention {
   alignas(64) TileWeights weights_[kFloatTileRows];
 };
 
-inline void attend(const Attention& args, QueryGroup group, QueryGroup next, float* scratch) {
-  if (args.cache.type == kInt8) return GroupAttention<Int8Products>(args, group, scratch).run(next);
+template <class Body>
+FDMTP_INLINE void with_group(const Attention& args, QueryGroup group, float* scratch, Body body) {
+  if (args.cache.type == kInt8) return body(GroupAttention<Int8Products>(args, group, scratch));
   if (args.cache.type == kE4m3)
-    return GroupAttention<FloatProducts<kE4m3>>(args, group, scratch).run(next);
-  GroupAttention<FloatProducts<kFloat16>>(args, group, scratch).run(next);
+    return body(GroupAttention<FloatProducts<kE4m3>>(args, group, scratch));
+  body(GroupAttention<FloatProducts<kFloat16>>(args, group, scratch));
+}
+
+inline void attend(const Attention& args, QueryGroup group, QueryGroup next, float* scratch) {
+  with_group(args, group, scratch, [&](auto&& attention) { attention.run(next); });
+}
+
+inline void merge_tiles(const Attention& args, QueryGroup group, int query, float* scratch) {
+  with_group(args, group, scratch, [&](auto&& attention) { attention.merge(query); });
 }
 
 }  // namespace fdmtp::FDMTP_ISA

@@ -11,6 +11,7 @@ class FloatProducts {
   // A loaded element times kUnit, less kOffset, is its code.
   static constexpr float kUnit = kType == kE4m3 ? kE4m3Shift : 1, kOffset = 0;
   static constexpr float kPeakWeight = 1;
+  static constexpr int kTileQueries = kFloatTileRows;
 
   FloatProducts(const KvCache& cache, int kv_head) : cache_(cache), kv_head_(kv_head) {}
 

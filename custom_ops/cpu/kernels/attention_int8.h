@@ -12,6 +12,8 @@ class Int8Products {
   // A loaded element times kUnit, less kOffset, is its code.
   static constexpr float kUnit = 1, kOffset = kInt8Offset;
   static constexpr float kPeakWeight = 32541;  // weight(0)
+  // With only 16 registers, more queries' sums would not fit beside the products.
+  static constexpr int kTileQueries = kLanes == 8 ? kInt8TileRows : kFloatTileRows;
 
   Int8Products(const KvCache& cache, int kv_head) : cache_(cache), kv_head_(kv_head) {}
 
@@ -35,13 +37,14 @@ class Int8Products {
     for (unsigned key = start / (2 * kLanes) * (2 * kLanes); key < end; key += 2 * kLanes) {
       const uint8_t *left = key_in(tile, key), *right = key_in(tile, key + kLanes);
       const uint8_t* ahead = keys_ahead(cache_, next, key);
-      I32 sums[kQueries][2] = {};
-#pragma GCC unroll 2
-      for (int i = 0; i < dim; i += kQuad) {
+      I32 sums[kQueries][2];
+      clear<kQueries>(sums);
+      int i = 0;
+      do {
         prefetch<2 * sizeof(I32)>(ahead + i * 2 * kLanes);
         add_quads<kQueries>(left + i * kKeyChunk, right + i * kKeyChunk, rounded + i, 2 * stride,
                             sums);
-      }
+      } while ((i += kQuad) < dim);
       FDMTP_UNROLL
       for (int q = 0; q < kQueries; ++q) {
         const float scale = queries[(q + 1) * stride - 1];
@@ -86,7 +89,8 @@ class Int8Products {
     }
     const auto* rounded = reinterpret_cast<const int16_t*>(weights);
     for (int i = 0; i < cache_.head_dim; i += 2 * kLanes) {
-      I32 sums[kQueries][2] = {};
+      I32 sums[kQueries][2];
+      clear<kQueries>(sums);
       for (unsigned key = start; key < end; key += kKeyChunk) {
         const uint8_t* values = tile.values[key / kKeyChunk] + i * kQuad;
         const uint8_t* ahead = values_ahead(cache_, next, i, key / kKeyChunk);
@@ -115,6 +119,13 @@ class Int8Products {
     F32 series = fma(rest, splat(0.0551716f), splat(0.2426111f));
     series = fma(fma(series, rest, splat(0.6932610f)), rest, splat(0.9999281f));
     return round_to_int((F32)((U32)series + ((U32)whole << 23)));
+  }
+
+  // After `= {}`, GCC keeps storing the sums to memory in the loops.
+  template <int kQueries>
+  static FDMTP_INLINE void clear(I32 (*sums)[2]) {
+    FDMTP_UNROLL
+    for (int q = 0; q < kQueries; ++q) sums[q][0] = sums[q][1] = I32{};
   }
 
   static const uint8_t* key_in(const KeyTile& tile, unsigned key) {

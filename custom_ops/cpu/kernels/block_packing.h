@@ -101,7 +101,7 @@ bool pack_blocks(MatrixShape shape, WeightSource source, int panel, uint8_t* pac
   auto* factors = reinterpret_cast<PanelHeader*>(packed);
   for (int lane = 0; lane < kPanelLanes; ++lane) {
     const int64_t row = max<int64_t>(0, row_of_lane(shape, panel, lane));  // Padding repeats one.
-    rows[lane] = static_cast<const uint8_t* const*>(source.values)[row];
+    rows[lane] = source.rows[row];
     factors->scales[lane] = 1.0f;
     factors->biases[lane] = source.bias ? source.bias[row] : 0.0f;
   }

@@ -64,7 +64,8 @@ void multiply_blocks(const Tile& tile, BlockFormat format, int block_size, F32 (
       }
       FDMTP_UNROLL
       for (int side = 0; side < 2; ++side) {
-        const auto [scale, minimum] = read_scales(format, header, g * kScales + part, side);
+        auto [scale, minimum] = read_scales(format, header, g * kScales + part, side);
+        if constexpr (kDot4Zero != 0) minimum = fma(scale, splat(-1.0f * kDot4Zero), minimum);
         FDMTP_UNROLL
         for (int r = 0; r < kRows; ++r) {
           const F32 total = fma(minimum, splat(row(r)->negated_sum), totals[r][side]);

@@ -19,10 +19,14 @@ constexpr int kValuePadding = 32;
 constexpr int kKeyTile = 128;
 // The same for a latent cache, whose tile must stay near the processor once it is widened.
 constexpr int kLatentTile = 48;
+// The floats before a tile's mixed values, which hold its peak and its total. They fill a line.
+constexpr int kTileResultHeader = 16;
 // No kernel holds more rows than this in registers.
 constexpr int kMaxTileRows = 12;
 // A recurrent state is stored and updated in strips of this many columns, which fit the L1 cache.
 constexpr int kStateStrip = 32;
+// One row of floats, and 16 bits for each lane of the widest panel.
+constexpr int kPackingRows = 17;
 // What MatrixShape::bits holds for weights that come quantised in blocks.
 constexpr int kBlockBits = 0;
 
@@ -61,11 +65,15 @@ struct MatrixShape {
   bool is_reordered = false;  // Each column names its input, or -1 for none.
 };
 
+// In the order of _FLOAT_TYPES in backends/cpu_weights.py.
+enum FloatType { kSingle, kBrainFloat, kHalfFloat };
+
 struct WeightSource {
-  const void* values;  // row-major; a gated matrix has all gate rows, then all up rows
-  bool bfloat16;       // otherwise float, or for kBlockBits a pointer to each row's blocks
-  const float* bias;   // may be null
+  const uint8_t* const* rows;  // A gated matrix has all gate rows, then all up rows.
+  FloatType type;              // unless the rows hold blocks
+  const float* bias;           // may be null
   const int32_t* input_order = nullptr;
+  bool must_be_finite = false;
 };
 
 // How one instruction set lays out a matrix and the rows that multiply it.
@@ -76,6 +84,7 @@ struct MatrixLayout {
   int tile_rows;
   size_t bytes;
   size_t scratch_bytes;  // that multiply_panel needs
+  int row_runs = 0;      // that packing must measure first
 };
 
 struct Product {
@@ -116,12 +125,17 @@ struct Attention {
   const float* sinks;  // a score for each head, or null
 };
 
-// One KV head's queries in neighbouring rows that share a block table.
+// One KV head's queries in neighbouring rows that share a block table, and the keys that they meet.
 struct QueryGroup {
   int first_row;
   int rows;
   const int32_t* block_table;
   int kv_head;
+  int first_key;  // where a tile begins
+  int end_key;
+  // Null, unless the keys are shared out among threads. Then each tile's result is left here, as
+  // [tile][query][kTileResultHeader + value_stride].
+  float* tile_results;
 };
 
 // One token's step on one strip of a head's state.
@@ -135,10 +149,12 @@ struct DeltaStep {
 
 struct Kernels {
   MatrixLayout (*matrix_layout)(MatrixShape);
-  // Comes before the panels are packed. `scratch` holds two rows.
-  void (*begin_matrix)(MatrixShape, WeightSource, float* scratch, uint8_t* weights);
-  // Fails if the weights or the instruction set do not suit 12 bits, or if a block's scale is not
-  // finite.
+  // Writes a number for each input. `scratch` holds a padded row.
+  void (*measure_run)(MatrixShape, WeightSource, int run, float* scratch, float* measures);
+  // Comes before the panels are packed, and takes the measures of all runs.
+  void (*begin_matrix)(MatrixShape, WeightSource, const float* measures, uint8_t* weights);
+  // Fails on a block's scale that is not finite, or such a weight if it must be. Also fails if the
+  // weights or the instruction set do not suit 12 bits. `scratch` holds kPackingRows padded rows.
   bool (*pack_panel)(MatrixShape, WeightSource, int panel, float* scratch, uint8_t* weights);
   void (*unpack_row)(MatrixShape, const uint8_t* weights, int row, float* out);
   // `padded_row` holds `inputs` values and has room for the padding.
@@ -163,6 +179,8 @@ struct Kernels {
   // `scratch` holds (queries + kMaxTileRows) * (2 * value_stride + 4) floats. The first keys of
   // the group that will probably be `next` are prefetched.
   void (*attend)(const Attention&, QueryGroup, QueryGroup next, float* scratch);
+  // Finishes one query of a group from its tile_results.
+  void (*merge_tiles)(const Attention&, QueryGroup, int query, float* scratch);
 
   int (*write_latent)(const KvCache&, int slot, const float* latent);
   void (*read_latent)(const KvCache&, int slot, float* latent);
@@ -196,6 +214,12 @@ namespace avx512_vnni {
 extern const Kernels kKernels;
 }
 namespace avx512 {
+extern const Kernels kKernels;
+}
+namespace neon_dotprod {
+extern const Kernels kKernels;
+}
+namespace neon_i8mm {
 extern const Kernels kKernels;
 }
 

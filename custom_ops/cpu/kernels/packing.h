@@ -6,64 +6,77 @@
 
 namespace fdmtp::FDMTP_ISA {
 
-FDMTP_INLINE void read_row(MatrixShape shape, WeightSource source, size_t row, float* out) {
-  if (source.bfloat16) {
-    const auto* values = static_cast<const uint16_t*>(source.values) + row * shape.inputs;
-    for (int i = 0; i < shape.inputs; ++i) out[i] = from_bfloat16(values[i]);
-  } else {
-    std::memcpy(out, static_cast<const float*>(source.values) + row * shape.inputs,
-                shape.inputs * sizeof(float));
+// Without the sign, the bits of every finite value are below those of infinity.
+template <class Bits>
+FDMTP_INLINE bool are_finite(const uint8_t* values, int count, Bits infinity) {
+  Bits largest = 0;
+  for (int i = 0; i < count; ++i)
+    largest = max<Bits>(largest, load<Bits>(values + i * sizeof(Bits)) << 1);
+  return largest < Bits(infinity << 1);
+}
+
+// Returns whether all of it is finite.
+inline bool read_row(MatrixShape shape, WeightSource source, size_t row, float* __restrict out) {
+  const uint8_t* values = source.rows[row];
+  const int count = shape.inputs;
+  if (source.type == kSingle) {
+    std::memcpy(out, values, count * sizeof(float));
+    return are_finite<uint32_t>(values, count, 0x7f800000);
   }
+  if (source.type == kBrainFloat) {
+    for (int i = 0; i < count; ++i) out[i] = from_bfloat16(load<uint16_t>(values + 2 * i));
+    return are_finite<uint16_t>(values, count, 0x7f80);
+  }
+  const int whole = count / kLanes * kLanes;
+  for (int i = 0; i < whole; i += kLanes) store(out + i, load_half(values + 2 * i));
+  uint16_t rest[kLanes] = {};
+  std::memcpy(rest, values + 2 * whole, 2 * (count - whole));
+  store_some(out + whole, load_half(rest), count - whole);
+  return are_finite<uint16_t>(values, count, 0x7c00);
 }
 
 // Inputs with small weights tend to be large, and a rotation would give them their group's error.
 // So the columns are evened out, by the root of their sizes. A size is a harmonic mean over runs of
 // rows, since an input may be weak for only one of the projections that are stacked in a matrix.
-inline void balance_inputs(MatrixShape shape, WeightSource source, float* scratch, float* factors) {
-  constexpr int kRun = 64;
-  const int inputs = shape.inputs, rows = shape.outputs << shape.gated, runs = max(1, rows / kRun);
-  float *row = scratch, *sizes = scratch + inputs;
+inline void measure_run(MatrixShape shape, WeightSource source, int run, float* __restrict row,
+                        float* __restrict sizes) {
+  const int64_t rows = shape.outputs << shape.gated, runs = matrix_layout(shape).row_runs;
+  const int inputs = shape.inputs;
+  std::memset(sizes, 0, inputs * sizeof(float));
+  for (int at = run * rows / runs; at < (run + 1) * rows / runs; ++at) {
+    read_row(shape, source, at, row);
+    for (int i = 0; i < inputs; ++i) sizes[i] += row[i] * row[i];
+  }
+  float mean = 1e-30f;
+  for (int i = 0; i < inputs; ++i) mean += (sizes[i] = __builtin_sqrtf(sizes[i])) / inputs;
+  for (int i = 0; i < inputs; ++i) sizes[i] = 1 / max(sizes[i] / mean, 1e-3f);
+}
+
+inline void balance_inputs(MatrixShape shape, const float* inverse_sizes, float* factors) {
+  const int inputs = shape.inputs, runs = matrix_layout(shape).row_runs;
   for (int i = 0; i < padded_inputs(shape); ++i) factors[i] = i >= inputs;
-  for (int64_t run = 0; run < runs; ++run) {
-    std::memset(sizes, 0, inputs * sizeof(float));
-    for (int at = run * rows / runs; at < (run + 1) * rows / runs; ++at) {
-      read_row(shape, source, at, row);
-      for (int i = 0; i < inputs; ++i) sizes[i] += row[i] * row[i];
-    }
-    float mean = 1e-30f;
-    for (int i = 0; i < inputs; ++i) mean += (sizes[i] = __builtin_sqrtf(sizes[i])) / inputs;
-    for (int i = 0; i < inputs; ++i) factors[i] += 1 / max(sizes[i] / mean, 1e-3f);
+  for (int run = 0; run < runs; ++run, inverse_sizes += inputs) {
+    for (int i = 0; i < inputs; ++i) factors[i] += inverse_sizes[i];
   }
   for (int i = 0; i < inputs; ++i) factors[i] = __builtin_sqrtf(runs / factors[i]);
 }
 
-// The lanes of the first vector come first. Scales are stored as multiples of `unit`.
-inline void pack_int4_lane(const float* row, int inputs, int lane, float unit, uint8_t* groups) {
-  for (int first = 0; first < inputs; first += kGroupSize, groups += kInt4GroupBytes) {
-    int32_t codes[kGroupSize];
-    store(groups + 2 * lane, to_half(quantize_int4(row + first, codes) / unit));
-    uint8_t* column = groups + kInt4ScaleBytes + 4 * (lane % kLanes);
-    for (int i = 0; i < kGroupSize; i += 4, column += kStepBytes / 2) {
-      const uint32_t four = codes[i] | codes[i + 1] << 8 | codes[i + 2] << 16 | codes[i + 3] << 24;
-      store(column, lane < kLanes ? four : load<uint32_t>(column) | four << 4);
-    }
-  }
-}
-
-inline void begin_matrix(MatrixShape shape, WeightSource source, float* scratch, uint8_t* weights) {
+inline void begin_matrix(MatrixShape shape, WeightSource source, const float* measures,
+                         uint8_t* weights) {
   uint8_t* end = weights + end_of_panels(shape);
-  if (shape.bits == 4) balance_inputs(shape, source, scratch, reinterpret_cast<float*>(end));
+  if (shape.bits == 4) balance_inputs(shape, measures, reinterpret_cast<float*>(end));
   if (shape.bits == 12) reinterpret_cast<ExceptionList*>(end)->size = 0;
   if (shape.is_reordered) std::memcpy(end, source.input_order, shape.columns * sizeof(int32_t));
 }
 
-// Fills the padded `row` with a lane's weights, and returns its bias.
-inline float read_lane(MatrixShape shape, WeightSource source, int panel, int lane, float* row) {
-  std::memset(row, 0, padded_inputs(shape) * sizeof(float));
+// Fills the padded `row` with a lane's weights, and notes its bias. Fails as pack_panel() does.
+inline bool read_lane(MatrixShape shape, WeightSource source, int panel, int lane, float* row,
+                      PanelHeader* header) {
   const int64_t source_row = row_of_lane(shape, panel, lane);
-  if (source_row < 0) return 0.0f;
-  read_row(shape, source, source_row, row);
-  return source.bias ? source.bias[source_row] : 0.0f;
+  const int filled = source_row < 0 ? 0 : shape.inputs;
+  std::memset(row + filled, 0, (padded_inputs(shape) - filled) * sizeof(float));
+  header->biases[lane] = filled && source.bias ? source.bias[source_row] : 0.0f;
+  return !filled || read_row(shape, source, source_row, row) || !source.must_be_finite;
 }
 
 inline bool pack_compact_panel(MatrixShape shape, WeightSource source, int panel, float* row,
@@ -81,7 +94,7 @@ inline bool pack_compact_panel(MatrixShape shape, WeightSource source, int panel
   auto* header = reinterpret_cast<PanelHeader*>(packed);
   for (int lane = 0; lane < kPanelLanes; ++lane) {
     if (lane == kLanes) count_in_first_vector = count;
-    header->biases[lane] = read_lane(shape, source, panel, lane, row);
+    if (!read_lane(shape, source, panel, lane, row, header)) return false;
     for (int i = 0; i < inputs; ++i) row[i] = from_bfloat16(to_bfloat16(row[i]));
     const float unit = header->scales[lane] = compact_unit(row, inputs);
     if (!pack_compact_lane(row, inputs, lane, unit, packed + header_bytes(shape), note))
@@ -95,42 +108,64 @@ inline bool pack_compact_panel(MatrixShape shape, WeightSource source, int panel
   return true;
 }
 
+// Rotates the row, and returns the scale that takes its largest weight to 127.
+inline float rotate_row(float* row, int inputs) {
+  for (int i = 0; i < inputs; i += kGroupSize) rotate_group(row + i);
+  F32 peaks[4] = {};
+  for (int i = 0; i < inputs; i += 4 * kLanes) {
+    FDMTP_UNROLL
+    for (int v = 0; v < 4; ++v) peaks[v] = max(peaks[v], abs(load<F32>(row + i + v * kLanes)));
+  }
+  return max(max_lane(max(max(peaks[0], peaks[1]), max(peaks[2], peaks[3]))), 1e-30f) / 127;
+}
+
+// Writes a step for each four of a lane's bytes. With 4 bits, two lanes share them.
+template <int kBits>
+FDMTP_INLINE void interleave(const uint8_t* lanes, size_t stride, int bytes, uint8_t* steps) {
+  for (int i = 0; i < bytes; i += 4) {
+    const auto word = [&](int lane) { return load<uint32_t>(lanes + lane * stride + i); };
+    FDMTP_UNROLL
+    for (int lane = 0; lane < (kBits == 4 ? kLanes : kPanelLanes); ++lane, steps += 4)
+      store(steps, kBits == 4 ? word(lane) | word(lane + kLanes) << 4 : word(lane));
+  }
+}
+
+// Each lane is encoded on its own, in vectors, and only then are the lanes interleaved.
 inline bool pack_panel(MatrixShape shape, WeightSource source, int panel, float* row,
                        uint8_t* weights) {
   if (shape.bits == 12) return pack_compact_panel(shape, source, panel, row, weights);
   if (shape.bits == kBlockBits) return pack_block_panel(shape, source, panel, weights);
   uint8_t* packed = weights + panel * matrix_layout(shape).panel_bytes;
   auto* header = reinterpret_cast<PanelHeader*>(packed);
-  const int inputs = padded_inputs(shape);
+  const auto* factors = reinterpret_cast<const float*>(weights + end_of_panels(shape));
+  const int inputs = padded_inputs(shape), lane_bytes = shape.bits == 16 ? 2 * inputs : inputs;
+  const size_t stride = spread(lane_bytes);
+  uint8_t *steps = packed + sizeof(PanelHeader), *lanes = reinterpret_cast<uint8_t*>(row + inputs);
   for (int lane = 0; lane < kPanelLanes; ++lane) {
-    header->biases[lane] = read_lane(shape, source, panel, lane, row);
-    header->scales[lane] = 1.0f;
+    if (!read_lane(shape, source, panel, lane, row, header)) return false;
+    uint8_t* __restrict codes = lanes + lane * stride;
+    if (shape.bits == 16) {
+      header->scales[lane] = 1.0f;
+      for (int i = 0; i < inputs; ++i) store(codes + 2 * i, to_bfloat16(row[i]));
+      continue;
+    }
     if (shape.bits == 4) {
-      const auto* factors = reinterpret_cast<const float*>(weights + end_of_panels(shape));
       for (int i = 0; i < inputs; ++i) row[i] /= factors[i];
     }
-
-    uint8_t* column = packed + sizeof(PanelHeader) + 4 * lane;
-    if (shape.bits == 16) {
-      for (int i = 0; i < inputs; i += 2, column += kStepBytes)
-        store(column, to_bfloat16(row[i]) | uint32_t{to_bfloat16(row[i + 1])} << 16);
-      continue;
-    }
-    for (int i = 0; i < inputs; i += kGroupSize) rotate_group(row + i);
-    F32 peaks = {};
-    for (int i = 0; i < inputs; i += kLanes) peaks = max(peaks, abs(load<F32>(row + i)));
-    const float scale = max(max_lane(peaks), 1e-30f) / 127;
+    const float scale = rotate_row(row, inputs);
     header->scales[lane] = scale / kGroupSize;
-    if (shape.bits == 4) {
-      pack_int4_lane(row, inputs, lane, scale, packed + sizeof(PanelHeader));
+    if (shape.bits == 8) {
+      for (int i = 0; i < inputs; ++i) codes[i] = round_to_int(row[i] / scale) + 128;
       continue;
     }
-    for (int i = 0; i < inputs; i += kLanes) {
-      const U32 q = (U32)(round_to_int(load<F32>(row + i) / scale) + 128);
-      for (int j = 0; j < kLanes; j += 4, column += kStepBytes)
-        store(column, q[j] | q[j + 1] << 8 | q[j + 2] << 16 | q[j + 3] << 24);
-    }
+    // A group's scale is stored as a multiple of its lane's.
+    uint8_t* group_scale = steps + 2 * lane;
+    for (int i = 0; i < inputs; i += kGroupSize, group_scale += kInt4GroupBytes)
+      store(group_scale, to_half(quantize_int4(row + i, codes + i) / scale));
   }
+  if (shape.bits > 4) return interleave<8>(lanes, stride, lane_bytes, steps), true;
+  for (int i = 0; i < inputs; i += kGroupSize, steps += kInt4GroupBytes)
+    interleave<4>(lanes + i, stride, kGroupSize, steps + kInt4ScaleBytes);
   return true;
 }
 

@@ -19,6 +19,8 @@ namespace fdmtp::FDMTP_ISA {
 // A 4-bit group is an fp16 scale per lane, and then steps of half the size.
 constexpr int kInt4ScaleBytes = 2 * kPanelLanes;
 constexpr int kInt4GroupBytes = kInt4ScaleBytes + kGroupSize * kPanelLanes / 2;
+// The sizes of a 4-bit matrix's columns are measured over runs of this many rows.
+constexpr int kRowsInRun = 64;
 
 struct PanelHeader {
   float scales[kPanelLanes];
@@ -41,7 +43,9 @@ struct QuantizedGroup {
 FDMTP_INLINE void rotate_group(float* group) {
   constexpr int kVectors = kGroupSize / kLanes;
   F32 x[kVectors];
-  std::memcpy(x, group, sizeof x);
+  // memcpy would move halves of vectors, and a load must wait for two such stores.
+  FDMTP_UNROLL
+  for (int i = 0; i < kVectors; ++i) x[i] = load<F32>(group + i * kLanes);
   FDMTP_UNROLL
   for (int distance = 1; distance < kLanes; distance *= 2) {
     const F32 signs = (lane_numbers() & distance) != 0 ? splat(-1.0f) : splat(1.0f);
@@ -58,7 +62,8 @@ FDMTP_INLINE void rotate_group(float* group) {
       x[i + distance] = first - second;
     }
   }
-  std::memcpy(group, x, sizeof x);
+  FDMTP_UNROLL
+  for (int i = 0; i < kVectors; ++i) store(group + i * kLanes, x[i]);
 }
 
 FDMTP_INLINE int padded_inputs(MatrixShape shape) { return round_up(shape.inputs, kInputPadding); }
@@ -120,8 +125,13 @@ inline MatrixLayout matrix_layout(MatrixShape shape) {
   size_t bytes = panels * panel_bytes;
   if (shape.bits == 4) bytes += inputs * sizeof(float);
   if (shape.bits == 12) bytes += sizeof(ExceptionList) + most_exceptions(shape) * sizeof(Exception);
-  return {panels, panel_bytes, spread(row_bytes), is_float ? kFloatTileRows : kInt8TileRows, bytes,
-          0};
+  MatrixLayout layout = {
+      panels, panel_bytes, spread(row_bytes), is_float ? kFloatTileRows : kInt8TileRows, bytes, 0};
+  if (shape.bits == 4) {
+    layout.scratch_bytes = groups * (kInt4ScaleBytes + kGroupSize * kPanelLanes);
+    layout.row_runs = max(1, (shape.outputs << shape.gated) / kRowsInRun);
+  }
+  return layout;
 }
 
 FDMTP_INLINE size_t end_of_panels(MatrixShape shape) {

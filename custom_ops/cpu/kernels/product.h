@@ -22,7 +22,7 @@ inline void prepare_row(MatrixShape shape, const uint8_t* weights, float* row, u
     auto* group = reinterpret_cast<QuantizedGroup<kGroupSize>*>(prepared);
     for (int i = 0; i < inputs; i += kGroupSize, ++group) {
       rotate_group(row + i);
-      group->offset = uint32_t(quantize_group(row + i, group)) * uint32_t(-128);
+      group->offset = uint32_t(quantize_group(row + i, group)) * uint32_t(kDot4Zero - 128);
     }
     return;
   }
@@ -113,7 +113,21 @@ void multiply_compact(const Tile& tile, const Exception* exceptions, F32 (*total
 }
 #endif
 
-template <int kRows, int kBits>
+// With many tiles, 4-bit codes are looked up just once. No bit of the result changes.
+inline void expand_int4_panel(int inputs, const uint8_t* groups, uint8_t* out) {
+  const I32 levels = byte_table<stored_level>();
+  for (int first = 0; first < inputs; first += kGroupSize) {
+    std::memcpy(out, groups, kInt4ScaleBytes);
+    groups += kInt4ScaleBytes, out += kInt4ScaleBytes;
+    for (int i = 0; i < kGroupSize; i += 4, groups += kStepBytes / 2, out += kStepBytes) {
+      const I32 codes = load<I32>(groups);
+      store(out, look_up(levels, codes & 0x0f0f0f0f));
+      store(out + kStepBytes / 2, look_up(levels, codes >> 4 & 0x0f0f0f0f));
+    }
+  }
+}
+
+template <int kRows, int kBits, bool kHasGroupScales = kBits == 4>
 void multiply_integers(const Tile& tile, F32 (*totals)[2]) {
   using Group = QuantizedGroup<kGroupSize>;
   FDMTP_UNROLL
@@ -122,7 +136,7 @@ void multiply_integers(const Tile& tile, F32 (*totals)[2]) {
   const I32 levels = byte_table<stored_level>();
   for (int g = 0; g < tile.inputs / kGroupSize; ++g) {
     [[maybe_unused]] const uint8_t* weight_scales = step;
-    if constexpr (kBits == 4) {
+    if constexpr (kHasGroupScales) {
       prefetch_weights<kRows, kInt4ScaleBytes>(ahead);
       step += kInt4ScaleBytes, ahead += tile.ahead_per_step;
     }
@@ -158,7 +172,7 @@ void multiply_integers(const Tile& tile, F32 (*totals)[2]) {
       FDMTP_UNROLL
       for (int side = 0; side < 2; ++side) {
         F32 scale = splat(groups[r]->scale);
-        if constexpr (kBits == 4) scale *= load_half(weight_scales + side * 2 * kLanes);
+        if constexpr (kHasGroupScales) scale *= load_half(weight_scales + side * 2 * kLanes);
         totals[r][side] = fma(to_float(sums[r][side]), scale, totals[r][side]);
       }
     }
@@ -188,8 +202,13 @@ inline void multiply_panel(const Product& product, int panel, int first_row, int
                has_blocks ? shape.columns : padded_inputs(shape),
                packed + (tiles > 1 ? layout.panel_bytes : prefetch_distance(bits, rows)),
                round_up(step_bytes, tiles) / tiles};
-  const bool is_expanded = has_blocks && (bits == 5 || bits == 6) && tiles >= kTilesWorthExpanding;
-  if (is_expanded) expand_panel(shape, tile.weights, scratch), tile.weights = scratch;
+  const bool is_slow_to_read = has_blocks ? bits == 5 || bits == 6 : bits == 4;
+  const bool is_expanded = is_slow_to_read && tiles >= kTilesWorthExpanding;
+  if (is_expanded) {
+    has_blocks ? expand_panel(shape, tile.weights, scratch)
+               : expand_int4_panel(tile.inputs, tile.weights, scratch);
+    tile.weights = scratch;
+  }
   const auto* header = reinterpret_cast<const PanelHeader*>(packed);
   const int first_output = panel * panel_outputs(shape), outputs = shape.outputs - first_output;
 
@@ -198,7 +217,10 @@ inline void multiply_panel(const Product& product, int panel, int first_row, int
     const int height = min(even_height, first_row + rows - row);
     tile.rows = product.prepared_rows + row * tile.row_bytes;
     F32 totals[kMaxTileRows][2];
-    if (shape.bits == 4) {
+    if (shape.bits == 4 && is_expanded) {
+      with_constant<kInt8TileRows>(
+          height, [&](auto n) { multiply_integers<n.value, 8, true>(tile, totals); });
+    } else if (shape.bits == 4) {
       with_constant<kInt8TileRows>(height,
                                    [&](auto n) { multiply_integers<n.value, 4>(tile, totals); });
     } else if (has_blocks && shape.block_type == kFloat8) {

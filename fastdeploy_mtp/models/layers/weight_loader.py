@@ -1,19 +1,24 @@
 """Reads a layer's weights from a checkpoint, cuts out this rank's part, and packs it."""
 
+import contextlib
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from fastdeploy_mtp.backend import Activation, Backend, Matrix, MatrixStack, Weight
+from fastdeploy_mtp.backend.blocks import Piece
+from fastdeploy_mtp.backend.stacked_rows import NotFiniteError, StackedRows
 from fastdeploy_mtp.formats.checkpoint import Checkpoint
 from fastdeploy_mtp.formats.stored_tensor import BlockFormat, StoredTensor
 from fastdeploy_mtp.models.sharding import Ranks, Shard
 from fastdeploy_mtp.quantization.settings import Precision
 
 _ALL = slice(None)
+_LEAST_CACHED_WEIGHTS = 10**9  # Fewer are quantised in under a second.
 
 
 class Projection(NamedTuple):
@@ -77,7 +82,7 @@ class WeightLoader:
         bits = self._bits(parts, self.precision.fine if is_sensitive else self.precision.dense)
         weight = self._codes_or_floats(parts, inputs, kept_inputs)
         biases = self.bias(parts, kept_inputs) if bias else None
-        with self._stored(parts[0]).naming_bad_scales():
+        with self._naming_damage(parts):
             return self.backend.matrix(weight, bits=bits, gated=gated, bias=biases)
 
     def matrices(
@@ -106,7 +111,7 @@ class WeightLoader:
         )
         read = self._codes_or_floats if is_uniform else self.weight
         biases = [self.bias(expert, kept_inputs) for expert in experts if bias]
-        with self._stored(parts[0]).naming_bad_scales():
+        with self._naming_damage(parts):
             return self.backend.matrix_stack(
                 (read(expert, inputs, kept_inputs) for expert in experts),
                 len(experts),
@@ -114,6 +119,16 @@ class WeightLoader:
                 gated=gated,
                 biases=np.array(biases) if bias and not kept_inputs.start else None,
             )
+
+    @contextlib.contextmanager
+    def _naming_damage(self, parts: Sequence[Projection]) -> Iterator[None]:
+        try:
+            with self._stored(parts[0]).naming_bad_scales():
+                yield
+        except NotFiniteError:
+            for part in parts:
+                self.checkpoint.check(f"{part.name}.weight")
+            raise
 
     def _stored(self, part: Projection) -> StoredTensor:
         return self.checkpoint.find(f"{part.name}.weight")
@@ -133,16 +148,37 @@ class WeightLoader:
     ) -> Weight:
         formats = set(map(self._format, parts))
         if len(formats) > 1 or None in formats:
-            return self.weight(parts, inputs, kept_inputs)
+            return self._floats_in_place(parts, inputs, kept_inputs)
         read = self.checkpoint.packed
         packed = [read(f"{part.name}.weight", part.outputs, inputs)[part.rows] for part in parts]
         pieces = [piece for each in packed for piece in each.pieces]
         return replace(packed[0], pieces=pieces).with_inputs(kept_inputs)
 
+    def _floats_in_place(
+        self, parts: Sequence[Projection], inputs: int, kept_inputs: slice
+    ) -> Weight:
+        if not getattr(self.backend, "takes_stacked_rows", False):
+            return self.weight(parts, inputs, kept_inputs)
+        # Before mapping, or a file that is replaced meanwhile would name the old one's values.
+        own = [self._stored(part).origin() if self._is_worth_caching else None for part in parts]
+        read = self.checkpoint.unchecked_weight
+        arrays = [read(f"{p.name}.weight", p.outputs, inputs)[:, kept_inputs] for p in parts]
+        rows = [np.arange(part.outputs)[part.rows] for part in parts]
+        pieces, origin = [*map(Piece, _in_one_dtype(arrays), rows)], None
+        if all(own):
+            origin = repr((kept_inputs, own)).encode() + b"|".join(each.tobytes() for each in rows)
+        return cast(Weight, StackedRows(pieces, origin))
+
+    @functools.cached_property
+    def _is_worth_caching(self) -> bool:
+        return self.checkpoint.size >= _LEAST_CACHED_WEIGHTS
+
+
+def _in_one_dtype(arrays: list[np.ndarray]) -> list[np.ndarray]:
+    is_uniform = len({array.dtype for array in arrays}) == 1
+    return arrays if is_uniform else [array.astype(np.float32) for array in arrays]
+
 
 def _stack(parts: Sequence[Projection], whole: list[np.ndarray]) -> np.ndarray:
     arrays = [array[part.rows] for part, array in zip(parts, whole, strict=True)]
-    if len(arrays) == 1:
-        return arrays[0]
-    same_dtype = len({array.dtype for array in arrays}) == 1
-    return np.concatenate(arrays if same_dtype else [each.astype(np.float32) for each in arrays])
+    return arrays[0] if len(arrays) == 1 else np.concatenate(_in_one_dtype(arrays))

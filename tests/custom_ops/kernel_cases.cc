@@ -1,5 +1,7 @@
-// Takes every CPU op through odd shapes, for `make sanitize`. Buffers have their exact sizes, and
-// each result must be the same on one thread and on more threads than there are cores.
+// Takes every CPU op through odd shapes, for `make sanitize` and `make test-arm`. Buffers have
+// their exact sizes. Each result must be the same on one thread and on more threads than there are
+// cores, and close to that of the plain kernels, which the conformance checks compare with NumPy.
+#include <cmath>
 #include <cstdio>
 #include <cstring>
 #include <random>
@@ -45,14 +47,24 @@ Floats joined(std::initializer_list<Floats> parts) {
   return all;
 }
 
-bool pack_stack(Cpu cpu, Random& random, MatrixShape shape, int experts, Bytes& stack) {
+// Like a real checkpoint's, these weights are bf16.
+bool pack_stack(Cpu cpu, Random random, MatrixShape shape, int experts, Bytes& stack) {
   const size_t size = cpu.kernels.matrix_layout(shape).bytes, height = shape.outputs << shape.gated;
   const int tiny = random.from(0, 12);  // exceptions for 12 bits, which may be too many
   stack = Bytes(experts * size);
   for (int expert = 0; expert < experts; ++expert) {
     Floats weights = random.floats(height * shape.inputs), bias = random.floats(height);
     for (int i = 0; i < tiny; ++i) weights[random.from(0, weights.size() - 1)] = 1e-9f;
-    if (!pack_matrix(cpu, shape, {weights.data(), false, bias.data()}, &stack[expert * size]))
+    std::vector<uint16_t> halves;
+    for (float& weight : weights) {
+      halves.push_back(same_bits<uint32_t>(weight) >> 16);
+      weight = same_bits<float>(uint32_t{halves.back()} << 16);
+    }
+    const FloatType type = expert % 2 ? kSingle : kBrainFloat;
+    std::vector<const uint8_t*> rows;
+    for (size_t at = 0; at < weights.size(); at += shape.inputs)
+      rows.push_back(type == kSingle ? (uint8_t*)&weights[at] : (uint8_t*)&halves[at]);
+    if (!pack_matrix(cpu, shape, {rows.data(), type, bias.data()}, &stack[expert * size]))
       return false;
   }
   return true;
@@ -61,7 +73,7 @@ bool pack_stack(Cpu cpu, Random& random, MatrixShape shape, int experts, Bytes& 
 Floats products(Cpu cpu, Random& random) {
   MatrixShape shape = {random.from(1, 70), random.from(1, 200), 4 * random.from(1, 4),
                        random.from(0, 1) == 1, Activation(random.from(0, 2))};
-  const int rows = random.from(1, 40), experts = 6, chosen = 2;
+  const int rows = random.from(1, 60), experts = 6, chosen = 2;
   Bytes stack;
   while (!pack_stack(cpu, random, shape, experts, stack)) shape.bits = 16;
   const uint8_t* last = &stack[stack.size() / experts * (experts - 1)];
@@ -70,6 +82,9 @@ Floats products(Cpu cpu, Random& random) {
     embed(cpu, rows, shape, last, Ints(rows, shape.outputs - 1).data(), x.data());
   const Floats gain = random.floats(shape.inputs);
   linear(cpu, rows, x.data(), {gain.data(), 1e-5f}, {shape, last, nullptr, out.data(), true});
+  Floats alone(shape.outputs);
+  linear(cpu, 1, x.data(), {gain.data(), 1e-5f}, {shape, last, nullptr, alone.data(), true});
+  if (!std::equal(alone.begin(), alone.end(), out.begin())) return {NAN};
 
   const Floats logits = random.floats(rows * experts), bias = random.floats(experts);
   Ints choices(rows * chosen);
@@ -104,7 +119,7 @@ Floats block_products(Cpu cpu, Random& random) {
   Ints order(shape.columns);
   for (int32_t& input : order) input = random.from(-1, shape.inputs - 1);
   Bytes packed(cpu.kernels.matrix_layout(shape).bytes);
-  pack_matrix(cpu, shape, {stored_rows.data(), false, nullptr, order.data()}, packed.data());
+  pack_matrix(cpu, shape, {stored_rows.data(), kSingle, nullptr, order.data()}, packed.data());
   const int32_t rows = random.from(1, 40), id = shape.outputs / 2;
   Floats x = random.floats(rows * shape.inputs), out(rows * shape.outputs);
   embed(cpu, 1, shape, packed.data(), &id, x.data());
@@ -163,7 +178,7 @@ Floats attention_over_a_tree(Cpu cpu, Random& random) {
   const KvType type = KvType(random.from(0, 2));
   const int dim = 2 * random.from(2, 40), rank = random.from(0, 3) ? 0 : random.from(1, dim - 2);
   const int kv_heads = rank ? 1 : random.from(1, 3), heads = kv_heads * random.from(1, 7);
-  const int block_size = 16 * random.from(1, 3), prompt = random.from(1, 150);
+  const int block_size = 16 * random.from(1, 3), prompt = random.from(1, 300);
   const int rows = prompt + random.from(0, 9), blocks = (rows + block_size - 1) / block_size;
   KvCache cache = kv_cache(nullptr, type, kv_heads, dim, block_size, rank, nullptr);
   Bytes memory(blocks * kv_heads * head_bytes(cache));
@@ -172,7 +187,7 @@ Floats attention_over_a_tree(Cpu cpu, Random& random) {
   cache.scales = type == kFloat16 ? nullptr : scales.data();
 
   const Ints table = random.order(blocks), table_of_row(rows);
-  const int window = random.from(1, 300);
+  const int window = random.from(1, 500);
   const Floats sinks = random.floats(heads);
   Ints positions(rows), slots(rows), parents(rows), ranges(2 * rows);
   for (int row = 0; row < rows; ++row) {
@@ -193,6 +208,18 @@ Floats attention_over_a_tree(Cpu cpu, Random& random) {
       {queries.data(), heads, cache, ranges.data(), positions.data(), slots.data(), parents.data(),
        out.data(), 0.1f, int(queries.size() / rows), window % 2 ? sinks.data() : nullptr},
       {table.data(), blocks, table_of_row.data()});
+  // One stream's step, whose keys are shared out among the threads. Its rows must not notice.
+  Floats again(out.size());
+  const int first = prompt - 1, width = queries.size() / rows, out_width = out.size() / rows;
+  Ints own_parents(parents.begin() + first, parents.end());
+  for (int32_t& parent : own_parents) parent -= parent < 0 ? 0 : first;
+  attention(cpu, rows - first,
+            {&queries[first * width], heads, cache, &ranges[2 * first], &positions[first],
+             &slots[first], own_parents.data(), &again[first * out_width], 0.1f, width,
+             window % 2 ? sinks.data() : nullptr},
+            {table.data(), blocks, table_of_row.data()});
+  if (!std::equal(out.begin() + first * out_width, out.end(), again.begin() + first * out_width))
+    return {NAN};
   move_kv(1, cache, &slots.back(), &slots.front());
   read_kv(cpu, rows, cache, slots.data(), stored.data());
   return joined({out, stored});
@@ -221,15 +248,36 @@ Floats sampling(Cpu cpu, Random& random) {
   return joined({logprobs, Floats(tokens.begin(), tokens.end())});
 }
 
-using Case = Floats (*)(Cpu, Random&);
+struct Case {
+  const char* name;
+  Floats (*body)(Cpu, Random&);
+  double tolerance;  // Products round their inputs to 8 or 16 bits, and each set in its own way.
+};
+
+constexpr Case kCases[] = {{"products", products, 0.02},
+                           {"block products", block_products, 0.03},
+                           {"recurrence", recurrence, 1e-4},
+                           {"norms", norms, 1e-4},
+                           {"attention", attention_over_a_tree, 1e-3},
+                           {"sampling", sampling, 1e-5}};
+
+// Relative to the size of `expected`. It is NaN if either holds one.
+double distance(const Floats& found, const Floats& expected) {
+  double errors = found.size() == expected.size() ? 0 : NAN, sizes = 1e-30;
+  for (size_t i = 0; i < std::min(found.size(), expected.size()); ++i) {
+    if (found[i] != expected[i]) errors += std::pow(double(found[i]) - expected[i], 2);
+    if (std::isfinite(expected[i])) sizes += std::pow(expected[i], 2);
+  }
+  return std::sqrt(errors / sizes);
+}
 
 // On new threads, whose scratch memory has not yet grown past what this case asks for.
-Floats run(Case body, const Kernels& kernels, int threads, int seed) {
+Floats run(Case each, const Kernels& kernels, int threads, int seed) {
   Floats result;
   std::thread([&] {
     ThreadPool pool(threads);
     Random random = {std::mt19937(seed)};
-    result = body({kernels, pool}, random);
+    result = each.body({kernels, pool}, random);
   }).join();
   return result;
 }
@@ -240,21 +288,24 @@ Floats run(Case body, const Kernels& kernels, int threads, int seed) {
 int main() {
   using namespace fdmtp;
   const int many = 2 * std::thread::hardware_concurrency() + 1;
-  int cases = 0, failures = 0;
-  for (const int isa : {kPlain, kAvx2, kAvx512Bw, kAvx512Vnni, kAvx512}) {
+  int failures = 0;
+  for (int isa = kPlain; isa < kNumIsas; ++isa) {
     const Kernels* kernels = find_kernels(isa);
-    for (int seed = 0; kernels && seed < kSeeds; ++seed) {
-      for (const Case body :
-           {products, block_products, recurrence, norms, attention_over_a_tree, sampling}) {
-        const Floats alone = run(body, *kernels, 1, seed), shared = run(body, *kernels, many, seed);
-        ++cases;
-        if (std::memcmp(alone.data(), shared.data(), alone.size() * sizeof(float))) {
-          std::printf("case %d (instruction set %d, seed %d) differs\n", cases, isa, seed);
-          ++failures;
-        }
+    if (!kernels) continue;
+    for (const Case each : kCases) {
+      double furthest = 0;
+      for (int seed = 0; seed < kSeeds; ++seed) {
+        const Floats alone = run(each, *kernels, 1, seed), shared = run(each, *kernels, many, seed);
+        const double away = distance(alone, isa ? run(each, plain::kKernels, 1, seed) : alone);
+        furthest = std::max(furthest, away);
+        if (away <= each.tolerance && alone == shared) continue;
+        std::printf("FAILED: seed %d is %g from plain%s\n", seed, away,
+                    alone == shared ? "" : ", and depends on the threads");
+        ++failures;
       }
+      std::printf("instruction set %d, %s: within %.1g of plain\n", isa, each.name, furthest);
     }
   }
-  std::printf("%d cases on 1 and %d threads, %d failed\n", cases, many, failures);
+  std::printf("%d seeds on 1 and %d threads, %d failed\n", kSeeds, many, failures);
   return failures > 0;
 }

@@ -1,0 +1,134 @@
+"""Quantises and packs matrices for the CPU kernels, on the kernels' threads."""
+
+import ctypes
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import paddle
+
+from fastdeploy_mtp import native
+from fastdeploy_mtp.backend import Activation, Weight
+from fastdeploy_mtp.backend.blocks import BLOCK_TYPES, BadScaleError, BlockQuantized, Piece
+from fastdeploy_mtp.backend.stacked_rows import NotFiniteError, StackedRows
+
+from .cpu_memory import SharedBuffer, untouched_memory
+from .cpu_weight_cache import open_weight_cache
+
+_COMPACT_BF16_BITS = 12  # the lossless format of custom_ops/cpu/kernels/compact.h
+_BLOCK_BITS = 0  # as in custom_ops/cpu/kernels/kernels.h
+_FLOAT_TYPES = ["float32", "bfloat16", "float16"]  # in the order of enum FloatType there
+_ARENA_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Matrices in the kernels' own layout, with the numbers that describe them."""
+
+    memory: SharedBuffer
+    shape: list[int]
+
+
+def _readable(piece: Piece) -> Piece:
+    """The kernels take three types of floats, in rows that may be any distance apart."""
+    array = piece.array
+    if array.dtype.name not in _FLOAT_TYPES:
+        array = array.astype(np.float32)
+    is_dense = array.strides[1] == array.itemsize
+    return Piece(array if is_dense else np.ascontiguousarray(array), piece.rows)
+
+
+def _matrix_shape(weight: Weight | StackedRows, bits: int, gated: Activation | None) -> list[int]:
+    """The fields of MatrixShape in custom_ops/cpu/kernels/kernels.h."""
+    (outputs, inputs), blocks = weight.shape, [0] * 4
+    if isinstance(weight, BlockQuantized):
+        bits, number = _BLOCK_BITS, list(BLOCK_TYPES).index(weight.type.name)
+        blocks = [number, weight.type.size, weight.columns, int(weight.input_order is not None)]
+    is_gated = int(bool(gated))
+    return [outputs >> is_gated, inputs, bits, is_gated, gated.value if gated else 0, *blocks]
+
+
+class WeightPacker:
+    def __init__(self, isa: int, threads: int) -> None:
+        self.cache = open_weight_cache(threads)
+        self._isa, self._arena, self.weight_bytes = isa, np.empty(0, np.uint8), 0
+
+    def matrix(
+        self,
+        weight: Weight | StackedRows,
+        bits: int,
+        gated: Activation | None,
+        bias: np.ndarray | None,
+    ) -> Packed:
+        if bits == 16 and not isinstance(weight, BlockQuantized):
+            arena, weight_bytes = self._arena, self.weight_bytes
+            packed = self._reserve(_matrix_shape(weight, _COMPACT_BF16_BITS, gated), 1)
+            if self._pack(packed, 0, weight, bias):
+                return packed
+            self._arena, self.weight_bytes = arena, weight_bytes
+        return self.stack([weight], 1, bits, gated, None if bias is None else bias[None])
+
+    def stack(
+        self,
+        weights: Iterable[Weight | StackedRows],
+        size: int,
+        bits: int,
+        gated: Activation | None,
+        biases: np.ndarray | None,
+    ) -> Packed:
+        for index, weight in enumerate(weights):
+            shape = _matrix_shape(weight, bits, gated)
+            if index == 0:
+                packed = self._reserve(shape, size)
+            assert packed.shape == shape
+            self._fill(packed, index, weight, None if biases is None else biases[index])
+        return packed
+
+    def _fill(
+        self, packed: Packed, index: int, weight: Weight | StackedRows, bias: np.ndarray | None
+    ) -> None:
+        memory, path, bits = packed.memory.array[index], None, packed.shape[2]
+        # Other weights are as quick to pack as to read.
+        if self.cache and isinstance(weight, StackedRows) and weight.origin and bits in (4, 8):
+            of_bias = b"" if bias is None else bias.astype(np.float32).tobytes()
+            path = self.cache.path_of(
+                weight.origin + f"{self._isa} {packed.shape}".encode() + of_bias
+            )
+            if self.cache.read(path, memory):
+                return
+        if not self._pack(packed, index, weight, bias):
+            raise BadScaleError if isinstance(weight, BlockQuantized) else NotFiniteError
+        if self.cache and path:
+            self.cache.write_later(path, memory)
+
+    def _reserve(self, shape: list[int], stack_size: int) -> Packed:
+        numbers = (ctypes.c_int * len(shape))(*shape)
+        size = stack_size * native.load().fdmtp_matrix_bytes(self._isa, numbers)
+        # Matrices share arenas, since most are smaller than a huge page.
+        if size > len(self._arena):
+            self._arena = untouched_memory(max(size, _ARENA_BYTES))
+        self.weight_bytes += size
+        memory, self._arena = self._arena[:size], self._arena[size + -size % 64 :]
+        return Packed(SharedBuffer(memory.reshape(stack_size, -1)), shape)
+
+    def _pack(
+        self, packed: Packed, index: int, weight: Weight | StackedRows, bias: np.ndarray | None
+    ) -> bool:
+        must_be_finite = isinstance(weight, StackedRows)
+        if isinstance(weight, np.ndarray):
+            weight = StackedRows([Piece(weight, np.arange(len(weight)))])
+        if isinstance(weight, BlockQuantized):
+            pieces, float_type, order = weight.pieces, 0, weight.input_order
+        else:
+            pieces, order = [_readable(piece) for piece in weight.pieces], None
+            float_type = _FLOAT_TYPES.index(pieces[0].array.dtype.name)
+        addresses = [array.ctypes.data + array.strides[0] * rows for array, rows in pieces]
+        source = SharedBuffer(np.concatenate(addresses, dtype=np.int64))
+        target, fits = SharedBuffer(packed.memory.array[index]), SharedBuffer(np.zeros(1, bool))
+        biases = None if bias is None else paddle.to_tensor(bias.astype(np.float32), place="cpu")
+        order = None if order is None else paddle.to_tensor(order.astype(np.int32), place="cpu")
+        tensors = target.tensor, fits.tensor, source.tensor, biases, order
+        native.run_op(
+            "fdmtp_pack_matrix", *tensors, self._isa, packed.shape, float_type, must_be_finite
+        )
+        return bool(fits.array[0])
