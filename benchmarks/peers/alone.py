@@ -1,23 +1,39 @@
 """The figures that need no peer. Each function returns one for every round."""
 
+import os
 import subprocess
 import sys
+import tempfile
 import time
+from typing import Any
+from unittest import mock
 
 from benchmarks.peers import ours, timed_backend
 from benchmarks.peers.setting import Setting
 from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.ipc.messages import Moves
 from fastdeploy_mtp.worker.warm_up import time_target
 from fastdeploy_mtp.worker.worker import Worker
+from fastdeploy_mtp_backends.cpu_weight_cache import FOLDER_VARIABLE, SIZE_VARIABLE
 
 _CONTEXT = 128
+_SECONDS_TO_FILL_CACHE = 30
+
+
+def costs_of_four(options: dict[str, Any], rounds: int) -> list[float]:
+    """The target's part of a step. All three drafts are accepted, which is the dearest case."""
+    suffix = {"speculative_config": {"method": "suffix"}}
+    runner, ratios = Worker(EngineConfig.from_options(options | suffix)).runner, []
+    for _ in range(rounds):
+        verifying, started = time_target(runner, 4, _CONTEXT), time.perf_counter()
+        runner.target.move_kv(Moves(drafts=[(slot, 0) for slot in (1, 2, 3)]))
+        verifying += time.perf_counter() - started
+        ratios.append(verifying / time_target(runner, 1, _CONTEXT))
+    return ratios
 
 
 def four_rows(setting: Setting) -> list[float]:
-    """The target's part of a step, in one process: building rows, the pass, sampling, verifying."""
-    options = setting.options | {"speculative_config": {"method": "suffix"}}
-    runner = Worker(EngineConfig.from_options(options)).runner
-    return [time_target(runner, 4, _CONTEXT) / time_target(runner, 1, _CONTEXT) for _ in range(101)]
+    return costs_of_four(setting.options, 15 if setting.model.is_slow else 101)
 
 
 def outside_kernels(setting: Setting) -> list[float]:
@@ -34,17 +50,30 @@ def outside_kernels(setting: Setting) -> list[float]:
 
 
 def start(setting: Setting) -> list[float]:
-    """From launching the command to the first byte of its answer."""
-    command = [sys.executable, "-m", "fastdeploy_mtp", "chat", "--model", setting.model]
+    """With the model's files cached by the system, and no packed weights on disk."""
+    return [_time_to_first_token(setting, {SIZE_VARIABLE: "0"}) for _ in range(4)][1:]
+
+
+def later_start(setting: Setting) -> list[float]:
+    with tempfile.TemporaryDirectory(dir=setting.tools.ggufs) as folder:
+        cache = {FOLDER_VARIABLE: folder, SIZE_VARIABLE: ""}
+        with mock.patch.dict(os.environ, cache), setting.llm():
+            time.sleep(_SECONDS_TO_FILL_CACHE)
+        os.sync()
+        return [_time_to_first_token(setting, cache) for _ in range(3)]
+
+
+def _time_to_first_token(setting: Setting, environment: dict[str, str]) -> float:
+    """From launching the command."""
+    command = [sys.executable, "-m", "fastdeploy_mtp", "chat", "--model", setting.source]
     command += [*setting.flags, "--temperature", "0", "--max-tokens", "1", "Hi"]
-    seconds = []
-    for _ in range(3):
-        started = time.perf_counter()
-        quiet = subprocess.DEVNULL
-        with subprocess.Popen(command, stdin=quiet, stdout=subprocess.PIPE, stderr=quiet) as chat:
-            assert chat.stdout
-            if not chat.stdout.read(1):
-                raise RuntimeError(f"{' '.join(command)} gave no answer")
-            seconds.append(time.perf_counter() - started)
-            chat.stdout.read()
+    started, quiet = time.perf_counter(), subprocess.DEVNULL
+    with subprocess.Popen(
+        command, stdin=quiet, stdout=subprocess.PIPE, stderr=quiet, env=os.environ | environment
+    ) as chat:
+        assert chat.stdout
+        if not chat.stdout.read(1):
+            raise RuntimeError(f"{' '.join(command)} gave no answer")
+        seconds = time.perf_counter() - started
+        chat.stdout.read()
     return seconds

@@ -18,6 +18,12 @@ using namespace fdmtp::FDMTP_ISA;
 constexpr size_t kBytes = size_t{1} << 30, kChunkBytes = 2 << 20;
 constexpr int kSums = 12, kSteps = 30'000'000;
 
+#ifdef __aarch64__
+#define IN_REGISTER "w"
+#else
+#define IN_REGISTER "x"
+#endif
+
 template <class Body>
 double seconds_on(int threads, Body body) {
   std::vector<std::thread> running;
@@ -64,12 +70,12 @@ double operations(int threads, int terms, Step step) {
     for (int i = 0; i < kSteps; ++i) {
       FDMTP_UNROLL
       for (int s = 0; s < kSums; ++s) {
-        asm volatile("" : "+x"(factor));  // Otherwise the sums are seen to be equal.
+        asm volatile("" : "+" IN_REGISTER(factor));  // Otherwise the sums are seen to be equal.
         sums[s] = step(sums[s], factor);
       }
     }
     FDMTP_UNROLL
-    for (int s = 0; s < kSums; ++s) asm volatile("" : : "x"(sums[s]));
+    for (int s = 0; s < kSums; ++s) asm volatile("" : : IN_REGISTER(sums[s]));
   });
   return 2.0 * terms * kLanes * kSums * kSteps * threads / seconds;
 }

@@ -8,9 +8,21 @@ from pathlib import Path
 from benchmarks.peers.turns import LIMIT, Entrant, Run, Sample
 from fastdeploy_mtp.loader.hub import locate
 from fastdeploy_mtp.loader.paddle_layout import open_checkpoint
+from fastdeploy_mtp.models.config import ModelConfig
 from fastdeploy_mtp.models.families import read_model_config
 from fastdeploy_mtp.models.layers.attention import AttentionSpec
+from fastdeploy_mtp.models.layers.moe import MoeSpec
+from fastdeploy_mtp.models.layers.names import layer_of
 from fastdeploy_mtp_backends.cpu import available_isas
+
+
+def _weights_of_a_token(folder: Path, config: ModelConfig) -> int:
+    """Those in the layers, but for the experts that it does not choose."""
+    moe = next((each.mlp for each in config.layers if isinstance(each.mlp, MoeSpec)), None)
+    share = moe.experts_per_token / moe.num_experts if moe else 1
+    tensors = open_checkpoint(folder, config).tensors
+    in_layers = (name for name in tensors if layer_of(name, config.num_hidden_layers) is not None)
+    return round(sum(tensors[n].size * (share if ".experts." in n else 1) for n in in_layers))
 
 
 class Limits:
@@ -25,13 +37,17 @@ class Limits:
     def entrant(self, model: str, bits: int, length: int) -> Entrant:
         """For a prompt of this length, and then for decoding with an int8 cache."""
         config = read_model_config(folder := locate(model))
-        weights, layer = open_checkpoint(folder, config).size, config.layers[0].mixer
-        assert isinstance(layer, AttentionSpec)
+        in_layers, in_head = (
+            _weights_of_a_token(folder, config),
+            config.vocab_size * config.hidden_size,
+        )
+        mixers = [each.mixer for each in config.layers if isinstance(each.mixer, AttentionSpec)]
         # A prompt token meets the layers' weights, and on average half of the keys and values.
-        attention = length * layer.query_size * config.num_hidden_layers
-        operations = 2 * (weights - config.vocab_size * config.hidden_size + attention)
-        held_bits = 12 if bits == 16 and self.isa == "avx512" else bits
-        read = weights * held_bits // 8 + 2 * length * layer.kv_size * config.num_hidden_layers
+        operations = 2 * (in_layers + length * sum(each.query_size for each in mixers))
+        # Scales count, and a 4-bit model's LM head has 8 bits.
+        held_bits = {16: 12 if self.isa in ("avx512", "neon_i8mm") else 16, 8: 8, 4: 4.25}[bits]
+        read = round(in_layers * held_bits + in_head * max(8, held_bits)) // 8
+        read += 2 * length * sum(each.kv_size for each in mixers)
         kind = "bf16" if bits == 16 else "int8"
 
         def measure(_: int) -> Run:

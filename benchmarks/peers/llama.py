@@ -29,14 +29,15 @@ class Build:
     scratch: Path  # where it may leave its logs
 
     def bench(self, gguf: Path, flags: str, prompt: int, steps: int, streams: int = 1) -> Run:
-        """The model's passes alone, with no sampling or text. A short run warms it up."""
+        """The model's passes alone, with no sampling or text. A short run warms up one stream."""
         context = streams * (prompt + steps + 16)
-        sizes = f"-c {context} -npp {min(prompt, 128)},{prompt} -ntg {steps} -npl {streams}"
+        prompts = f"{min(prompt, 16)},{prompt}" if streams == 1 else str(prompt)
+        sizes = f"-c {context} -npp {prompts} -ntg {steps} -npl {streams}"
         command = self._command(BENCH, gguf, f"{sizes} {flags}")
         with self._start(command, subprocess.PIPE) as process:
             said = process.communicate()[0]
         rows = [line.split("|")[1:-1] for line in said.splitlines() if line.count("|") == 11]
-        if process.returncode or len(rows) != 4:  # a heading, a rule and two runs
+        if process.returncode or len(rows) != 3 + (streams == 1):  # with a heading and a rule
             raise RuntimeError(f"{' '.join(command)} failed:\n{said[-1000:]}")
         prefill, decode = (float(rows[-1][column]) for column in (4, 6))
         return Run(Sample(streams * prompt, prefill), Sample(streams * steps, decode))

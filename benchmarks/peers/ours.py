@@ -12,7 +12,8 @@ def random_prompt(length: int) -> list[int]:
 
 
 def _exactly(tokens: int) -> SamplingParams:
-    return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
+    """Greedy streams would fall into the same loop on random weights, and share their experts."""
+    return SamplingParams(temperature=1, top_p=1, max_tokens=tokens, ignore_eos=True)
 
 
 def run(llm: LLM, length: int, steps: int) -> Run:

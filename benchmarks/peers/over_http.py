@@ -18,7 +18,7 @@ _OPTIONS = {
 
 
 def _send(
-    url: str, prompts: Sequence[Entry], clients: int, **fields: bool
+    url: str, prompts: Sequence[Entry], clients: int, **fields: int
 ) -> tuple[list[Timing], float]:
     bodies = [{"messages": each.messages, **_OPTIONS, **fields} for each in prompts]
     traffic = serve.Traffic("/v1/chat/completions", bodies, clients, math.inf)
@@ -29,12 +29,12 @@ def _send(
 
 
 def warm_up(url: str) -> None:
-    _send(url, [Entry([{"role": "user", "content": "Name one colour."}])], 1)
+    _send(url, [Entry([{"role": "user", "content": "Name one colour."}])], 1, max_tokens=8)
 
 
-def decode(url: str, prompt: Entry) -> Sample:
+def decode(url: str, prompt: Entry, max_tokens: int) -> Sample:
     """From the first token to the last."""
-    [timing], _ = _send(url, [prompt], 1)
+    [timing], _ = _send(url, [prompt], 1, max_tokens=max_tokens)
     return Sample(timing.output_tokens - 1, timing.chunk_times[-1] - timing.chunk_times[0])
 
 

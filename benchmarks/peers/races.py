@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import itertools
+import json
 import random
 import subprocess
 from collections.abc import Callable, Sequence
@@ -11,16 +13,21 @@ from benchmarks.local_server import local_server
 from benchmarks.peers import ours, over_http
 from benchmarks.peers.llama import Build
 from benchmarks.peers.peer_flags import FLAGS
-from benchmarks.peers.setting import LARGE, Setting
+from benchmarks.peers.setting import SMALL, SMOL_3B, SMOL_135M, Setting
 from benchmarks.peers.turns import OURS, Entrant, Run, Sample, Series, race
 from fastdeploy_mtp import LLM
+from fastdeploy_mtp.chat.prompt_file import read_entries
 from fastdeploy_mtp.config import INT8
 from fastdeploy_mtp.entrypoints.bench.workload import load_prompts
 from fastdeploy_mtp.loader.hub import locate
+from fastdeploy_mtp.models.families import read_model_config
+from fastdeploy_mtp.models.layers.names import layer_prefix
+from fastdeploy_mtp.quantization.kv_scales import Naming
 
 STREAMS, STEPS, SHORT, LONG = 16, 64, 512, 4096
 SPECULATION_PROMPTS, HTTP_PROMPTS, HTTP_ROUNDS = 16, 32, 2
 _SLOT_TOKENS = 2560  # room for Spec-Bench's longest prompt
+_SHORT_PROMPT_CHARACTERS = 400
 TRANSFORMERS = "transformers"
 
 
@@ -28,8 +35,9 @@ def _with(peer: Build, more: str) -> tuple[Build, str]:
     return peer, f"{FLAGS[peer.name].choices[0]} {more}".strip()
 
 
-def _choices(peers: Sequence[Build]) -> list[tuple[Build, str]]:
-    return [(peer, flags) for peer in peers for flags in FLAGS[peer.name].choices]
+def _choices(setting: Setting, peers: Sequence[Build]) -> list[tuple[Build, str]]:
+    most = 1 if setting.tools.is_quick else None
+    return [(peer, flags) for peer in peers for flags in FLAGS[peer.name].choices[:most]]
 
 
 def _bench(
@@ -41,12 +49,12 @@ def _bench(
 
 
 def _benches(setting: Setting, length: int, steps: int, streams: int = 1) -> list[Entrant]:
-    choices = _choices(setting.tools.peers)
+    choices = _choices(setting, setting.tools.peers)
     return [_bench(setting, *choice, length, steps, streams) for choice in choices]
 
 
 def _limit(setting: Setting, length: int) -> Entrant:
-    return setting.tools.limits.entrant(setting.model, setting.weights.bits, length)
+    return setting.tools.limits.entrant(setting.source, setting.weights.bits, length)
 
 
 def _decoding(llm: LLM, length: int, steps: int, streams: int = 1) -> Entrant:
@@ -59,40 +67,63 @@ def _decoding(llm: LLM, length: int, steps: int, streams: int = 1) -> Entrant:
 
 
 def _both_phases(llm: LLM, length: int, steps: int, settings: str = "") -> Entrant:
-    ours.run(llm, 128, 1)
+    ours.run(llm, 16, 1)
     return Entrant(OURS, settings, lambda _: ours.run(llm, length, steps))
+
+
+def _steps(setting: Setting) -> int:
+    return STEPS // 4 if setting.model.is_slow else STEPS
+
+
+def _int8_cache(setting: Setting) -> dict[str, str]:
+    """Speed does not depend on the scales, so a model without bundled ones gets any."""
+    if setting.model in SMALL:
+        return {"kv_cache_quant_type": INT8}
+    layers = range(read_model_config(locate(setting.source)).num_hidden_layers)
+    scales = {
+        Naming().key(layer_prefix(layer), part, kind): value
+        for layer, part in itertools.product(layers, "kv")
+        for kind, value in (("scale", 0.5), ("zero_point", 0))
+    }
+    (path := setting.tools.scratch / "scales.json").write_text(json.dumps(scales))
+    return {"kv_cache_quant_type": INT8, "kv_cache_scales": str(path)}
 
 
 def one_stream(setting: Setting) -> list[Series]:
     with setting.llm() as llm:
-        entrants = [_limit(setting, 1), _decoding(llm, 1, STEPS), *_benches(setting, 1, STEPS)]
+        steps = _steps(setting)
+        entrants = [_limit(setting, 1), _decoding(llm, 1, steps), *_benches(setting, 1, steps)]
         for peer in setting.tools.peers:
             if flags := FLAGS[peer.name].huge_pages:
-                entrants.append(_bench(setting, *_with(peer, flags), 1, STEPS))
-        return race(entrants, 8)
+                entrants.append(_bench(setting, *_with(peer, flags), 1, steps))
+        return race(entrants, setting.rounds(8 if setting.model in SMALL else 4, 2))
 
 
 def many_streams(setting: Setting) -> list[Series]:
     with setting.llm() as llm:
-        length, steps = 8, STEPS // 2
+        length, steps = 2, _steps(setting) // 2
         own = _decoding(llm, length, steps, STREAMS)
-        return race([own, *_benches(setting, length, steps, STREAMS)], 3)
+        return race([own, *_benches(setting, length, steps, STREAMS)], setting.rounds(3))
 
 
 def short_prompt(setting: Setting) -> list[Series]:
     with setting.llm() as llm:
         own = _both_phases(llm, SHORT, 1)
-        return race([own, _limit(setting, SHORT), *_benches(setting, SHORT, 1)], 6)
+        return race([own, _limit(setting, SHORT), *_benches(setting, SHORT, 1)], setting.rounds(4))
 
 
 def long_prompt(setting: Setting) -> list[Series]:
-    with setting.llm() as wide, setting.llm(kv_cache_quant_type=INT8) as small:
-        entrants = [*_benches(setting, LONG, STEPS), _both_phases(wide, LONG, STEPS)]
-        entrants += [_limit(setting, LONG), _both_phases(small, LONG, STEPS, INT8)]
-        for peer in setting.tools.peers:
-            if flags := FLAGS[peer.name].small_cache:
-                entrants.append(_bench(setting, *_with(peer, flags), LONG, STEPS))
-        return race(entrants, 2)
+    peers, steps = setting.tools.peers, _steps(setting)
+    choices = _choices(setting, peers)
+    if setting.model.is_slow:  # Each run takes minutes, and flash attention is made for this.
+        choices = [_with(peer, "") for peer in peers]
+    elif setting.model in SMALL:
+        choices += [_with(peer, flags) for peer in peers if (flags := FLAGS[peer.name].small_cache)]
+    with setting.llm() as wide, setting.llm(**_int8_cache(setting)) as small:
+        entrants = [_bench(setting, *choice, LONG, steps) for choice in choices]
+        entrants.insert(len(entrants) // 2, _both_phases(wide, LONG, steps))
+        entrants += [_both_phases(small, LONG, steps, INT8), _limit(setting, LONG)]
+        return race(entrants, setting.rounds(2 if setting.model in SMALL else 1))
 
 
 def avx2(setting: Setting) -> list[Series]:
@@ -100,7 +131,9 @@ def avx2(setting: Setting) -> list[Series]:
     assert peer
     with setting.llm(cpu_isa="avx2") as llm:
         own = _both_phases(llm, SHORT, STEPS // 2)
-        theirs = [_bench(setting, *choice, SHORT, STEPS // 2) for choice in _choices([peer])]
+        theirs = [
+            _bench(setting, *choice, SHORT, STEPS // 2) for choice in _choices(setting, [peer])
+        ]
         return race([own, *theirs], 3)
 
 
@@ -109,7 +142,7 @@ def transformers(setting: Setting) -> list[Series]:
         setting.tools.transformers_python,
         Path(__file__).with_name("transformers_side.py"),
     )
-    command = list(map(str, [python, script, locate(setting.model), setting.tools.threads]))
+    command = list(map(str, [python, script, locate(setting.source), setting.tools.threads]))
     with (
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as side,
         setting.llm() as llm,
@@ -127,16 +160,18 @@ def transformers(setting: Setting) -> list[Series]:
 
 def _serve(
     setting: Setting,
+    own_flags: list[str],
     servers: list[tuple[Build, str]],
     slots: int,
     measure: Callable[[str, str, int], Run],
     rounds: int,
 ) -> list[Series]:
     with contextlib.ExitStack() as stack:
-        urls = {(OURS, ""): stack.enter_context(local_server(setting.model, *setting.flags))[0]}
+        ours_served = local_server(setting.source, *setting.flags, *own_flags)
+        urls = {(OURS, ""): stack.enter_context(ours_served)[0]}
         for peer, own in servers:
             # Without -cram 0, each finished prompt's cache is copied aside.
-            flags = f"{own} -np {slots} -c {slots * _SLOT_TOKENS} -cram 0"
+            flags = f"{own} -np {slots} -c {slots * _SLOT_TOKENS} -cram 0 --jinja"
             urls[peer.name, flags] = stack.enter_context(peer.serve(setting.gguf, flags))
         for url in urls.values():
             over_http.warm_up(url)
@@ -148,17 +183,24 @@ def _serve(
 
 
 def speculation(setting: Setting) -> list[Series]:
-    prompts, servers = load_prompts(setting.tools.prompts, SPECULATION_PROMPTS), []
+    model, servers, own = setting.model, [], []
+    if model.drafter:
+        own = ["--speculative-config", json.dumps({"model": f"HuggingFaceTB/{model.drafter}"})]
     for peer in setting.tools.peers:
         flags = FLAGS[peer.name]
         servers += [_with(peer, ""), _with(peer, flags.ngram)]
-        if flags.draft_model and setting.size == LARGE:
+        if model != SMOL_135M and (model != SMOL_3B or flags.translates_drafts):
             servers.append(_with(peer, f"{flags.draft_model} -td {peer.threads}"))
+    prompts, max_tokens = load_prompts(setting.tools.prompts, SPECULATION_PROMPTS), 128
+    if model.is_slow:  # Prefill is not timed, but every engine would spend most of its turn on it.
+        entries = read_entries(setting.tools.prompts)
+        short = [each for each in entries if len(str(each.messages)) <= _SHORT_PROMPT_CHARACTERS]
+        prompts, max_tokens = list({each.category: each for each in reversed(short)}.values()), 64
 
     def measure(engine: str, url: str, number: int) -> Run:
-        return Run(decode=over_http.decode(url, prompts[number]))
+        return Run(decode=over_http.decode(url, prompts[number], max_tokens))
 
-    return _serve(setting, servers, 1, measure, len(prompts))
+    return _serve(setting, own, servers, 1, measure, setting.rounds(len(prompts), len(prompts)))
 
 
 def clients(setting: Setting) -> list[Series]:
@@ -169,4 +211,6 @@ def clients(setting: Setting) -> list[Series]:
         own = prompts[number::HTTP_ROUNDS]
         return Run(decode=over_http.throughput(url, own, STREAMS, is_peer=engine != OURS))
 
-    return _serve(setting, _choices(setting.tools.peers), STREAMS, measure, HTTP_ROUNDS)
+    return _serve(
+        setting, [], _choices(setting, setting.tools.peers), STREAMS, measure, HTTP_ROUNDS
+    )

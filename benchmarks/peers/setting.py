@@ -8,7 +8,21 @@ from benchmarks.peers.limits import Limits
 from benchmarks.peers.llama import Build
 from fastdeploy_mtp import LLM
 
-SMALL, LARGE = "135M", "360M"
+
+class Model(NamedTuple):
+    name: str  # of its GGUF files too
+    is_random: bool = False
+    is_slow: bool = False  # It gets fewer rounds, and shorter ones.
+    drafter: str | None = None
+
+
+DRAFTER = "SmolLM2-135M-Instruct"
+SMOL_135M, SMOL_360M = SMALL = Model(DRAFTER), Model("SmolLM2-360M-Instruct")
+SMOL_1_7B = Model("SmolLM2-1.7B-Instruct", is_slow=True, drafter=DRAFTER)
+SMOL_3B = Model("SmolLM3-3B", is_slow=True, drafter=DRAFTER)
+QWEN_4B = Model("Qwen3.5-4B", is_random=True, is_slow=True)
+MOE = Model("Qwen3-30B-A3B-slice", is_random=True)
+MODELS = {each.name: each for each in (*SMALL, SMOL_1_7B, SMOL_3B, QWEN_4B, MOE)}
 
 
 class Weights(NamedTuple):
@@ -37,31 +51,34 @@ class Tools(NamedTuple):
     limits: Limits
     threads: int
     scratch: Path
+    is_quick: bool
 
 
 @dataclass(frozen=True)
 class Setting:
     tools: Tools
-    size: str
+    model: Model
     weights: Weights
 
     @property
-    def model(self) -> str:
-        return f"HuggingFaceTB/SmolLM2-{self.size}-Instruct"
+    def source(self) -> str:
+        name = self.model.name
+        return str(self.tools.ggufs / name) if self.model.is_random else f"HuggingFaceTB/{name}"
 
     @property
     def gguf(self) -> Path:
-        return self.tools.ggufs / f"SmolLM2-{self.size}-Instruct-{self.weights.gguf_type}.gguf"
+        return self.tools.ggufs / f"{self.model.name}-{self.weights.gguf_type}.gguf"
 
     @property
     def options(self) -> dict[str, Any]:
         """Of our engine, without speculation and with cold caches."""
         return {
-            "model": self.model,
+            "model": self.source,
             "quantization": self.weights.quantization,
             "num_threads": self.tools.threads,
             "speculative_config": {"method": "none"},
             "enable_prefix_caching": False,
+            "max_model_len": 8192,
         }
 
     @property
@@ -69,6 +86,9 @@ class Setting:
         """Of our commands, with the default speculation."""
         quantization = ["--quantization", self.weights.name] * bool(self.weights.quantization)
         return [*quantization, f"--num-threads={self.tools.threads}", "--no-enable-prefix-caching"]
+
+    def rounds(self, usual: int, if_slow: int = 1) -> int:
+        return 1 if self.tools.is_quick else if_slow if self.model.is_slow else usual
 
     def llm(self, **options: Any) -> LLM:
         return LLM(**(self.options | options))

@@ -9,7 +9,21 @@ import numpy as np
 
 from benchmarks.peers import alone, races
 from benchmarks.peers.peer_flags import FLAGS
-from benchmarks.peers.setting import BF16, LARGE, SMALL, WINT4, WINT8, Setting, Weights
+from benchmarks.peers.setting import (
+    BF16,
+    MOE,
+    QWEN_4B,
+    SMALL,
+    SMOL_1_7B,
+    SMOL_3B,
+    SMOL_135M,
+    SMOL_360M,
+    WINT4,
+    WINT8,
+    Model,
+    Setting,
+    Weights,
+)
 from benchmarks.peers.turns import LIMIT, OURS, Sample, Series
 from fastdeploy_mtp.config import INT8
 
@@ -47,11 +61,13 @@ class Comparison(NamedTuple):
     needs_both: bool = False
     weights: tuple[Weights, ...] = (BF16, WINT8)
     takes: Callable[[Series], bool] = lambda _: True
-    sizes: tuple[str, ...] = (SMALL, LARGE)
+    models: tuple[Model, ...] = SMALL
     bounds_wait: bool = False  # Our p99 for the first token must be no worse than the peer's.
 
     @property
     def target(self) -> str:
+        if self.share and not self.ratio:
+            return f"{self.share:.0%}"
         share = f" {'and' if self.needs_both else 'or'} {self.share:.0%}" if self.share else ""
         wait = " and no worse p99" * self.bounds_wait
         return f"{self.ratio:g}x{share}{wait}" if self.ratio else "none"
@@ -69,8 +85,8 @@ class Comparison(NamedTuple):
         ratio, ours, theirs = speeds[OURS] / speeds[peer], _p99(best[OURS]), _p99(best[peer])
         waits = (ours, theirs) if ours and theirs else None
         is_met = None
-        if self.ratio:
-            reached = [ratio >= self.ratio, *([(share or 0) >= self.share] if self.share else [])]
+        pairs = (ratio, self.ratio), (share or 0, self.share)
+        if reached := [value >= least for value, least in pairs if least]:
             is_met = all(reached) if self.needs_both else any(reached)
             if self.bounds_wait:
                 is_met &= waits is not None and waits[0] <= waits[1]
@@ -83,7 +99,7 @@ class Bound(NamedTuple):
     most: float
     form: str
     weights: tuple[Weights, ...] = (BF16, WINT8)
-    sizes: tuple[str, ...] = (SMALL, LARGE)
+    models: tuple[Model, ...] = SMALL
 
     def judge(self, values: list[float]) -> tuple[float, bool]:
         return (median := statistics.median(values)), median <= self.most
@@ -102,7 +118,20 @@ def _is_c8_or_not_ours(series: Series) -> bool:
 
 
 _decode, _prefill = partial(Comparison, "decode"), partial(Comparison, "prefill")
+_LARGE, _QUANTIZED = (SMOL_3B, QWEN_4B, MOE), (WINT8, WINT4)
+_large_decode = partial(_decode, weights=_QUANTIZED, models=_LARGE)
+_large_prefill = partial(_prefill, weights=_QUANTIZED, models=_LARGE, ratio=1.6, share=0.7)
 COMPARISONS = [
+    _large_decode(
+        "Decode with speculation", races.speculation, ratio=1.8, models=(SMOL_1_7B, SMOL_3B)
+    ),
+    _large_decode("Decode", races.one_stream, ratio=1.2, share=0.9),
+    _large_prefill("Prefill 512", races.short_prompt),
+    _large_decode("Decode, 16 streams", races.many_streams, ratio=1.6),
+    _large_prefill("Prefill 4,096", races.long_prompt, takes=_has_wide_cache),
+    _large_decode(
+        "Decode at 4,096, int8 KV", races.long_prompt, share=0.85, takes=_is_c8_or_not_ours
+    ),
     _decode("Decode", races.one_stream, ratio=1.1, share=0.9),
     _decode("Decode", races.one_stream, ratio=1, weights=(WINT4,), takes=_is_engine),
     _decode("Decode with speculation", races.speculation, ratio=2, weights=(BF16,)),
@@ -127,6 +156,13 @@ COMPARISONS = [
 ]
 BOUNDS = [
     Bound("A 4-token step over a 1-token step", alone.four_rows, 1.15, "{:.2f}x"),
-    Bound("Time outside kernels", alone.outside_kernels, 0.1, "{:.1%}", (WINT8,), (SMALL,)),
-    Bound("Start to first token", alone.start, 5, "{:.1f} s", sizes=(LARGE,)),
+    Bound(
+        "A 4-token step over a 1-token step", alone.four_rows, 1.25, "{:.2f}x", (WINT8,), (QWEN_4B,)
+    ),
+    Bound("Time outside kernels", alone.outside_kernels, 0.1, "{:.1%}", (WINT8,), (SMOL_135M,)),
+    Bound("Start to first token", alone.start, 5, "{:.1f} s", models=(SMOL_360M,)),
+    Bound("Start to first token", alone.start, 10, "{:.1f} s", (WINT8,), (QWEN_4B,)),
+    Bound(
+        "The same, from the second start", alone.later_start, 4, "{:.1f} s", (WINT8,), (QWEN_4B,)
+    ),
 ]
