@@ -36,6 +36,7 @@ MEDIA_KINDS = ("image", "video", "audio")
 # Field types that msgspec checks when it reads a file.
 Size = Annotated[int, msgspec.Meta(gt=0)]
 Count = Annotated[int, msgspec.Meta(ge=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
 def option(default: Any, description: str, takes_several: bool = False) -> Any:

@@ -8,13 +8,14 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from fastdeploy_mtp.config import Count
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.formats.text_files import read_json
 
 MERGE_ADVICE = "Merge it with PEFT's merge_and_unload(), and serve the saved model"
 _Rank = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
 _Alpha = Annotated[float, msgspec.Meta(gt=-1e30, lt=1e30)]
-_TokenIds = list[Annotated[int, msgspec.Meta(ge=0)]]
+_TokenIds = list[Count]
 
 # These steer only training, or choose modules, which the saved tensors show.
 _WITHOUT_EFFECT = {

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from fastdeploy_mtp.config import MAX_SPECULATIVE_TOKENS, Count, Size
+from fastdeploy_mtp.config import MAX_SPECULATIVE_TOKENS, Count, Positive, Size
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.formats.checkpoint import Checkpoint
 from fastdeploy_mtp.formats.model_folder import TORCH_WEIGHTS, weight_files
@@ -16,7 +16,7 @@ from fastdeploy_mtp.formats.text_files import read_json
 from fastdeploy_mtp.formats.torch_file import list_torch_file
 from fastdeploy_mtp.models.config import ModelConfig, MtpSpec
 from fastdeploy_mtp.models.families import naming_faults_of, text_settings
-from fastdeploy_mtp.models.families.family import Family, Positive
+from fastdeploy_mtp.models.families.family import Family
 from fastdeploy_mtp.models.families.llama import Llama
 from fastdeploy_mtp.models.families.qwen import Qwen3
 from fastdeploy_mtp.models.head_source import DFlashSpec, Eagle3Spec, HeadSource

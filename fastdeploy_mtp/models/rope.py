@@ -8,9 +8,10 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
+from fastdeploy_mtp.config import Positive, Size
+
 _KINDS = ("default", "linear", "llama3", "yarn", "longrope")
 _POSITIONS_AT_ONCE = 4096
-_Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
 @dataclass(frozen=True)
@@ -19,22 +20,22 @@ class Rope:
 
     rope_theta: Annotated[float, msgspec.Meta(gt=1)] = 10000.0
     rope_type: str = "default"
-    factor: _Positive = 1.0
-    original_max_position_embeddings: Annotated[int, msgspec.Meta(gt=0)] = 8192
+    factor: Positive = 1.0
+    original_max_position_embeddings: Size = 8192
     # llama3
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
     # yarn
-    beta_fast: _Positive = 32.0
-    beta_slow: _Positive = 1.0
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
     truncate: bool = True
     attention_factor: float | None = None
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
     llama_4_scaling_beta: float = 0.0
     # longrope
-    short_factor: tuple[_Positive, ...] = ()
-    long_factor: tuple[_Positive, ...] = ()
+    short_factor: tuple[Positive, ...] = ()
+    long_factor: tuple[Positive, ...] = ()
 
     def __post_init__(self) -> None:
         if self.rope_type not in _KINDS:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -12,6 +12,7 @@ from fastdeploy_mtp.config import (
     KV_QUANT_TYPES,
     WEIGHT_BITS,
     EngineConfig,
+    Size,
     refuse_unknown,
 )
 from fastdeploy_mtp.errors import InputError
@@ -79,8 +80,7 @@ def parse_stored_quantization(settings: Mapping[str, Any]) -> Quantization:
         kv = _parse_kv_cache_scheme(scheme) if scheme else Quantization()
     else:
         return parse_quantization(settings)
-    size = Annotated[int, msgspec.Meta(gt=0)]
-    return replace(kv, precision=WINT8, fp8_block=msgspec.convert(block, tuple[size, size] | None))
+    return replace(kv, precision=WINT8, fp8_block=msgspec.convert(block, tuple[Size, Size] | None))
 
 
 def _integer_method(settings: Mapping[str, Any]) -> str:

@@ -3,9 +3,9 @@
 from typing import ClassVar
 
 from fastdeploy_mtp.backend import Routing
-from fastdeploy_mtp.config import Count, Size
+from fastdeploy_mtp.config import Count, Positive, Size
 from fastdeploy_mtp.models.config import MtpSpec
-from fastdeploy_mtp.models.families.family import Family, Positive
+from fastdeploy_mtp.models.families.family import Family
 from fastdeploy_mtp.models.layers.decoder_layer import FeedForwardSpec, LayerSpec
 from fastdeploy_mtp.models.layers.mlp import MlpSpec
 from fastdeploy_mtp.models.layers.moe import MoeSpec

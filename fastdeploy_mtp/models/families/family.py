@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar
 
 import msgspec
 
-from fastdeploy_mtp.config import Count, Size
+from fastdeploy_mtp.config import Count, Positive, Size
 from fastdeploy_mtp.formats.tensor_layout import Fusion, TensorLayout
 from fastdeploy_mtp.models.config import ModelConfig, MtpSpec
 from fastdeploy_mtp.models.layers.attention import AttentionSpec
@@ -15,7 +15,6 @@ from fastdeploy_mtp.models.rope import Rope, Rotary
 from fastdeploy_mtp.quantization.settings import parse_stored_quantization
 
 _MAX_LAYERS = 4096
-Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
 class Family(msgspec.Struct, kw_only=True):

@@ -7,10 +7,10 @@ from typing import Any, ClassVar, Literal
 import msgspec
 
 from fastdeploy_mtp.backend import Activation, Routing
-from fastdeploy_mtp.config import Count, Size
+from fastdeploy_mtp.config import Count, Positive, Size
 from fastdeploy_mtp.formats.tensor_layout import TensorLayout
 from fastdeploy_mtp.models.config import ModelConfig
-from fastdeploy_mtp.models.families.family import Family, Positive
+from fastdeploy_mtp.models.families.family import Family
 from fastdeploy_mtp.models.layers.attention import AttentionSpec
 from fastdeploy_mtp.models.layers.decoder_layer import FeedForwardSpec, LayerSpec
 from fastdeploy_mtp.models.layers.gemma_layer import GemmaLayerSpec, MlpAndExpertsSpec

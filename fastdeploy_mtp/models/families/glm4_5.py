@@ -1,8 +1,7 @@
 """GLM-4.5 and GLM-4.5-Air."""
 
-from fastdeploy_mtp.config import Count, Size
+from fastdeploy_mtp.config import Count, Positive, Size
 from fastdeploy_mtp.models.families.deepseek_v3 import DeepseekExperts
-from fastdeploy_mtp.models.families.family import Positive
 from fastdeploy_mtp.models.layers.decoder_layer import LayerSpec
 
 

@@ -4,9 +4,9 @@ import dataclasses
 from typing import Any
 
 from fastdeploy_mtp.backend import Activation, Routing
-from fastdeploy_mtp.config import Count, Size
+from fastdeploy_mtp.config import Count, Positive, Size
 from fastdeploy_mtp.formats.tensor_layout import TensorLayout
-from fastdeploy_mtp.models.families.family import Family, Positive
+from fastdeploy_mtp.models.families.family import Family
 from fastdeploy_mtp.models.layers.decoder_layer import LayerSpec
 from fastdeploy_mtp.models.layers.moe import MoeSpec
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from fastdeploy_mtp.config import Count, Size
-from fastdeploy_mtp.models.families.family import Family, Positive
+from fastdeploy_mtp.config import Count, Positive, Size
+from fastdeploy_mtp.models.families.family import Family
 from fastdeploy_mtp.models.layers.decoder_layer import LayerSpec
 from fastdeploy_mtp.models.layers.mlp import MlpSpec
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from fastdeploy_mtp.config import Size
+from fastdeploy_mtp.config import Positive, Size
 from fastdeploy_mtp.formats.tensor_layout import Fusion, TensorLayout
-from fastdeploy_mtp.models.families.family import Family, Positive
+from fastdeploy_mtp.models.families.family import Family
 from fastdeploy_mtp.models.layers.decoder_layer import LayerSpec
 from fastdeploy_mtp.models.layers.mlp import MlpSpec
 

@@ -8,9 +8,8 @@ import msgspec
 import numpy as np
 
 from fastdeploy_mtp.backend import Activation, Buffer, Norm, filled_buffer
-from fastdeploy_mtp.config import Count, Size
+from fastdeploy_mtp.config import Count, Positive, Size
 from fastdeploy_mtp.models.config import ModelConfig
-from fastdeploy_mtp.models.families.family import Positive
 from fastdeploy_mtp.models.image_tokens import ImageTokens
 from fastdeploy_mtp.models.layers.weight_loader import Projection, WeightLoader
 from fastdeploy_mtp.models.vision.encoder import Encoder

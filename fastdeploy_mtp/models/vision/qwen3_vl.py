@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 import numpy as np
 
-from fastdeploy_mtp.config import Count, Size, refuse_unknown
+from fastdeploy_mtp.config import Count, Positive, Size, refuse_unknown
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.models.config import ModelConfig
-from fastdeploy_mtp.models.families.family import Positive
 from fastdeploy_mtp.models.image_tokens import ImageTokens, MRope
 from fastdeploy_mtp.models.layers.weight_loader import Projection, WeightLoader
 from fastdeploy_mtp.models.vision.encoder import Encoder

@@ -5,8 +5,7 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from fastdeploy_mtp.config import Size
-from fastdeploy_mtp.models.families.family import Positive
+from fastdeploy_mtp.config import Positive, Size
 from fastdeploy_mtp.models.layers.weight_loader import Projection, WeightLoader
 from fastdeploy_mtp.models.vision.encoder import Encoder
 from fastdeploy_mtp.models.vision.layers import Attention, EncoderLayer, Heads, Linear, layer_norm

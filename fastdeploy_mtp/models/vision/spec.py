@@ -4,9 +4,8 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
 
 import msgspec
 
-from fastdeploy_mtp.config import Count
+from fastdeploy_mtp.config import Count, Positive
 from fastdeploy_mtp.models.config import ModelConfig
-from fastdeploy_mtp.models.families.family import Positive
 from fastdeploy_mtp.models.image_tokens import ImageTokens
 from fastdeploy_mtp.models.layers.weight_loader import WeightLoader
 
