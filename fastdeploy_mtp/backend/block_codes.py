@@ -9,8 +9,8 @@ from fastdeploy_mtp.backend.blocks import BadScaleError, BlockQuantized
 
 _IQ4 = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], "f4")
 _E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel().astype(np.float32)
-_E4M3 = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
-_LEVELS = {"IQ4_NL": _IQ4, "IQ4_XS": _IQ4, "MXFP4": _E2M1, "MXFP4_PAIRS": _E2M1, "E4M3": _E4M3}
+E4M3 = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+_LEVELS = {"IQ4_NL": _IQ4, "IQ4_XS": _IQ4, "MXFP4": _E2M1, "MXFP4_PAIRS": _E2M1, "E4M3": E4M3}
 _ROWS_AT_ONCE = 1024
 
 

@@ -1,9 +1,9 @@
 """The integer weights of trained heads and of every back end but `cpu`, and published FP8."""
 
-import ml_dtypes
 import numpy as np
 
-_FP8_VALUES = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+from fastdeploy_mtp.backend.block_codes import E4M3
+
 INT4_GROUP = 32
 _ROWS_AT_ONCE = 64  # Temporaries then stay in the processor's cache.
 
@@ -51,5 +51,5 @@ def dequantize_fp8(
     for start in range(0, len(values), _ROWS_AT_ONCE):
         part = slice(start, start + _ROWS_AT_ONCE)
         factors = scales[scale_rows[part]].repeat(block[1], 1)[:, : values.shape[1]]
-        np.multiply(_FP8_VALUES.take(values[part].view(np.uint8)), factors, out=weight[part])
+        np.multiply(E4M3.take(values[part].view(np.uint8)), factors, out=weight[part])
     return weight
