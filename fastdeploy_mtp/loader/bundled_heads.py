@@ -10,7 +10,7 @@ import yaml
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.formats.checkpoint import Checkpoint
 from fastdeploy_mtp.formats.gguf.files import is_gguf
-from fastdeploy_mtp.formats.model_folder import MODEL_CARD
+from fastdeploy_mtp.formats.model_folder import ADAPTER_CONFIG, MODEL_CARD
 from fastdeploy_mtp.formats.text_files import read_json, read_text
 from fastdeploy_mtp.formats.trained_head import HeadConfig, read_head_config
 from fastdeploy_mtp.loader import mtp_heads
@@ -88,7 +88,7 @@ def _named_bases(folder: Path) -> set[str]:
     names = [
         *(in_card if isinstance(in_card, list) else [in_card]),
         read_json(folder / "config.json").get("_name_or_path"),
-        read_json(folder / "adapter_config.json", required=False).get("base_model_name_or_path"),
+        read_json(folder / ADAPTER_CONFIG, required=False).get("base_model_name_or_path"),
     ]
     return {_short_name(name) for name in names if isinstance(name, str)}
 
