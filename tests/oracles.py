@@ -34,9 +34,8 @@ def tolerance(device):
     return {None: 1e-4, "avx512": 4e-2}.get(device.get("cpu_isa"), 5e-3)
 
 
-def head_errors(engine, model, rows=range(0, 139, 6)):
-    """Each prefix is a request of its own, whose first head pass gives that row's logits."""
-    expected = np.load(model / "expected.npz")
+def watch_head_logits(engine):
+    """Returns a list, to which each pass of the head adds the logits of its first row."""
     head, found = engine.runner.drafter.proposers[0]._head, []
     rank_drafts = engine.runner.backend.rank_drafts
 
@@ -46,6 +45,12 @@ def head_errors(engine, model, rows=range(0, 139, 6)):
         rank_drafts(logits, *others)
 
     engine.runner.backend.rank_drafts = keep_head_logits
+    return found
+
+
+def head_errors(engine, model, rows=range(0, 139, 6)):
+    """Each prefix is a request of its own, whose first head pass gives that row's logits."""
+    expected, found = np.load(model / "expected.npz"), watch_head_logits(engine)
     token_ids, logits = expected["token_ids"].tolist(), []
     for row in rows:
         found.clear()

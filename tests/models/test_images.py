@@ -15,7 +15,7 @@ from fastdeploy_mtp.loader import model_loader
 from fastdeploy_mtp.quantization.settings import BF16
 from fastdeploy_mtp.worker.scoring import logits_in_parts, prefill
 from tests.image_requests import image_request, processor_of, recorded_request
-from tests.oracles import tolerance
+from tests.oracles import tolerance, watch_head_logits
 from tests.pictures import IMAGE, IMAGE_MODELS, ODD_SIZES, copy_image_model, picture
 from tests.support import InProcess, edit_json, fixed_drafts
 
@@ -97,15 +97,7 @@ def test_draft_logits(model, monkeypatch):
         model, backend="portable", speculative_config=fixed_drafts(2), max_num_batched_tokens=20
     )
     expected, whole = np.load(model / "expected.npz"), recorded_request(model)
-    head, found = engine.runner.drafter.proposers[0]._head, []
-    rank_drafts, token_ids = engine.runner.backend.rank_drafts, whole.prompt_token_ids
-
-    def keep_head_logits(logits, *others):
-        if logits is head.logits:
-            found.append(logits.read(1)[0].copy())
-        rank_drafts(logits, *others)
-
-    engine.runner.backend.rank_drafts = keep_head_logits
+    found, token_ids = watch_head_logits(engine), whole.prompt_token_ids
     row = len(token_ids) - 2
     whole.prompt_token_ids = token_ids[:-1]
     whole.sampling = Sampling(4, logit_bias={token_ids[-1]: 100.0})
