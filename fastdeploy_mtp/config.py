@@ -262,8 +262,8 @@ class EngineConfig:
     )
     reasoning_parser: str | None = option(
         None,
-        "think, ernie45 or mistral separates thoughts from the answer, none does not, and auto "
-        "decides by the model (default: auto in the server, else none)",
+        "think, ernie45, mistral, gemma4 or openai_gptoss separates thoughts from the answer, none "
+        "does not, and auto decides by the model (default: auto in the server, else none)",
     )
     pipeline_parallel_size: int = option(1, "split the model's layers into this many stages")
     pipeline_layers: str | None = option(
