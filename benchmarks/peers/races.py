@@ -12,8 +12,8 @@ from pathlib import Path
 from benchmarks.local_server import local_server
 from benchmarks.peers import ours, over_http
 from benchmarks.peers.llama import Build
-from benchmarks.peers.peer_flags import FLAGS
-from benchmarks.peers.setting import SMALL, SMOL_3B, SMOL_135M, Setting
+from benchmarks.peers.peer_flags import FLAGS, IK_LLAMA_CPP
+from benchmarks.peers.setting import QWEN_4B, SMALL, SMOL_3B, SMOL_135M, Setting
 from benchmarks.peers.turns import OURS, Entrant, Run, Sample, Series, race
 from fastdeploy_mtp import LLM
 from fastdeploy_mtp.chat.prompt_file import read_entries
@@ -91,25 +91,31 @@ def _int8_cache(setting: Setting) -> dict[str, str]:
 
 def one_stream(setting: Setting) -> list[Series]:
     with setting.llm() as llm:
-        steps = _steps(setting)
+        steps = STEPS // 2 if setting.model.is_slow else STEPS
         entrants = [_limit(setting, 1), _decoding(llm, 1, steps), *_benches(setting, 1, steps)]
         for peer in setting.tools.peers:
             if flags := FLAGS[peer.name].huge_pages:
                 entrants.append(_bench(setting, *_with(peer, flags), 1, steps))
-        return race(entrants, setting.rounds(8 if setting.model in SMALL else 4, 2))
+        return race(entrants, setting.rounds(8, 2))
 
 
 def many_streams(setting: Setting) -> list[Series]:
     with setting.llm() as llm:
         length, steps = 2, _steps(setting) // 2
         own = _decoding(llm, length, steps, STREAMS)
-        return race([own, *_benches(setting, length, steps, STREAMS)], setting.rounds(3))
+        theirs = _benches(setting, length, steps, STREAMS)
+        if setting.model == QWEN_4B:  # The fork aborts: its graph cannot hold 16 recurrent streams.
+            theirs = [each for each in theirs if each.engine != IK_LLAMA_CPP]
+        return race([own, *theirs], setting.rounds(3, 1 if setting.model.is_slow else 2))
 
 
 def short_prompt(setting: Setting) -> list[Series]:
     with setting.llm() as llm:
         own = _both_phases(llm, SHORT, 1)
-        return race([own, _limit(setting, SHORT), *_benches(setting, SHORT, 1)], setting.rounds(4))
+        return race(
+            [own, _limit(setting, SHORT), *_benches(setting, SHORT, 1)],
+            setting.rounds(6, 1 if setting.model.is_slow else 2),
+        )
 
 
 def long_prompt(setting: Setting) -> list[Series]:
@@ -123,7 +129,7 @@ def long_prompt(setting: Setting) -> list[Series]:
         entrants = [_bench(setting, *choice, LONG, steps) for choice in choices]
         entrants.insert(len(entrants) // 2, _both_phases(wide, LONG, steps))
         entrants += [_both_phases(small, LONG, steps, INT8), _limit(setting, LONG)]
-        return race(entrants, setting.rounds(2 if setting.model in SMALL else 1))
+        return race(entrants, setting.rounds(2, 1))
 
 
 def avx2(setting: Setting) -> list[Series]:

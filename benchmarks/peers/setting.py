@@ -87,8 +87,8 @@ class Setting:
         quantization = ["--quantization", self.weights.name] * bool(self.weights.quantization)
         return [*quantization, f"--num-threads={self.tools.threads}", "--no-enable-prefix-caching"]
 
-    def rounds(self, usual: int, if_slow: int = 1) -> int:
-        return 1 if self.tools.is_quick else if_slow if self.model.is_slow else usual
+    def rounds(self, if_small: int, if_large: int) -> int:
+        return 1 if self.tools.is_quick else if_small if self.model in SMALL else if_large
 
     def llm(self, **options: Any) -> LLM:
         return LLM(**(self.options | options))
