@@ -122,7 +122,7 @@ Floats block_products(Cpu cpu, Random& random) {
   pack_matrix(cpu, shape, {stored_rows.data(), kSingle, nullptr, order.data()}, packed.data());
   const int32_t rows = random.from(1, 40), id = shape.outputs / 2;
   Floats x = random.floats(rows * shape.inputs), out(rows * shape.outputs);
-  embed(cpu, 1, shape, packed.data(), &id, x.data());
+  if (!shape.gated) embed(cpu, 1, shape, packed.data(), &id, x.data());
   linear(cpu, rows, x.data(), {}, {shape, packed.data(), nullptr, out.data()});
   return out;
 }
