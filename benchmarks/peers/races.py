@@ -120,10 +120,10 @@ def short_prompt(setting: Setting) -> list[Series]:
 
 def long_prompt(setting: Setting) -> list[Series]:
     peers, steps = setting.tools.peers, _steps(setting)
-    choices = _choices(setting, peers)
-    if setting.model.is_slow:  # Each run takes minutes, and flash attention is made for this.
-        choices = [_with(peer, "") for peer in peers]
-    elif setting.model in SMALL:
+    # A large model's run takes minutes, so it gets only flash attention, which is made for this.
+    choices = [_with(peer, "") for peer in peers]
+    if setting.model in SMALL:
+        choices = _choices(setting, peers)
         choices += [_with(peer, flags) for peer in peers if (flags := FLAGS[peer.name].small_cache)]
     with setting.llm() as wide, setting.llm(**_int8_cache(setting)) as small:
         entrants = [_bench(setting, *choice, LONG, steps) for choice in choices]

@@ -10,7 +10,7 @@ from typing import ClassVar, TypeVar
 import ml_dtypes
 import numpy as np
 
-from fastdeploy_mtp.backend.blocks import BlockQuantized
+from fastdeploy_mtp.backend.blocks import BlockQuantized, Piece
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.formats.finite import check_finite
 from fastdeploy_mtp.formats.gguf.files import is_gguf
@@ -67,11 +67,11 @@ class Checkpoint:
             check_finite(stored, values)
         return values
 
-    def unchecked_weight(self, name: str, outputs: int, inputs: int) -> np.ndarray:
+    def unchecked_weight(self, name: str, outputs: int, inputs: int) -> Piece:
         """The caller must notice if it is not finite, and then call check()."""
         if self.find(name).dtype not in _FLOATS:
-            return self.weight(name, outputs, inputs)
-        return self._claim(name, (outputs, inputs), _FLOATS).read()
+            return Piece(self.weight(name, outputs, inputs), np.arange(outputs))
+        return self._claim(name, (outputs, inputs), _FLOATS).in_place()
 
     def check(self, name: str) -> None:
         check_finite(stored := self.find(name), stored.read())

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from fastdeploy_mtp.backend.blocks import BadScaleError, BlockQuantized
+from fastdeploy_mtp.backend.blocks import BadScaleError, BlockQuantized, Piece
 from fastdeploy_mtp.errors import InputError
 
 _STRIP_COLUMNS = 64
@@ -112,6 +112,12 @@ class StoredTensor:
         part_bytes = math.prod(shape) * DTYPES[self.dtype].itemsize
         offsets = range(self.offset, self.offset + count * part_bytes, part_bytes)
         return [replace(self, offset=offset, whole_shape=tuple(shape)) for offset in offsets]
+
+    def in_place(self) -> Piece:
+        """A matrix, without the copy that picking its rows would make."""
+        if type(self) is not StoredTensor or self.rows is None or self.is_column_major:
+            return Piece(self.read(), np.arange(self.shape[0]))
+        return Piece(replace(self, rows=None).read(), self.rows)
 
     def read(self, most_rows: int | None = None) -> np.ndarray:
         if self.dtype not in DTYPES or not self.size:

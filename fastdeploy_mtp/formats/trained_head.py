@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save
 
+from fastdeploy_mtp.backend.blocks import Piece
 from fastdeploy_mtp.config import Size
 from fastdeploy_mtp.errors import InputError
 from fastdeploy_mtp.formats.checkpoint import Checkpoint
@@ -61,7 +62,8 @@ class HeadCheckpoint(Checkpoint):
         values = self.tensor(name, outputs, inputs, dtypes=("I8",))
         return dequantize_int8(values, self.tensor(f"{name}_scale", outputs, dtypes=("F32",)))
 
-    unchecked_weight = weight
+    def unchecked_weight(self, name: str, outputs: int, inputs: int) -> Piece:
+        return Piece(self.weight(name, outputs, inputs), np.arange(outputs))
 
 
 @dataclass(frozen=True)

@@ -117,14 +117,21 @@ Floats block_products(Cpu cpu, Random& random) {
   for (size_t at = 0; at < stored.size(); at += blocks * kBytes[type])
     stored_rows.push_back(&stored[at]);
   Ints order(shape.columns);
-  for (int32_t& input : order) input = random.from(-1, shape.inputs - 1);
+  for (int column = 0; column < shape.columns; ++column) {
+    const int input = 2 * random.from(-1, shape.inputs / 2) + column % 2;
+    order[column] = input < 0 || input >= shape.inputs ? -1 : input;
+  }
   Bytes packed(cpu.kernels.matrix_layout(shape).bytes);
   pack_matrix(cpu, shape, {stored_rows.data(), kSingle, nullptr, order.data()}, packed.data());
   const int32_t rows = random.from(1, 40), id = shape.outputs / 2;
-  Floats x = random.floats(rows * shape.inputs), out(rows * shape.outputs);
-  if (!shape.gated) embed(cpu, 1, shape, packed.data(), &id, x.data());
+  Floats x(rows * shape.inputs), out(rows * shape.outputs), embedded(shape.inputs);
+  // Every set rounds these exactly: each is 0 or 1 in size, and has a neighbour of 0.
+  for (int row = 0; row < rows; ++row) {
+    for (int i = row % 2; i < shape.inputs; i += 2) x[row * shape.inputs + i] = random.from(-1, 1);
+  }
+  if (!shape.gated) embed(cpu, 1, shape, packed.data(), &id, embedded.data());
   linear(cpu, rows, x.data(), {}, {shape, packed.data(), nullptr, out.data()});
-  return out;
+  return joined({out, embedded});
 }
 
 // A new sequence, and one that goes on from another state and ends in a tree of drafts.
@@ -255,7 +262,7 @@ struct Case {
 };
 
 constexpr Case kCases[] = {{"products", products, 0.02},
-                           {"block products", block_products, 0.03},
+                           {"block products", block_products, 1e-3},
                            {"recurrence", recurrence, 1e-4},
                            {"norms", norms, 1e-4},
                            {"attention", attention_over_a_tree, 1e-3},

@@ -162,8 +162,9 @@ class WeightLoader:
         # Before mapping, or a file that is replaced meanwhile would name the old one's values.
         own = [self._stored(part).origin() if self._is_worth_caching else None for part in parts]
         read = self.checkpoint.unchecked_weight
-        arrays = [read(f"{p.name}.weight", p.outputs, inputs)[:, kept_inputs] for p in parts]
-        rows = [np.arange(part.outputs)[part.rows] for part in parts]
+        whole = [read(f"{part.name}.weight", part.outputs, inputs) for part in parts]
+        arrays = [each.array[:, kept_inputs] for each in whole]
+        rows = [each.rows[part.rows] for each, part in zip(whole, parts, strict=True)]
         pieces, origin = [*map(Piece, _in_one_dtype(arrays), rows)], None
         if all(own):
             origin = repr((kept_inputs, own)).encode() + b"|".join(each.tobytes() for each in rows)
