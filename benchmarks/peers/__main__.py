@@ -21,8 +21,18 @@ from benchmarks.peers import report
 from benchmarks.peers.limits import Limits
 from benchmarks.peers.llama import BENCH, SERVER, Build
 from benchmarks.peers.peer_flags import DRAFT_MODEL, IK_LLAMA_CPP, LLAMA_CPP
-from benchmarks.peers.races import HTTP_PROMPTS, HTTP_ROUNDS, long_prompt
-from benchmarks.peers.setting import BF16, MODELS, SMALL, WINT4, WINT8, Setting, Tools
+from benchmarks.peers.races import HTTP_PROMPTS, HTTP_ROUNDS, long_prompt, speculation
+from benchmarks.peers.setting import (
+    BF16,
+    MODELS,
+    QWEN_4B,
+    SMALL,
+    SMOL_3B,
+    WINT4,
+    WINT8,
+    Setting,
+    Tools,
+)
 from benchmarks.peers.table import BOUNDS, COMPARISONS, Bound, Comparison
 from fastdeploy_mtp import InputError, host
 from fastdeploy_mtp.chat.prompt_file import read_entries
@@ -34,6 +44,7 @@ ROWS: list[tuple[Measure, Comparison | Bound]] = [
     *((row.race, row) for row in COMPARISONS),
     *((row.measure, row) for row in BOUNDS),
 ]
+_TOO_SLOW_FOR_QUICK = {(speculation, SMOL_3B), (long_prompt, SMOL_3B), (long_prompt, QWEN_4B)}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -62,7 +73,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--quick",
         action="store_true",
-        help="one round in wint8, with each peer's usual flags, and no long prompt at 3B or 4B",
+        help="one round in wint8, with each peer's usual flags, and not the slowest cells",
     )
     args = parser.parse_args()
     args.weights = args.weights or ([WINT8.name] if args.quick else weights)
@@ -124,7 +135,7 @@ def measure_all(args: argparse.Namespace, tools: Tools) -> report.Results:
         for measure, row in ROWS
         for weights in row.weights
         if measure.__name__ in args.names and model in row.models and weights.name in args.weights
-        if not (args.quick and model.is_slow and measure is long_prompt)
+        if not (args.quick and (measure, model) in _TOO_SLOW_FOR_QUICK)
     ]
     for gguf in [args.ggufs / DRAFT_MODEL, *(setting.gguf for *_, setting in work)]:
         if not gguf.is_file():
