@@ -90,7 +90,6 @@ class CpuBackend:
     checks_first_runs = False
     defaults = CPU_DEFAULTS
     float_bytes = 2
-    takes_stacked_rows = True
 
     def __init__(self, config: EngineConfig) -> None:
         self._library = native.load()
@@ -120,6 +119,9 @@ class CpuBackend:
         cache = self._packer.cache
         cached = [f"weight cache in {cache.folder}"] if cache and cache.files.in_use else []
         return f"cpu ({', '.join(self._traits + cached)})"
+
+    def caches_weights(self, bits: int) -> bool:
+        return self._packer.cache is not None and bits < 16  # bf16 is as quick to pack as to read.
 
     def available_memory(self) -> int:
         return host.available_memory()

@@ -87,9 +87,8 @@ class WeightPacker:
     def _fill(
         self, packed: Packed, index: int, weight: Weight | StackedRows, bias: np.ndarray | None
     ) -> None:
-        memory, path, bits = packed.memory.array[index], None, packed.shape[2]
-        # Other weights are as quick to pack as to read.
-        if self.cache and isinstance(weight, StackedRows) and weight.origin and bits in (4, 8):
+        memory, path = packed.memory.array[index], None
+        if self.cache and isinstance(weight, StackedRows) and weight.origin:
             of_bias = b"" if bias is None else bias.astype(np.float32).tobytes()
             path = self.cache.path_of(
                 weight.origin + f"{self._isa} {packed.shape}".encode() + of_bias
@@ -116,11 +115,11 @@ class WeightPacker:
     ) -> bool:
         must_be_finite = isinstance(weight, StackedRows)
         if isinstance(weight, np.ndarray):
-            weight = StackedRows([Piece(weight, np.arange(len(weight)))])
+            weight = StackedRows.of(weight)
         if isinstance(weight, BlockQuantized):
             pieces, float_type, order = weight.pieces, 0, weight.input_order
         else:
-            pieces, order = [_readable(piece) for piece in weight.pieces], None
+            pieces, order = [_readable(piece) for piece in weight.read()], None
             float_type = _FLOAT_TYPES.index(pieces[0].array.dtype.name)
         addresses = [array.ctypes.data + array.strides[0] * rows for array, rows in pieces]
         source = SharedBuffer(np.concatenate(addresses, dtype=np.int64))

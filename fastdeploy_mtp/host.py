@@ -59,7 +59,8 @@ def usable_cores(root: Path = Path("/")) -> int:
 def numa_nodes(root: Path = Path("/")) -> list[int]:
     """Those that have a core on which this process may run."""
     folder, cores = root / "sys/devices/system/node", os.sched_getaffinity(0)
-    links = (link for core in cores for link in folder.glob(f"node*/cpu{core}"))
+    names = {f"cpu{core}" for core in cores}
+    links = (link for link in folder.glob("node*/cpu*") if link.name in names)
     return sorted({int(link.parent.name.removeprefix("node")) for link in links})
 
 

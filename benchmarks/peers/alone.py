@@ -33,7 +33,7 @@ def costs_of_four(options: dict[str, Any], rounds: int) -> list[float]:
 
 
 def four_rows(setting: Setting) -> list[float]:
-    return costs_of_four(setting.options, 15 if setting.model.is_slow else 101)
+    return costs_of_four(setting.options, setting.model.workload.four_rows)
 
 
 def outside_kernels(setting: Setting) -> list[float]:

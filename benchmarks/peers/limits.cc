@@ -33,33 +33,41 @@ double seconds_on(int threads, Body body) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
 }
 
-void read(const char* from, size_t size, int ahead) {
+// Reads a chunk's worth, from several places at once. They must not share the cache's sets.
+template <int kPlaces, int kAhead>
+void read(const char* memory, size_t at) {
+  constexpr size_t kShare = kChunkBytes / kPlaces, kStride = kBytes / kPlaces + 17 * 64;
+  const char* first = memory + at / kPlaces;
   I32 sum = {};
-  for (const char* line = from; line < from + size; line += 64) {
-    if (ahead) __builtin_prefetch(line + ahead);
-    sum ^= load<I32>(line);
+  for (const char* line = first; line < first + kShare; line += 64) {
+    FDMTP_UNROLL
+    for (int place = 0; place < kPlaces; ++place) {
+      if (kAhead) __builtin_prefetch(line + place * kStride + kAhead);
+      sum ^= load<I32>(line + place * kStride);
+    }
   }
   asm volatile("" : : "m"(sum));
 }
 
-// The best distance to prefetch at differs between processors, so several take turns.
+// The fastest way to read differs between processors, so several take turns.
 double bandwidth(int threads) {
-  constexpr int kDistances[] = {0, 2048, 8192}, kPasses = 10;
-  char* memory = static_cast<char*>(std::aligned_alloc(kChunkBytes, kBytes));
+  constexpr int kWays = 4, kPasses = 8;
+  constexpr void (*kReads[kWays])(const char*, size_t) = {read<1, 0>, read<1, 2048>, read<1, 8192>,
+                                                          read<4, 512>};
+  char* memory = static_cast<char*>(std::aligned_alloc(kChunkBytes, kBytes + kChunkBytes));
   madvise(memory, kBytes, MADV_HUGEPAGE);
   // In chunks, so that a slow core does not set the pace.
   const auto sweep = [&](auto visit) {
     std::atomic<size_t> next{0};
     return seconds_on(threads, [&] {
-      for (size_t at; (at = next.fetch_add(kChunkBytes)) < kBytes;) visit(memory + at);
+      for (size_t at; (at = next.fetch_add(kChunkBytes)) < kBytes;) visit(memory, at);
     });
   };
-  sweep([](char* chunk) { std::memset(chunk, 1, kChunkBytes); });
-  double seconds[3] = {};
-  for (int pass = 0; pass < 3 * kPasses; ++pass)
-    seconds[pass % 3] +=
-        sweep([&](char* chunk) { read(chunk, kChunkBytes, kDistances[pass % 3]); });
-  return kPasses * kBytes / *std::min_element(seconds, seconds + 3);
+  sweep([](char* all, size_t at) { std::memset(all + at, 1, kChunkBytes); });
+  double seconds[kWays] = {};
+  for (int pass = 0; pass < kWays * kPasses; ++pass)
+    seconds[pass % kWays] += sweep(kReads[pass % kWays]);
+  return kPasses * kBytes / *std::min_element(seconds, seconds + kWays);
 }
 
 // `step` multiplies and adds `terms` pairs in each lane.

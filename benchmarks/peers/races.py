@@ -24,7 +24,7 @@ from fastdeploy_mtp.models.families import read_model_config
 from fastdeploy_mtp.models.layers.names import layer_prefix
 from fastdeploy_mtp.quantization.kv_scales import Naming
 
-STREAMS, STEPS, SHORT, LONG = 16, 64, 512, 4096
+STREAMS, STEPS, SHORT, LONG = 16, 32, 512, 4096
 SPECULATION_PROMPTS, HTTP_PROMPTS, HTTP_ROUNDS = 16, 32, 2
 _SLOT_TOKENS = 2560  # room for Spec-Bench's longest prompt
 _SHORT_PROMPT_CHARACTERS = 400
@@ -71,10 +71,6 @@ def _both_phases(llm: LLM, length: int, steps: int, settings: str = "") -> Entra
     return Entrant(OURS, settings, lambda _: ours.run(llm, length, steps))
 
 
-def _steps(setting: Setting) -> int:
-    return STEPS // 4 if setting.model.is_slow else STEPS
-
-
 def _int8_cache(setting: Setting) -> dict[str, str]:
     """Speed does not depend on the scales, so a model without bundled ones gets any."""
     if setting.model in SMALL:
@@ -91,35 +87,33 @@ def _int8_cache(setting: Setting) -> dict[str, str]:
 
 def one_stream(setting: Setting) -> list[Series]:
     with setting.llm() as llm:
-        steps = STEPS // 2 if setting.model.is_slow else STEPS
+        rounds, steps = setting.model.workload.one_stream
         entrants = [_limit(setting, 1), _decoding(llm, 1, steps), *_benches(setting, 1, steps)]
         for peer in setting.tools.peers:
             if flags := FLAGS[peer.name].huge_pages:
                 entrants.append(_bench(setting, *_with(peer, flags), 1, steps))
-        return race(entrants, setting.rounds(8, 2))
+        return race(entrants, setting.rounds(rounds))
 
 
 def many_streams(setting: Setting) -> list[Series]:
     with setting.llm() as llm:
-        length, steps = 2, _steps(setting) // 2
+        length, (rounds, steps) = 2, setting.model.workload.many_streams
         own = _decoding(llm, length, steps, STREAMS)
         theirs = _benches(setting, length, steps, STREAMS)
         if setting.model == QWEN_4B:  # The fork aborts: its graph cannot hold 16 recurrent streams.
             theirs = [each for each in theirs if each.engine != IK_LLAMA_CPP]
-        return race([own, *theirs], setting.rounds(3, 1 if setting.model.is_slow else 2))
+        return race([own, *theirs], setting.rounds(rounds))
 
 
 def short_prompt(setting: Setting) -> list[Series]:
     with setting.llm() as llm:
-        own = _both_phases(llm, SHORT, 1)
-        return race(
-            [own, _limit(setting, SHORT), *_benches(setting, SHORT, 1)],
-            setting.rounds(6, 1 if setting.model.is_slow else 2),
-        )
+        rounds, steps = setting.model.workload.short_prompt
+        own, theirs = _both_phases(llm, SHORT, steps), _benches(setting, SHORT, steps)
+        return race([own, _limit(setting, SHORT), *theirs], setting.rounds(rounds))
 
 
 def long_prompt(setting: Setting) -> list[Series]:
-    peers, steps = setting.tools.peers, _steps(setting)
+    peers, (rounds, steps) = setting.tools.peers, setting.model.workload.long_prompt
     # A large model's run takes minutes, so it gets only flash attention, which is made for this.
     choices = [_with(peer, "") for peer in peers]
     if setting.model in SMALL:
@@ -129,17 +123,15 @@ def long_prompt(setting: Setting) -> list[Series]:
         entrants = [_bench(setting, *choice, LONG, steps) for choice in choices]
         entrants.insert(len(entrants) // 2, _both_phases(wide, LONG, steps))
         entrants += [_both_phases(small, LONG, steps, INT8), _limit(setting, LONG)]
-        return race(entrants, setting.rounds(2, 1))
+        return race(entrants, setting.rounds(rounds))
 
 
 def avx2(setting: Setting) -> list[Series]:
     peer = setting.tools.avx2_peer
     assert peer
     with setting.llm(cpu_isa="avx2") as llm:
-        own = _both_phases(llm, SHORT, STEPS // 2)
-        theirs = [
-            _bench(setting, *choice, SHORT, STEPS // 2) for choice in _choices(setting, [peer])
-        ]
+        own = _both_phases(llm, SHORT, STEPS)
+        theirs = [_bench(setting, *choice, SHORT, STEPS) for choice in _choices(setting, [peer])]
         return race([own, *theirs], 3)
 
 
@@ -156,12 +148,12 @@ def transformers(setting: Setting) -> list[Series]:
 
         def measure(_: int) -> Run:
             assert side.stdin and side.stdout
-            print(SHORT, STEPS // 2, file=side.stdin, flush=True)
+            print(SHORT, STEPS, file=side.stdin, flush=True)
             prefill, decode = map(float, side.stdout.readline().split())
-            return Run(Sample(SHORT, prefill), Sample(STEPS // 2, decode))
+            return Run(Sample(SHORT, prefill), Sample(STEPS, decode))
 
         measure(0)
-        return race([_both_phases(llm, SHORT, STEPS // 2), Entrant(TRANSFORMERS, "", measure)], 3)
+        return race([_both_phases(llm, SHORT, STEPS), Entrant(TRANSFORMERS, "", measure)], 3)
 
 
 def _serve(
@@ -198,7 +190,7 @@ def speculation(setting: Setting) -> list[Series]:
         if model != SMOL_135M and (model != SMOL_3B or flags.translates_drafts):
             servers.append(_with(peer, f"{flags.draft_model} -td {peer.threads}"))
     prompts, max_tokens = load_prompts(setting.tools.prompts, SPECULATION_PROMPTS), 128
-    if model.is_slow:  # Prefill is not timed, but every engine would spend most of its turn on it.
+    if model.workload.has_short_chats:
         entries = read_entries(setting.tools.prompts)
         short = [each for each in entries if len(str(each.messages)) <= _SHORT_PROMPT_CHARACTERS]
         prompts, max_tokens = list({each.category: each for each in reversed(short)}.values()), 64
@@ -206,7 +198,7 @@ def speculation(setting: Setting) -> list[Series]:
     def measure(engine: str, url: str, number: int) -> Run:
         return Run(decode=over_http.decode(url, prompts[number], max_tokens))
 
-    return _serve(setting, own, servers, 1, measure, setting.rounds(len(prompts), len(prompts)))
+    return _serve(setting, own, servers, 1, measure, setting.rounds(len(prompts)))
 
 
 def clients(setting: Setting) -> list[Series]:

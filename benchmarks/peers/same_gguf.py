@@ -9,20 +9,17 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from benchmarks.peers import alone, ours
 from benchmarks.peers.llama import Build
 from benchmarks.peers.peer_flags import FLAGS, IK_LLAMA_CPP, LLAMA_CPP
-from benchmarks.peers.turns import OURS, Entrant, Sample, race
+from benchmarks.peers.table import Phase, compare
+from benchmarks.peers.turns import OURS, Entrant, race
 from fastdeploy_mtp import LLM
 
 PROMPT, STEPS = 128, 12
 LEAST_DECODE, LEAST_PREFILL, MOST_COST = 1.1, 1.2, 1.3
-
-
-def speed(samples: list[Sample | None]) -> float:
-    return sum(s.tokens for s in samples if s) / sum(s.seconds for s in samples if s)
 
 
 def against_peers(
@@ -36,15 +33,11 @@ def against_peers(
         entrants = [Entrant(OURS, "", lambda _: ours.run(llm, PROMPT, STEPS))]
         entrants += [entrant(peer, flags) for peer in peers for flags in FLAGS[peer.name].choices]
         series = race(entrants, rounds)
-    for phase in ("decode", "prefill"):
-        best: dict[str, float] = {}
-        for each in series:
-            own = speed([getattr(run, phase) for run in each.runs])
-            best[each.engine] = max(own, best.get(each.engine, 0))
-        speeds = ", ".join(f"{engine} {each:.1f}" for engine, each in best.items())
-        ratio = best.pop(OURS) / max(best.values())
-        print(f"{phase}: {speeds} tokens/s, {ratio:.2f}x", flush=True)
-        yield ratio
+    for phase in get_args(Phase):
+        outcome = compare(series, phase)
+        speeds = ", ".join(f"{engine} {each:.1f}" for engine, each in outcome.speeds.items())
+        print(f"{phase}: {speeds} tokens/s, {outcome.ratio:.2f}x", flush=True)
+        yield outcome.ratio
 
 
 def main() -> int:

@@ -9,19 +9,40 @@ from benchmarks.peers.llama import Build
 from fastdeploy_mtp import LLM
 
 
+class Repeats(NamedTuple):
+    rounds: int
+    steps: int  # of decoding, in each round
+
+
+class Workload(NamedTuple):
+    """A slower model gets fewer rounds, and shorter ones."""
+
+    one_stream: Repeats
+    many_streams: Repeats
+    short_prompt: Repeats
+    long_prompt: Repeats
+    four_rows: int  # rounds
+    has_short_chats: bool = False  # Prefill is not timed, but would take most of each turn.
+
+
+_LONG = Workload(Repeats(8, 64), Repeats(3, 32), Repeats(6, 1), Repeats(2, 64), 101)
+_MEDIUM = Workload(Repeats(2, 64), Repeats(2, 32), Repeats(2, 1), Repeats(1, 64), 101)
+_SHORT = Workload(Repeats(2, 32), Repeats(1, 8), Repeats(1, 1), Repeats(1, 16), 15, True)
+
+
 class Model(NamedTuple):
     name: str  # of its GGUF files too
+    workload: Workload = _LONG
     is_random: bool = False
-    is_slow: bool = False  # It gets fewer rounds, and shorter ones.
     drafter: str | None = None
 
 
 DRAFTER = "SmolLM2-135M-Instruct"
 SMOL_135M, SMOL_360M = SMALL = Model(DRAFTER), Model("SmolLM2-360M-Instruct")
-SMOL_1_7B = Model("SmolLM2-1.7B-Instruct", is_slow=True, drafter=DRAFTER)
-SMOL_3B = Model("SmolLM3-3B", is_slow=True, drafter=DRAFTER)
-QWEN_4B = Model("Qwen3.5-4B", is_random=True, is_slow=True)
-MOE = Model("Qwen3-30B-A3B-slice", is_random=True)
+SMOL_1_7B = Model("SmolLM2-1.7B-Instruct", _SHORT, drafter=DRAFTER)
+SMOL_3B = Model("SmolLM3-3B", _SHORT, drafter=DRAFTER)
+QWEN_4B = Model("Qwen3.5-4B", _SHORT, is_random=True)
+MOE = Model("Qwen3-30B-A3B-slice", _MEDIUM, is_random=True)
 MODELS = {each.name: each for each in (*SMALL, SMOL_1_7B, SMOL_3B, QWEN_4B, MOE)}
 
 
@@ -87,8 +108,8 @@ class Setting:
         quantization = ["--quantization", self.weights.name] * bool(self.weights.quantization)
         return [*quantization, f"--num-threads={self.tools.threads}", "--no-enable-prefix-caching"]
 
-    def rounds(self, if_small: int, if_large: int) -> int:
-        return 1 if self.tools.is_quick else if_small if self.model in SMALL else if_large
+    def rounds(self, unless_quick: int) -> int:
+        return 1 if self.tools.is_quick else unless_quick
 
     def llm(self, **options: Any) -> LLM:
         return LLM(**(self.options | options))

@@ -1,7 +1,7 @@
 """The rows of the comparison: what each reads from the measurements, and its target."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -27,6 +27,7 @@ from benchmarks.peers.setting import (
 from benchmarks.peers.turns import LIMIT, OURS, Sample, Series
 from fastdeploy_mtp.config import INT8
 
+Phase = Literal["decode", "prefill"]
 _SMALL_CACHES = [INT8, *(each.small_cache for each in FLAGS.values() if each.small_cache)]
 
 
@@ -49,11 +50,22 @@ class Outcome(NamedTuple):
     ratio: float
     share: float | None  # of the machine's limit
     p99_waits: tuple[float, float] | None  # for the first token: ours and the best peer's
-    is_met: bool | None
+    is_met: bool | None = None
+
+
+def compare(series: Iterable[Series], phase: Phase) -> Outcome:
+    samples = [(each.engine, [getattr(run, phase) for run in each.runs]) for each in series]
+    best = dict(sorted(samples, key=lambda pair: _speed(pair[1])))
+    speeds = {engine: _speed(own) for engine, own in best.items()}
+    share = speeds[OURS] / speeds.pop(LIMIT) if LIMIT in speeds else None
+    peer = max((each for each in speeds if each != OURS), key=speeds.__getitem__)
+    ours, theirs = _p99(best[OURS]), _p99(best[peer])
+    waits = (ours, theirs) if ours and theirs else None
+    return Outcome(speeds, peer, speeds[OURS] / speeds[peer], share, waits)
 
 
 class Comparison(NamedTuple):
-    phase: Literal["prefill", "decode"]
+    phase: Phase
     title: str
     race: Callable[[Setting], list[Series]]
     ratio: float | None = None
@@ -73,24 +85,14 @@ class Comparison(NamedTuple):
         return f"{self.ratio:g}x{share}{wait}" if self.ratio else "none"
 
     def judge(self, series: list[Series]) -> Outcome:
-        samples = [
-            (each.engine, [getattr(run, self.phase) for run in each.runs])
-            for each in series
-            if self.takes(each)
-        ]
-        best = dict(sorted(samples, key=lambda pair: _speed(pair[1])))
-        speeds = {engine: _speed(own) for engine, own in best.items()}
-        share = speeds[OURS] / speeds.pop(LIMIT) if LIMIT in speeds else None
-        peer = max((each for each in speeds if each != OURS), key=speeds.__getitem__)
-        ratio, ours, theirs = speeds[OURS] / speeds[peer], _p99(best[OURS]), _p99(best[peer])
-        waits = (ours, theirs) if ours and theirs else None
-        is_met = None
-        pairs = (ratio, self.ratio), (share or 0, self.share)
+        outcome = compare(filter(self.takes, series), self.phase)
+        is_met, waits = None, outcome.p99_waits
+        pairs = (outcome.ratio, self.ratio), (outcome.share or 0, self.share)
         if reached := [value >= least for value, least in pairs if least]:
             is_met = all(reached) if self.needs_both else any(reached)
             if self.bounds_wait:
                 is_met &= waits is not None and waits[0] <= waits[1]
-        return Outcome(speeds, peer, ratio, share, waits, is_met)
+        return outcome._replace(is_met=is_met)
 
 
 class Bound(NamedTuple):

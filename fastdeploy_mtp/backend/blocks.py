@@ -51,6 +51,10 @@ class Piece(NamedTuple):
     array: np.ndarray  # often a file's memory. Blocks are uint8 [rows, bytes]
     rows: np.ndarray  # those of them that count
 
+    @classmethod
+    def whole(cls, array: np.ndarray) -> "Piece":
+        return cls(array, np.arange(len(array)))
+
 
 @dataclass(frozen=True)
 class BlockQuantized:
@@ -65,7 +69,7 @@ class BlockQuantized:
     def of(
         cls, type: BlockType, blocks: np.ndarray, inputs: int, input_order: np.ndarray | None = None
     ) -> "BlockQuantized":
-        return cls(type, [Piece(blocks, np.arange(len(blocks)))], inputs, input_order)
+        return cls(type, [Piece.whole(blocks)], inputs, input_order)
 
     def __len__(self) -> int:
         return sum(len(piece.rows) for piece in self.pieces)

@@ -16,12 +16,12 @@ from fastdeploy_mtp.formats.finite import check_finite
 from fastdeploy_mtp.formats.gguf.files import is_gguf
 from fastdeploy_mtp.formats.model_folder import weight_files
 from fastdeploy_mtp.formats.pdparams import list_pdparams
-from fastdeploy_mtp.formats.stored_tensor import StoredTensor, list_safetensors
+from fastdeploy_mtp.formats.stored_tensor import FLOATS, StoredTensor, list_safetensors
 from fastdeploy_mtp.quantization.groups import from_groups
 from fastdeploy_mtp.quantization.kv_scales import is_scale_name
 from fastdeploy_mtp.quantization.weights import dequantize_fp8
 
-_FLOATS, _FP8 = ("BF16", "F16", "F32"), "F8_E4M3"
+_FP8 = "F8_E4M3"
 # RoPE's frequencies follow from the config, and wint8 finds its own scales for activations.
 _NEEDLESS_SUFFIXES = (
     "rotary_emb.inv_freq",
@@ -60,31 +60,31 @@ class Checkpoint:
         kept = {name: stored for name, stored in self.tensors.items() if is_kept(name)}
         return replace(self, tensors=kept, _read=set())
 
-    def tensor(self, name: str, *shape: int, dtypes: tuple[str, ...] = _FLOATS) -> np.ndarray:
+    def tensor(self, name: str, *shape: int, dtypes: tuple[str, ...] = FLOATS) -> np.ndarray:
         is_new = name not in self._read
         values = (stored := self._claim(name, shape, dtypes)).read()
         if is_new:
             check_finite(stored, values)
         return values
 
-    def unchecked_weight(self, name: str, outputs: int, inputs: int) -> Piece:
-        """The caller must notice if it is not finite, and then call check()."""
-        if self.find(name).dtype not in _FLOATS:
-            return Piece(self.weight(name, outputs, inputs), np.arange(outputs))
-        return self._claim(name, (outputs, inputs), _FLOATS).in_place()
+    def unchecked_weight(self, name: str, outputs: int, inputs: int) -> Callable[[], Piece]:
+        """Returns what reads it. The caller must notice if it is not finite, and call check()."""
+        if self.find(name).dtype not in FLOATS:
+            return lambda: Piece.whole(self.weight(name, outputs, inputs))
+        return self._claim(name, (outputs, inputs), FLOATS).in_place
 
     def check(self, name: str) -> None:
         check_finite(stored := self.find(name), stored.read())
 
     def scalar(self, name: str) -> float:
         """It may be infinite."""
-        stored = self._claim(name, (), _FLOATS)
+        stored = self._claim(name, (), FLOATS)
         if np.isnan(value := float(replace(stored, whole_shape=(1,)).read()[0])):
             raise InputError(f"{stored} is NaN. The file is damaged")
         return value
 
     def weight(self, name: str, outputs: int, inputs: int) -> np.ndarray:
-        values = self.tensor(name, outputs, inputs, dtypes=(*_FLOATS, _FP8))
+        values = self.tensor(name, outputs, inputs, dtypes=(*FLOATS, _FP8))
         if (stored := self.tensors[name]).dtype != _FP8:
             return values
         return dequantize_fp8(values, *self._fp8_scales(name), stored.rows)
@@ -93,7 +93,7 @@ class Checkpoint:
         """The codes of a matrix that is FP8, or has a block format."""
         with (stored := self.find(name)).naming_bad_scales():
             if stored.dtype != _FP8:
-                return self._claim(name, (outputs, inputs), _FLOATS).packed()
+                return self._claim(name, (outputs, inputs), FLOATS).packed()
             codes = self.tensor(name, outputs, inputs, dtypes=(_FP8,)).view(np.uint8)
             scales, (height, width) = self._fp8_scales(name)
             rows = np.arange(outputs) if stored.rows is None else stored.rows

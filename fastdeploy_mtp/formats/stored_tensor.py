@@ -25,6 +25,7 @@ DTYPES = {
     **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
     **{f"{k.upper()}{8 * size}": np.dtype(f"<{k}{size}") for k in "iu" for size in (1, 2, 4, 8)},
 }
+FLOATS = ("BF16", "F16", "F32")
 
 
 class BlockFormat(NamedTuple):
@@ -70,13 +71,18 @@ class StoredTensor:
         """None unless the back ends can run its codes."""
         return None
 
+    @property
+    def _is_plain_floats(self) -> bool:
+        """Whether the file holds the values themselves. Every subclass computes its own."""
+        return type(self) is StoredTensor and self.dtype in FLOATS
+
     def origin(self) -> bytes | None:
-        """Changes whenever the file does. None unless they come straight from one file.
+        """Changes whenever the file does. None unless the values come straight from one file.
 
         Hashing all of them would take as long as loading them. So this has their first bytes, and
         the time of the file's last change, which no program can set back.
         """
-        if type(self) is not StoredTensor or self.dtype not in ("BF16", "F16", "F32"):
+        if not self._is_plain_floats:
             return None
         with self.path.open("rb", buffering=0) as file:
             status, sample = os.fstat(file.fileno()), os.pread(file.fileno(), 4096, self.offset)
@@ -115,8 +121,8 @@ class StoredTensor:
 
     def in_place(self) -> Piece:
         """A matrix, without the copy that picking its rows would make."""
-        if type(self) is not StoredTensor or self.rows is None or self.is_column_major:
-            return Piece(self.read(), np.arange(self.shape[0]))
+        if not self._is_plain_floats or self.rows is None or self.is_column_major:
+            return Piece.whole(self.read())
         return Piece(replace(self, rows=None).read(), self.rows)
 
     def read(self, most_rows: int | None = None) -> np.ndarray:

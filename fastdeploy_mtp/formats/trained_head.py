@@ -1,6 +1,6 @@
 """How a trained MTP head is stored. docs/internals/formats.md describes the format."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -62,8 +62,8 @@ class HeadCheckpoint(Checkpoint):
         values = self.tensor(name, outputs, inputs, dtypes=("I8",))
         return dequantize_int8(values, self.tensor(f"{name}_scale", outputs, dtypes=("F32",)))
 
-    def unchecked_weight(self, name: str, outputs: int, inputs: int) -> Piece:
-        return Piece(self.weight(name, outputs, inputs), np.arange(outputs))
+    def unchecked_weight(self, name: str, outputs: int, inputs: int) -> Callable[[], Piece]:
+        return lambda: Piece.whole(self.weight(name, outputs, inputs))
 
 
 @dataclass(frozen=True)

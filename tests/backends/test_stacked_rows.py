@@ -6,7 +6,7 @@ import pytest
 
 from fastdeploy_mtp.backend import Activation
 from fastdeploy_mtp.backend.blocks import Piece
-from fastdeploy_mtp.backend.stacked_rows import NotFiniteError, StackedRows
+from fastdeploy_mtp.backend.stacked_rows import NotFiniteError, StackedRows, TakesStackedRows
 from fastdeploy_mtp.conformance.layers import multiply
 
 pytestmark = pytest.mark.parametrize("bits", [16, 8, 4])
@@ -15,13 +15,9 @@ DTYPES = ["bfloat16", "float16", "float32"]
 
 @pytest.fixture
 def backend(backend):
-    if not getattr(backend, "takes_stacked_rows", False):
+    if not isinstance(backend, TakesStackedRows):
         pytest.skip("this back end is given whole arrays")
     return backend
-
-
-def whole(array):
-    return StackedRows([Piece(array, np.arange(len(array)))])
 
 
 def test_pieces_give_the_bits_of_their_copy(backend, bits):
@@ -33,7 +29,7 @@ def test_pieces_give_the_bits_of_their_copy(backend, bits):
         copy = np.concatenate([array[rows] for array, rows in pieces]).astype(np.float32)
         in_place, copied = (
             multiply(backend, x, backend.matrix(each, bits=bits, gated=Activation.SILU), 75)
-            for each in (StackedRows(pieces), copy)
+            for each in (StackedRows(copy.shape, pieces.copy), copy)
         )
         assert np.array_equal(in_place, copied)
 
@@ -43,8 +39,8 @@ def test_any_weight_that_is_not_finite_is_noticed(backend, bits):
     for dtype in DTYPES:
         good = rng.normal(size=(70, 77)).astype(dtype)
         good[3, 3] = -min(1e30, float(ml_dtypes.finfo(dtype).max))
-        backend.matrix(whole(good), bits=bits)
+        backend.matrix(StackedRows.of(good), bits=bits)
         for value, place in zip((np.nan, np.inf, -np.inf), (0, 3000, -1), strict=True):
             (bad := good.copy()).flat[place] = value
             with pytest.raises(NotFiniteError):
-                backend.matrix(whole(bad), bits=bits)
+                backend.matrix(StackedRows.of(bad), bits=bits)

@@ -9,6 +9,7 @@ import pytest
 from fastdeploy_mtp import InputError
 from fastdeploy_mtp.backend import create_backend
 from fastdeploy_mtp.config import EngineConfig
+from fastdeploy_mtp.formats.stored_tensor import StoredTensor
 from fastdeploy_mtp.ipc.messages import DRIVER
 from fastdeploy_mtp.loader.model_loader import ModelLoader
 from fastdeploy_mtp.loader.plan import LoadPlan
@@ -64,6 +65,17 @@ def test_each_way_of_packing_has_entries_of_its_own(tmp_path, cache, monkeypatch
     assert not cache.exists()
     assert [load(model, **way)[0] for way in ways] == expected
     assert [load(model, **way) for way in ways] == [(each, 0) for each in expected]
+
+
+def test_cached_matrices_are_not_read_from_the_model(tiny_model, cache):
+    reads = []
+    for _ in range(2):
+        with mock.patch.object(
+            StoredTensor, "in_place", autospec=True, side_effect=StoredTensor.in_place
+        ) as in_place:
+            load(tiny_model)
+        reads.append(in_place.call_count)
+    assert reads[0] > 0 == reads[1]
 
 
 def test_a_changed_weight_is_noticed_even_if_the_files_time_is_set_back(tmp_path, cache):

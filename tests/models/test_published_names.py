@@ -65,7 +65,8 @@ def test_exactly_the_tensors_of_a_published_index_are_read(tmp_path, monkeypatch
     monkeypatch.setattr(checkpoint.Checkpoint, "tensor", zeros)
     monkeypatch.setattr(PackedTensor, "block_format", None)
     monkeypatch.setattr(checkpoint.Checkpoint, "check_all_read", lambda _: None)
-    backend = MagicMock(float_bytes=2, takes_stacked_rows=False, available_memory=lambda: 2**30)
+    backend = MagicMock(float_bytes=2, available_memory=lambda: 2**30)
+    del backend.caches_weights
     backend.matrix_stack = lambda weights, *_, **__: len(list(weights))
     ModelLoader(LoadPlan(EngineConfig(str(tmp_path), max_model_len=16)), backend).load()
     assert read == names

@@ -41,7 +41,7 @@ void multiply_blocks(const Tile& tile, BlockFormat format, int block_size, F32 (
   FDMTP_UNROLL
   for (int r = 0; r < kRows; ++r) totals[r][0] = totals[r][1] = F32{};
   const I32 table = level_table(format.levels);
-  const uint8_t *ahead = tile.ahead, *inputs = tile.rows;
+  const uint8_t *ahead = tile.stripes[0].ahead, *inputs = tile.rows;
   const auto multiply_group = [&](const uint8_t* header, int g, const uint8_t* codes) FDMTP_LAMBDA {
     FDMTP_UNROLL
     for (int part = 0; part < kScales; ++part, inputs += sizeof(Group)) {
@@ -75,14 +75,14 @@ void multiply_blocks(const Tile& tile, BlockFormat format, int block_size, F32 (
     }
   };
   format.bits = kBits;
-  for_each_group(format, block_size, tile.inputs, tile.weights, multiply_group);
+  for_each_group(format, block_size, tile.inputs, tile.stripes[0].weights, multiply_group);
 }
 
 template <int kRows>
 void multiply_e4m3(const Tile& tile, int block_size, F32 (*totals)[2]) {
   FDMTP_UNROLL
   for (int r = 0; r < kRows; ++r) totals[r][0] = totals[r][1] = F32{};
-  const uint8_t *at = tile.weights, *ahead = tile.ahead;
+  auto [at, ahead] = tile.stripes[0];
   for (int first = 0; first < tile.inputs; first += block_size) {
     const uint8_t* header = at;
     at += kStepBytes;

@@ -15,24 +15,25 @@ FDMTP_INLINE bool are_finite(const uint8_t* values, int count, Bits infinity) {
   return largest < Bits(infinity << 1);
 }
 
-// Returns whether all of it is finite.
-inline bool read_row(MatrixShape shape, WeightSource source, size_t row, float* __restrict out) {
+inline bool is_finite_row(MatrixShape shape, WeightSource source, size_t row) {
+  const uint8_t* values = source.rows[row];
+  if (source.type == kSingle) return are_finite<uint32_t>(values, shape.inputs, 0x7f800000);
+  return are_finite<uint16_t>(values, shape.inputs, source.type == kBrainFloat ? 0x7f80 : 0x7c00);
+}
+
+inline void read_row(MatrixShape shape, WeightSource source, size_t row, float* __restrict out) {
   const uint8_t* values = source.rows[row];
   const int count = shape.inputs;
-  if (source.type == kSingle) {
-    std::memcpy(out, values, count * sizeof(float));
-    return are_finite<uint32_t>(values, count, 0x7f800000);
-  }
+  if (source.type == kSingle) return void(std::memcpy(out, values, count * sizeof(float)));
   if (source.type == kBrainFloat) {
     for (int i = 0; i < count; ++i) out[i] = from_bfloat16(load<uint16_t>(values + 2 * i));
-    return are_finite<uint16_t>(values, count, 0x7f80);
+    return;
   }
   const int whole = count / kLanes * kLanes;
   for (int i = 0; i < whole; i += kLanes) store(out + i, load_half(values + 2 * i));
   uint16_t rest[kLanes] = {};
   std::memcpy(rest, values + 2 * whole, 2 * (count - whole));
   store_some(out + whole, load_half(rest), count - whole);
-  return are_finite<uint16_t>(values, count, 0x7c00);
 }
 
 // Inputs with small weights tend to be large, and a rotation would give them their group's error.
@@ -76,7 +77,9 @@ inline bool read_lane(MatrixShape shape, WeightSource source, int panel, int lan
   const int filled = source_row < 0 ? 0 : shape.inputs;
   std::memset(row + filled, 0, (padded_inputs(shape) - filled) * sizeof(float));
   header->biases[lane] = filled && source.bias ? source.bias[source_row] : 0.0f;
-  return !filled || read_row(shape, source, source_row, row) || !source.must_be_finite;
+  if (!filled) return true;
+  read_row(shape, source, source_row, row);
+  return !source.must_be_finite || is_finite_row(shape, source, source_row);
 }
 
 inline bool pack_compact_panel(MatrixShape shape, WeightSource source, int panel, float* row,
@@ -119,10 +122,10 @@ inline float rotate_row(float* row, int inputs) {
   return max(max_lane(max(max(peaks[0], peaks[1]), max(peaks[2], peaks[3]))), 1e-30f) / 127;
 }
 
-// Writes a step for each four of a lane's bytes. With 4 bits, two lanes share them.
+// Writes one stripe's steps, each of four bytes a lane. With 4 bits, two lanes share them.
 template <int kBits>
 FDMTP_INLINE void interleave(const uint8_t* lanes, size_t stride, int bytes, uint8_t* steps) {
-  for (int i = 0; i < bytes; i += 4) {
+  for (int i = 0; i < bytes; i += 4 * kStripes) {
     const auto word = [&](int lane) { return load<uint32_t>(lanes + lane * stride + i); };
     FDMTP_UNROLL
     for (int lane = 0; lane < (kBits == 4 ? kLanes : kPanelLanes); ++lane, steps += 4)
@@ -135,12 +138,14 @@ inline bool pack_panel(MatrixShape shape, WeightSource source, int panel, float*
                        uint8_t* weights) {
   if (shape.bits == 12) return pack_compact_panel(shape, source, panel, row, weights);
   if (shape.bits == kBlockBits) return pack_block_panel(shape, source, panel, weights);
-  uint8_t* packed = weights + panel * matrix_layout(shape).panel_bytes;
+  const MatrixLayout layout = matrix_layout(shape);
+  uint8_t* packed = weights + stripe_of(shape, layout, panel, 0).offset;
   auto* header = reinterpret_cast<PanelHeader*>(packed);
   const auto* factors = reinterpret_cast<const float*>(weights + end_of_panels(shape));
   const int inputs = padded_inputs(shape), lane_bytes = shape.bits == 16 ? 2 * inputs : inputs;
   const size_t stride = spread(lane_bytes);
-  uint8_t *steps = packed + sizeof(PanelHeader), *lanes = reinterpret_cast<uint8_t*>(row + inputs);
+  uint8_t* lanes = reinterpret_cast<uint8_t*>(row + inputs);
+  constexpr int kInt4Share = kGroupSize * kPanelLanes / 2 / kStripes;
   for (int lane = 0; lane < kPanelLanes; ++lane) {
     if (!read_lane(shape, source, panel, lane, row, header)) return false;
     uint8_t* __restrict codes = lanes + lane * stride;
@@ -159,25 +164,35 @@ inline bool pack_panel(MatrixShape shape, WeightSource source, int panel, float*
       continue;
     }
     // A group's scale is stored as a multiple of its lane's.
-    uint8_t* group_scale = steps + 2 * lane;
-    for (int i = 0; i < inputs; i += kGroupSize, group_scale += kInt4GroupBytes)
+    uint8_t* group_scale = packed + sizeof(PanelHeader) + 2 * lane;
+    for (int i = 0; i < inputs; i += kGroupSize, group_scale += kInt4ScaleBytes + kInt4Share)
       store(group_scale, to_half(quantize_int4(row + i, codes + i) / scale));
   }
-  if (shape.bits > 4) return interleave<8>(lanes, stride, lane_bytes, steps), true;
-  for (int i = 0; i < inputs; i += kGroupSize, steps += kInt4GroupBytes)
-    interleave<4>(lanes + i, stride, kGroupSize, steps + kInt4ScaleBytes);
+  for (int stripe = 0; stripe < kStripes; ++stripe) {
+    uint8_t* steps = weights + steps_of(shape, stripe_of(shape, layout, panel, stripe), stripe);
+    if (shape.bits > 4) interleave<8>(lanes + 4 * stripe, stride, lane_bytes, steps);
+    for (int i = 0; shape.bits == 4 && i < inputs; i += kGroupSize, steps += kInt4Share) {
+      if (stripe == 0) steps += kInt4ScaleBytes;
+      interleave<4>(lanes + i + 4 * stripe, stride, kGroupSize, steps);
+    }
+  }
   return true;
 }
 
 // Reads one row back, unless it is of 4 bits, so that tied embeddings need no second copy.
 inline void unpack_row(MatrixShape shape, const uint8_t* weights, int row, float* out) {
   if (shape.bits == kBlockBits) return unpack_block_row(shape, weights, row, out);
-  const uint8_t* packed = weights + row / kPanelLanes * matrix_layout(shape).panel_bytes;
-  const int lane = row % kPanelLanes;
-  const uint8_t* column = packed + sizeof(PanelHeader) + 4 * lane;
+  const MatrixLayout layout = matrix_layout(shape);
+  const int panel = row / kPanelLanes, lane = row % kPanelLanes;
+  const uint8_t *packed = weights + stripe_of(shape, layout, panel, 0).offset, *columns[kStripes];
+  for (int stripe = 0; stripe < kStripes; ++stripe)
+    columns[stripe] = weights + steps_of(shape, stripe_of(shape, layout, panel, stripe), stripe);
+  const auto weight_at = [&](int input) {
+    const int byte = input * (shape.bits / 8), step = byte / 4;
+    return columns[step % kStripes] + step / kStripes * kStepBytes + 4 * lane + byte % 4;
+  };
   if (shape.bits == 16) {
-    for (int i = 0; i < shape.inputs; ++i)
-      out[i] = from_bfloat16(load<uint16_t>(column + i / 2 * kStepBytes + i % 2 * 2));
+    for (int i = 0; i < shape.inputs; ++i) out[i] = from_bfloat16(load<uint16_t>(weight_at(i)));
     return;
   }
   const float scale = reinterpret_cast<const PanelHeader*>(packed)->scales[lane];
@@ -194,8 +209,7 @@ inline void unpack_row(MatrixShape shape, const uint8_t* weights, int row, float
   }
   for (int first = 0; first < shape.inputs; first += kGroupSize) {
     float group[kGroupSize];
-    for (int i = 0; i < kGroupSize; ++i)
-      group[i] = (column[(first + i) / 4 * kStepBytes + i % 4] - 128) * scale;
+    for (int i = 0; i < kGroupSize; ++i) group[i] = (*weight_at(first + i) - 128) * scale;
     rotate_group(group);
     std::memcpy(out + first, group, min(kGroupSize, shape.inputs - first) * sizeof(float));
   }

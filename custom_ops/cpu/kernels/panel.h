@@ -6,6 +6,10 @@
 // compact.h holds two steps of bf16 weights in three vectors.
 // With 4 bits, a step's first vector is in the low halves of its bytes and the second in the high.
 // In a gated matrix the first vector holds gate rows and the second the matching up rows.
+//
+// A matrix of 16, 8 or 4 bits is stored in stripes, to which each panel's steps are dealt in turn.
+// The first stripe holds the headers and scales too. So a thread reads
+// from several places at once, which lets the processor's prefetcher keep more lines in flight.
 #pragma once
 
 #include "blocks.h"
@@ -19,6 +23,11 @@ namespace fdmtp::FDMTP_ISA {
 // A 4-bit group is an fp16 scale per lane, and then steps of half the size.
 constexpr int kInt4ScaleBytes = 2 * kPanelLanes;
 constexpr int kInt4GroupBytes = kInt4ScaleBytes + kGroupSize * kPanelLanes / 2;
+#ifdef FDMTP_ISA_AVX2
+constexpr int kStripes = 4;  // Zen 3 reads a fifth faster than with one.
+#else
+constexpr int kStripes = 1;  // More have not been timed on these processors.
+#endif
 // The sizes of a 4-bit matrix's columns are measured over runs of this many rows.
 constexpr int kRowsInRun = 64;
 
@@ -132,6 +141,24 @@ inline MatrixLayout matrix_layout(MatrixShape shape) {
     layout.row_runs = max(1, (shape.outputs << shape.gated) / kRowsInRun);
   }
   return layout;
+}
+
+// Where a panel's share of a stripe lies in the matrix. It is empty if the format has no stripes.
+struct Span {
+  size_t offset, bytes;
+};
+
+FDMTP_INLINE Span stripe_of(MatrixShape shape, const MatrixLayout& layout, int panel, int stripe) {
+  const size_t later =
+      shape.bits == 12 ? 0 : size_t(padded_inputs(shape)) * kPanelLanes * shape.bits / 8 / kStripes;
+  const size_t first = layout.panel_bytes - (kStripes - 1) * later;
+  if (stripe == 0) return {panel * first, first};
+  return {layout.panels * (first + (stripe - 1) * later) + panel * later, later};
+}
+
+// The start of the steps, or for 4 bits of the first group's scales.
+FDMTP_INLINE size_t steps_of(MatrixShape shape, Span span, int stripe) {
+  return span.offset + (stripe == 0 ? header_bytes(shape) : 0);
 }
 
 FDMTP_INLINE size_t end_of_panels(MatrixShape shape) {

@@ -34,11 +34,10 @@ inline void prepare_row(MatrixShape shape, const uint8_t* weights, float* row, u
 }
 
 template <int kRows>
-void multiply_bfloat16(const Tile& tile, F32 (*totals)[2]) {
+void multiply_bfloat16(const Tile& start, F32 (*totals)[2]) {
+  Tile tile = start;
   F32 sums[kRows][2] = {};
-  const uint8_t *step = tile.weights, *ahead = tile.ahead;
-  for (int i = 0; i < tile.inputs; i += 2, step += kStepBytes, ahead += tile.ahead_per_step) {
-    prefetch_weights<kRows, kStepBytes>(ahead);
+  const auto multiply_step = [&](const uint8_t* step, int i) FDMTP_LAMBDA {
 #ifdef FDMTP_HAS_BF16_DOT
     const I32 left = load<I32>(step), right = load<I32>(step + kStepBytes / 2);
     FDMTP_UNROLL
@@ -63,6 +62,10 @@ void multiply_bfloat16(const Tile& tile, F32 (*totals)[2]) {
       }
     }
 #endif
+  };
+  for (int first = 0; first < tile.inputs; first += kGroupSize) {
+    for_each_step<kRows, 16>(tile, multiply_step);
+    tile.rows += kGroupSize * (kHasBf16Dot ? 2 : 4);
   }
   FDMTP_UNROLL
   for (int r = 0; r < kRows; ++r) totals[r][0] = sums[r][0], totals[r][1] = sums[r][1];
@@ -71,7 +74,8 @@ void multiply_bfloat16(const Tile& tile, F32 (*totals)[2]) {
 #ifdef FDMTP_HAS_BF16_DOT
 template <int kRows>
 void multiply_compact(const Tile& tile, const Exception* exceptions, F32 (*totals)[2]) {
-  const int32_t* bounds = (reinterpret_cast<const ExceptionRange*>(tile.weights) - 1)->bounds;
+  auto [step, ahead] = tile.stripes[0];
+  const int32_t* bounds = (reinterpret_cast<const ExceptionRange*>(step) - 1)->bounds;
   for (int at = bounds[0]; at < bounds[2]; at += 8) __builtin_prefetch(exceptions + at);
   __builtin_prefetch(exceptions + bounds[2]);
   const auto pair = [&](int r, int i) {
@@ -79,7 +83,6 @@ void multiply_compact(const Tile& tile, const Exception* exceptions, F32 (*total
   };
   F32 sums[kRows][2] = {};
   const I32 high_bytes = byte_table<high_byte>();
-  const uint8_t *step = tile.weights, *ahead = tile.ahead;
   for (int i = 0; i < tile.inputs; i += 4, step += kCompactBytes, ahead += tile.ahead_per_step) {
     prefetch_weights<kRows, kCompactBytes>(ahead);
     const I32 codes = load<I32>(step);
@@ -114,31 +117,39 @@ void multiply_compact(const Tile& tile, const Exception* exceptions, F32 (*total
 #endif
 
 // With many tiles, 4-bit codes are looked up just once. No bit of the result changes.
-inline void expand_int4_panel(int inputs, const uint8_t* groups, uint8_t* out) {
+inline void expand_int4_panel(Tile& tile, uint8_t* out) {
   const I32 levels = byte_table<stored_level>();
-  for (int first = 0; first < inputs; first += kGroupSize) {
-    std::memcpy(out, groups, kInt4ScaleBytes);
-    groups += kInt4ScaleBytes, out += kInt4ScaleBytes;
-    for (int i = 0; i < kGroupSize; i += 4, groups += kStepBytes / 2, out += kStepBytes) {
-      const I32 codes = load<I32>(groups);
-      store(out, look_up(levels, codes & 0x0f0f0f0f));
-      store(out + kStepBytes / 2, look_up(levels, codes >> 4 & 0x0f0f0f0f));
+  for (int stripe = 0; stripe < kStripes; ++stripe) {
+    const uint8_t* from = tile.stripes[stripe].weights;
+    tile.stripes[stripe].weights = out;
+    for (int first = 0; first < tile.inputs; first += kGroupSize) {
+      if (stripe == 0) {
+        std::memcpy(out, from, kInt4ScaleBytes);
+        from += kInt4ScaleBytes, out += kInt4ScaleBytes;
+      }
+      for (int i = 0; i < kGroupSize / kStripes; i += 4) {
+        const I32 codes = load<I32>(from);
+        store(out, look_up(levels, codes & 0x0f0f0f0f));
+        store(out + kStepBytes / 2, look_up(levels, codes >> 4 & 0x0f0f0f0f));
+        from += kStepBytes / 2, out += kStepBytes;
+      }
     }
   }
 }
 
 template <int kRows, int kBits, bool kHasGroupScales = kBits == 4>
-void multiply_integers(const Tile& tile, F32 (*totals)[2]) {
+void multiply_integers(const Tile& start, F32 (*totals)[2]) {
   using Group = QuantizedGroup<kGroupSize>;
+  Tile tile = start;  // Passed by value, it would wait for the last tile's results to be stored.
   FDMTP_UNROLL
   for (int r = 0; r < kRows; ++r) totals[r][0] = totals[r][1] = F32{};
-  const uint8_t *step = tile.weights, *ahead = tile.ahead;
   const I32 levels = byte_table<stored_level>();
   for (int g = 0; g < tile.inputs / kGroupSize; ++g) {
-    [[maybe_unused]] const uint8_t* weight_scales = step;
+    Stripe& first = tile.stripes[0];
+    [[maybe_unused]] const uint8_t* weight_scales = first.weights;
     if constexpr (kHasGroupScales) {
-      prefetch_weights<kRows, kInt4ScaleBytes>(ahead);
-      step += kInt4ScaleBytes, ahead += tile.ahead_per_step;
+      prefetch_weights<kRows, kInt4ScaleBytes>(first.ahead);
+      first.weights += kInt4ScaleBytes, first.ahead += tile.ahead_per_step;
     }
     const Group* groups[kRows];
     I32 sums[kRows][2];
@@ -147,26 +158,21 @@ void multiply_integers(const Tile& tile, F32 (*totals)[2]) {
       groups[r] = reinterpret_cast<const Group*>(tile.rows + r * tile.row_bytes) + g;
       sums[r][0] = sums[r][1] = splat(groups[r]->offset);
     }
-    // Unrolled further, loads and prefetches bunch up, and memory stops overlapping arithmetic.
-#pragma GCC unroll 2
-    for (int i = 0; i < kGroupSize; i += 4, ahead += tile.ahead_per_step) {
+    for_each_step<kRows, kBits>(tile, [&](const uint8_t* step, int i) FDMTP_LAMBDA {
       I32 left = load<I32>(step), right;
       if constexpr (kBits == 4) {
-        prefetch_weights<kRows, kStepBytes / 2>(ahead);
         right = look_up(levels, left >> 4 & 0x0f0f0f0f);
         left = look_up(levels, left & 0x0f0f0f0f);
       } else {
-        prefetch_weights<kRows, kStepBytes>(ahead);
         right = load<I32>(step + kStepBytes / 2);
       }
-      step += kStepBytes * kBits / 8;
       FDMTP_UNROLL
       for (int r = 0; r < kRows; ++r) {
         const I32 x = splat(load<int32_t>(groups[r]->values + i));
         sums[r][0] = dot4(sums[r][0], left, x);
         sums[r][1] = dot4(sums[r][1], right, x);
       }
-    }
+    });
     FDMTP_UNROLL
     for (int r = 0; r < kRows; ++r) {
       FDMTP_UNROLL
@@ -187,7 +193,6 @@ inline void multiply_panel(const Product& product, int panel, int first_row, int
                            uint8_t* scratch) {
   const MatrixShape shape = product.shape;
   const MatrixLayout layout = matrix_layout(shape);
-  const uint8_t* packed = product.weights + panel * layout.panel_bytes;
   // One tile waits on memory and wants its own next lines. Several each fetch a share of the next
   // panel, so that memory is busy throughout.
   const int tiles = round_up(rows, layout.tile_rows) / layout.tile_rows;
@@ -196,26 +201,38 @@ inline void multiply_panel(const Product& product, int panel, int first_row, int
   const int step_bytes = has_blocks   ? layout.panel_bytes * 4 / shape.columns
                          : bits == 16 ? kStepBytes
                                       : kStepBytes * bits / 8;
-  Tile tile = {packed + header_bytes(shape),
+  Tile tile = {{},
                nullptr,
                layout.prepared_row_bytes,
                has_blocks ? shape.columns : padded_inputs(shape),
-               packed + (tiles > 1 ? layout.panel_bytes : prefetch_distance(bits, rows)),
                round_up(step_bytes, tiles) / tiles};
+  Span spans[kStripes];
+  for (int stripe = 0; stripe < kStripes; ++stripe) {
+    const Span span = spans[stripe] = stripe_of(shape, layout, panel, stripe);
+    const size_t distance = tiles > 1 ? span.bytes : prefetch_distance(bits, rows, has_blocks);
+    tile.stripes[stripe] = {product.weights + steps_of(shape, span, stripe),
+                            product.weights + span.offset + distance};
+  }
   const bool is_slow_to_read = has_blocks ? bits == 5 || bits == 6 : bits == 4;
   const bool is_expanded = is_slow_to_read && tiles >= kTilesWorthExpanding;
-  if (is_expanded) {
-    has_blocks ? expand_panel(shape, tile.weights, scratch)
-               : expand_int4_panel(tile.inputs, tile.weights, scratch);
-    tile.weights = scratch;
+  if (is_expanded && has_blocks) {
+    expand_panel(shape, tile.stripes[0].weights, scratch);
+    tile.stripes[0].weights = scratch;
+  } else if (is_expanded) {
+    expand_int4_panel(tile, scratch);
   }
-  const auto* header = reinterpret_cast<const PanelHeader*>(packed);
+  const auto* header = reinterpret_cast<const PanelHeader*>(product.weights + spans[0].offset);
   const int first_output = panel * panel_outputs(shape), outputs = shape.outputs - first_output;
+  const auto out_of = [&](int row) {
+    const size_t out_row = product.out_rows ? product.out_rows[row] : row;
+    return product.out + out_row * max(shape.outputs, product.out_width) + first_output;
+  };
 
   const int even_height = round_up(rows, tiles) / tiles;
   for (int row = first_row; row < first_row + rows; row += even_height) {
     const int height = min(even_height, first_row + rows - row);
     tile.rows = product.prepared_rows + row * tile.row_bytes;
+    for (int r = 0; r < height; ++r) __builtin_prefetch(out_of(row + r) + kPanelLanes - 1, 1);
     F32 totals[kMaxTileRows][2];
     if (shape.bits == 4 && is_expanded) {
       with_constant<kInt8TileRows>(
@@ -243,13 +260,13 @@ inline void multiply_panel(const Product& product, int panel, int first_row, int
       with_constant<kFloatTileRows>(height,
                                     [&](auto n) { multiply_bfloat16<n.value>(tile, totals); });
     }
-    tile.ahead += layout.panel_bytes / tiles;
+    for (int stripe = 0; stripe < kStripes; ++stripe)
+      tile.stripes[stripe].ahead += spans[stripe].bytes / tiles;
     for (int r = 0; r < height; ++r) {
       const F32 left = fma(totals[r][0], load<F32>(header->scales), load<F32>(header->biases));
       const F32 right =
           fma(totals[r][1], load<F32>(header->scales + kLanes), load<F32>(header->biases + kLanes));
-      const size_t out_row = product.out_rows ? product.out_rows[row + r] : row + r;
-      float* out = product.out + out_row * max(shape.outputs, product.out_width) + first_output;
+      float* out = out_of(row + r);
       if (shape.gated) {
         emit(activate(shape.activation, left, right), out, outputs, product.accumulate);
       } else {

@@ -6,13 +6,14 @@
 namespace fdmtp::FDMTP_ISA {
 
 // How far ahead a lone tile prefetches, as measured on Zen 4 and 5, or for AVX2 on Zen 3.
-FDMTP_INLINE int prefetch_distance([[maybe_unused]] int bits, [[maybe_unused]] int rows) {
+FDMTP_INLINE int prefetch_distance([[maybe_unused]] int bits, [[maybe_unused]] int rows,
+                                   [[maybe_unused]] bool has_blocks) {
 #ifdef FDMTP_512_BITS
   // With little arithmetic for each byte, Zen 4's own prefetcher is the faster. Zen 5's is not.
   const int light_rows = bits == 4 ? 0 : bits == 8 ? 3 : 2;
   return rows <= light_rows && __builtin_cpu_is("amdfam19h") ? 256 : 8192;
 #else
-  return 3072;
+  return has_blocks || kStripes == 1 ? 3072 : 512;
 #endif
 }
 
@@ -42,12 +43,16 @@ int32_t quantize_group(const float* x, QuantizedGroup<kSize>* group) {
   return int32_t(sum_lanes((U32)sums));
 }
 
-struct Tile {
+struct Stripe {
   const uint8_t* weights;
+  const uint8_t* ahead;  // where to prefetch
+};
+
+struct Tile {
+  Stripe stripes[kStripes];  // A format without stripes has only the first.
   const uint8_t* rows;
   size_t row_bytes;
   int inputs;
-  const uint8_t* ahead;  // where to start prefetching
   int ahead_per_step;
 };
 
@@ -57,6 +62,24 @@ FDMTP_INLINE void prefetch_weights(const uint8_t* first) {
   FDMTP_UNROLL
   for (int line = 0; line < kBytes; line += 64)
     __builtin_prefetch(first + line, 0, kRows > 1 ? 2 : 3);
+}
+
+// Calls body(step, its first input in the group) for the next group's steps, and moves past them.
+template <int kRows, int kBits, class Body>
+FDMTP_INLINE void for_each_step(Tile& tile, Body body) {
+  constexpr int kInputs = kBits == 16 ? 2 : 4, kBytes = kInputs * kPanelLanes * kBits / 8;
+  // Unrolled further, loads and prefetches bunch up, and memory stops overlapping arithmetic.
+  constexpr int kUnrolled = kStripes > 1 ? kStripes : kBits == 16 ? 1 : 2;
+#pragma GCC unroll 1
+  for (int i = 0; i < kGroupSize; i += kUnrolled * kInputs) {
+    FDMTP_UNROLL
+    for (int k = 0; k < kUnrolled; ++k) {
+      auto& [step, ahead] = tile.stripes[k % kStripes];
+      prefetch_weights<kRows, kBytes>(ahead);
+      body(step, i + k * kInputs);
+      step += kBytes, ahead += tile.ahead_per_step;
+    }
+  }
 }
 
 }  // namespace fdmtp::FDMTP_ISA

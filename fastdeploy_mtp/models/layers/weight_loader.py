@@ -11,7 +11,7 @@ import numpy as np
 
 from fastdeploy_mtp.backend import Activation, Backend, Matrix, MatrixStack, Weight
 from fastdeploy_mtp.backend.blocks import Piece
-from fastdeploy_mtp.backend.stacked_rows import NotFiniteError, StackedRows
+from fastdeploy_mtp.backend.stacked_rows import NotFiniteError, StackedRows, TakesStackedRows
 from fastdeploy_mtp.formats.checkpoint import Checkpoint
 from fastdeploy_mtp.formats.stored_tensor import BlockFormat, StoredTensor
 from fastdeploy_mtp.models.sharding import Ranks, Shard
@@ -80,7 +80,7 @@ class WeightLoader:
     ) -> Matrix:
         """Stacks the projections into one matrix."""
         bits = self._bits(parts, self.precision.fine if is_sensitive else self.precision.dense)
-        weight = self._codes_or_floats(parts, inputs, kept_inputs)
+        weight = self._codes_or_floats(parts, inputs, kept_inputs, bits)
         biases = self.bias(parts, kept_inputs) if bias else None
         with self._naming_damage(parts):
             return self.backend.matrix(weight, bits=bits, gated=gated, bias=biases)
@@ -109,13 +109,14 @@ class WeightLoader:
         is_uniform = len(kinds) == 1 and all(
             len(set(map(self._format, each))) == 1 for each in experts
         )
-        read = self._codes_or_floats if is_uniform else self.weight
+        bits = self._bits(parts, self.precision.experts)
+        read = functools.partial(self._codes_or_floats, bits=bits) if is_uniform else self.weight
         biases = [self.bias(expert, kept_inputs) for expert in experts if bias]
         with self._naming_damage(parts):
             return self.backend.matrix_stack(
                 (read(expert, inputs, kept_inputs) for expert in experts),
                 len(experts),
-                bits=self._bits(parts, self.precision.experts),
+                bits=bits,
                 gated=gated,
                 biases=np.array(biases) if bias and not kept_inputs.start else None,
             )
@@ -144,31 +145,39 @@ class WeightLoader:
         return 8 if any(self._stored(part).is_quantized for part in parts) else of_floats
 
     def _codes_or_floats(
-        self, parts: Sequence[Projection], inputs: int, kept_inputs: slice
+        self, parts: Sequence[Projection], inputs: int, kept_inputs: slice, bits: int
     ) -> Weight:
         formats = set(map(self._format, parts))
         if len(formats) > 1 or None in formats:
-            return self._floats_in_place(parts, inputs, kept_inputs)
+            if not isinstance(self.backend, TakesStackedRows):
+                return self.weight(parts, inputs, kept_inputs)
+            is_cached = self._is_worth_caching and self.backend.caches_weights(bits)
+            return cast(Weight, self._stacked_rows(parts, inputs, kept_inputs, is_cached))
         read = self.checkpoint.packed
         packed = [read(f"{part.name}.weight", part.outputs, inputs)[part.rows] for part in parts]
         pieces = [piece for each in packed for piece in each.pieces]
         return replace(packed[0], pieces=pieces).with_inputs(kept_inputs)
 
-    def _floats_in_place(
-        self, parts: Sequence[Projection], inputs: int, kept_inputs: slice
-    ) -> Weight:
-        if not getattr(self.backend, "takes_stacked_rows", False):
-            return self.weight(parts, inputs, kept_inputs)
+    def _stacked_rows(
+        self, parts: Sequence[Projection], inputs: int, kept_inputs: slice, is_cached: bool
+    ) -> StackedRows:
+        find = self.checkpoint.unchecked_weight
+        readers = [find(f"{part.name}.weight", part.outputs, inputs) for part in parts]
+        rows = [np.arange(part.outputs)[part.rows] for part in parts]
+
+        def read() -> list[Piece]:
+            whole = [each() for each in readers]
+            arrays = _in_one_dtype([each.array[:, kept_inputs] for each in whole])
+            return [
+                Piece(array, each.rows[own])
+                for array, each, own in zip(arrays, whole, rows, strict=True)
+            ]
+
+        origin = None
         # Before mapping, or a file that is replaced meanwhile would name the old one's values.
-        own = [self._stored(part).origin() if self._is_worth_caching else None for part in parts]
-        read = self.checkpoint.unchecked_weight
-        whole = [read(f"{part.name}.weight", part.outputs, inputs) for part in parts]
-        arrays = [each.array[:, kept_inputs] for each in whole]
-        rows = [each.rows[part.rows] for each, part in zip(whole, parts, strict=True)]
-        pieces, origin = [*map(Piece, _in_one_dtype(arrays), rows)], None
-        if all(own):
+        if is_cached and all(own := [self._stored(part).origin() for part in parts]):
             origin = repr((kept_inputs, own)).encode() + b"|".join(each.tobytes() for each in rows)
-        return cast(Weight, StackedRows(pieces, origin))
+        return StackedRows((sum(map(len, rows)), len(range(inputs)[kept_inputs])), read, origin)
 
     @functools.cached_property
     def _is_worth_caching(self) -> bool:
