@@ -124,7 +124,8 @@ class CpuBackend:
         return self._packer.cache is not None and bits < 16  # bf16 is as quick to pack as to read.
 
     def available_memory(self) -> int:
-        return host.available_memory()
+        cache = self._packer.cache
+        return max(0, host.available_memory() - (cache.bytes_to_copy if cache else 0))
 
     def buffer(self, shape: Sequence[int], dtype: str) -> SharedBuffer:
         size = math.prod(shape) * np.dtype(dtype).itemsize

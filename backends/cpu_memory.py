@@ -4,7 +4,7 @@ import contextlib
 import functools
 import mmap
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import paddle
@@ -21,6 +21,10 @@ def interleaved_nodes() -> list[int]:
     return nodes if len(nodes) > 1 and native.load().fdmtp_has_default_memory_policy() else []
 
 
+def _node_mask() -> int:
+    return sum(1 << node for node in interleaved_nodes())
+
+
 def untouched_memory(size: int) -> np.ndarray:
     """Zeros that take no memory until they are written."""
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
@@ -30,9 +34,20 @@ def untouched_memory(size: int) -> np.ndarray:
             memory.madvise(mmap.MADV_HUGEPAGE)
     array = np.frombuffer(memory, np.uint8)
     # Any thread may take any part of a matrix, so each node should serve a share.
-    if nodes := interleaved_nodes():
-        native.load().fdmtp_interleave_pages(array.ctypes.data, size, sum(1 << n for n in nodes))
+    if nodes := _node_mask():
+        native.load().fdmtp_interleave_pages(array.ctypes.data, size, nodes)
     return array
+
+
+def map_file(file: BinaryIO, size: int) -> np.ndarray | None:
+    """Its first bytes. The file must not shrink before replace_with_copy() has been called."""
+    array = untouched_memory(size)
+    return array if native.load().fdmtp_map_file(array.ctypes.data, size, file.fileno()) else None
+
+
+def replace_with_copy(mapped: np.ndarray) -> None:
+    """Makes it like any other memory here. If there is no room for that, it stays the file's."""
+    native.load().fdmtp_replace_with_copy(mapped.ctypes.data, len(mapped), _node_mask())
 
 
 class SharedBuffer:

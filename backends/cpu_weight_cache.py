@@ -1,15 +1,20 @@
 """Keeps quantised matrices on disk, so that a later start only has to read them.
 
-A file is a checksum and then one packed matrix. One that is missing, cut short or damaged is simply
-made again, so files need no locks and no syncing, and anyone may delete them at any time.
+A file is a stack of packed matrices and then a checksum. One that is missing, cut short or damaged
+is simply made again, so files need no locks and no syncing, and anyone may delete them at any time.
+
+A start maps the files, since filling fresh memory takes several times as long. They are copied
+afterwards, as the system may evict a file's pages, and seldom makes them huge.
 """
 
+import contextlib
 import functools
 import logging
 import math
 import os
 import time
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -18,15 +23,16 @@ import xxhash
 from fastdeploy_mtp import native
 from fastdeploy_mtp.errors import InputError
 
+from .cpu_memory import map_file, replace_with_copy
 from .lru_folder import LruFolder
 
 FOLDER_VARIABLE, SIZE_VARIABLE = "FD_WEIGHT_CACHE", "FD_WEIGHT_CACHE_GB"
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _SUFFIX = ".packed"  # No other file in the folder is ever deleted.
 _DEFAULT_GB = 32
-_CHUNK_BYTES = 1 << 20  # It is still in the processor's cache when it is hashed.
+_CHUNK_BYTES = 4 << 20  # that one thread hashes
 _CHECKSUM_BYTES = 8
-# Writing waits until loading seems over, so that neither it nor the first token is held up.
+# Writing and copying wait until loading seems over, so as not to hold up the first token.
 _QUIET_SECONDS = 3.0
 
 logger = logging.getLogger("fastdeploy_mtp")
@@ -58,62 +64,70 @@ def _kernels_digest() -> bytes:
     return xxhash.xxh3_128_digest(native.LIBRARY.read_bytes())
 
 
-def _checksum(path: Path, chunk_digests: list[bytes]) -> bytes:
+def _checksum(path: Path, memory: np.ndarray, map_over: Callable[..., Iterable[bytes]]) -> bytes:
     """It covers the name, so that no matrix can stand in for another of its size."""
-    return xxhash.xxh3_64_digest(path.name.encode() + b"".join(chunk_digests))
+    chunks = (memory[at : at + _CHUNK_BYTES].data for at in range(0, len(memory), _CHUNK_BYTES))
+    digests = map_over(xxhash.xxh3_64_digest, chunks)
+    return xxhash.xxh3_64_digest(path.name.encode() + b"".join(digests))
 
 
 class WeightCache:
     def __init__(self, folder: Path, most_bytes: int, threads: int) -> None:
-        self.folder, self._threads = folder, threads
+        self.folder = folder
         self.files = LruFolder(folder, f"v*-*{_SUFFIX}", most_bytes)
-        self._readers, self._writer = ThreadPoolExecutor(threads), ThreadPoolExecutor(1)
+        self._readers, self._background = ThreadPoolExecutor(threads), ThreadPoolExecutor(1)
         self._last_use, self._has_warned = 0.0, False
+        self._mapped_bytes = self._copied_bytes = 0
+
+    @property
+    def bytes_to_copy(self) -> int:
+        """Memory that the system still counts as available."""
+        return self._mapped_bytes - self._copied_bytes
 
     def path_of(self, key: bytes) -> Path:
         name = xxhash.xxh3_128_hexdigest(_kernels_digest() + key)
         return self.folder / f"v{_FORMAT_VERSION}-{name}{_SUFFIX}"
 
-    def read(self, path: Path, memory: np.ndarray) -> bool:
-        """After a failure, `memory` may hold anything."""
+    def read(self, path: Path, size: int) -> np.ndarray | None:
         self.files.use(path)
         self._last_use = time.monotonic()
-
-        def read_share(starts: np.ndarray) -> list[bytes]:
-            digests = []
-            for start in starts.tolist():
-                chunk = memory[start : start + _CHUNK_BYTES].data
-                os.preadv(file.fileno(), [chunk], _CHECKSUM_BYTES + start)
-                digests.append(xxhash.xxh3_64_digest(chunk))
-            return digests
-
         try:
             with path.open("rb", buffering=0) as file:
-                shares = np.array_split(np.arange(0, len(memory), _CHUNK_BYTES), self._threads)
-                reads = [self._readers.submit(read_share, each) for each in shares if len(each)]
-                wait(reads)  # even if one fails, since the others still write to the memory
-                digests = [digest for each in reads for digest in each.result()]
-                return file.read(_CHECKSUM_BYTES) == _checksum(path, digests)
+                checksum = os.pread(file.fileno(), _CHECKSUM_BYTES, size)
+                # Touching a mapping beyond its file's end would kill the process.
+                memory = map_file(file, size) if checksum else None
         except OSError:
-            return False
+            return None
+        if memory is None or checksum != _checksum(path, memory, self._readers.map):
+            return None
+        self._mapped_bytes += size
+        self._background.submit(self._copy, memory)
+        return memory
 
     def write_later(self, path: Path, memory: np.ndarray) -> None:
         self._last_use = time.monotonic()
-        self._writer.submit(self._write, path, memory)
+        self._background.submit(self._write, path, memory)
 
-    def wait_until_written(self) -> None:
-        self._writer.submit(lambda: None).result()
+    def wait_until_idle(self) -> None:
+        self._background.submit(lambda: None).result()
 
-    def _write(self, path: Path, memory: np.ndarray) -> None:
+    def _wait_for_quiet(self) -> None:
         while (rest := self._last_use + _QUIET_SECONDS - time.monotonic()) > 0:
             time.sleep(rest)
+
+    def _copy(self, memory: np.ndarray) -> None:
+        self._wait_for_quiet()
+        replace_with_copy(memory)
+        self._copied_bytes += len(memory)
+
+    def _write(self, path: Path, memory: np.ndarray) -> None:
+        self._wait_for_quiet()
         try:
-            self.files.make_room(_CHECKSUM_BYTES + len(memory))
-            starts = range(0, len(memory), _CHUNK_BYTES)
-            digests = [xxhash.xxh3_64_digest(memory[at : at + _CHUNK_BYTES].data) for at in starts]
-            with path.open("wb") as file:
-                file.write(_checksum(path, digests))
+            self.files.make_room(len(memory) + _CHECKSUM_BYTES)
+            path.unlink(missing_ok=True)  # Another process may have it mapped.
+            with contextlib.suppress(FileExistsError), path.open("xb") as file:
                 file.write(memory.data)
+                file.write(_checksum(path, memory, map))
         except OSError as error:
             if not self._has_warned:
                 logger.warning(

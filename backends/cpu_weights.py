@@ -1,6 +1,7 @@
 """Quantises and packs matrices for the CPU kernels, on the kernels' threads."""
 
 import ctypes
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -48,6 +49,10 @@ def _matrix_shape(weight: Weight | StackedRows, bits: int, gated: Activation | N
     return [outputs >> is_gated, inputs, bits, is_gated, gated.value if gated else 0, *blocks]
 
 
+def _origin(weight: Weight | StackedRows) -> bytes:
+    return weight.origin if isinstance(weight, StackedRows) else b""
+
+
 class WeightPacker:
     def __init__(self, isa: int, threads: int) -> None:
         self.cache = open_weight_cache(threads)
@@ -76,33 +81,46 @@ class WeightPacker:
         gated: Activation | None,
         biases: np.ndarray | None,
     ) -> Packed:
+        remaining = iter(weights)
+        first = next(remaining)
+        shape, weights = _matrix_shape(first, bits, gated), itertools.chain([first], remaining)
+        if not (self.cache and _origin(first)):
+            return self._pack_all(weights, size, bits, gated, biases)
+        weights = list(weights)  # They hold no values yet.
+        if not all(origins := [_origin(each) for each in weights]):
+            return self._pack_all(weights, size, bits, gated, biases)
+        of_biases = b"" if biases is None else biases.astype(np.float32).tobytes()
+        path = self.cache.path_of(b"".join([*origins, f"{self._isa} {shape}".encode(), of_biases]))
+        if (memory := self.cache.read(path, self._bytes(shape, size))) is not None:
+            self.weight_bytes += len(memory)
+            return Packed(SharedBuffer(memory.reshape(size, -1)), shape)
+        packed = self._pack_all(weights, size, bits, gated, biases)
+        self.cache.write_later(path, packed.memory.array.ravel())
+        return packed
+
+    def _pack_all(
+        self,
+        weights: Iterable[Weight | StackedRows],
+        size: int,
+        bits: int,
+        gated: Activation | None,
+        biases: np.ndarray | None,
+    ) -> Packed:
         for index, weight in enumerate(weights):
             shape = _matrix_shape(weight, bits, gated)
             if index == 0:
                 packed = self._reserve(shape, size)
             assert packed.shape == shape
-            self._fill(packed, index, weight, None if biases is None else biases[index])
+            if not self._pack(packed, index, weight, None if biases is None else biases[index]):
+                raise BadScaleError if isinstance(weight, BlockQuantized) else NotFiniteError
         return packed
 
-    def _fill(
-        self, packed: Packed, index: int, weight: Weight | StackedRows, bias: np.ndarray | None
-    ) -> None:
-        memory, path = packed.memory.array[index], None
-        if self.cache and isinstance(weight, StackedRows) and weight.origin:
-            of_bias = b"" if bias is None else bias.astype(np.float32).tobytes()
-            path = self.cache.path_of(
-                weight.origin + f"{self._isa} {packed.shape}".encode() + of_bias
-            )
-            if self.cache.read(path, memory):
-                return
-        if not self._pack(packed, index, weight, bias):
-            raise BadScaleError if isinstance(weight, BlockQuantized) else NotFiniteError
-        if self.cache and path:
-            self.cache.write_later(path, memory)
+    def _bytes(self, shape: list[int], stack_size: int) -> int:
+        numbers = (ctypes.c_int * len(shape))(*shape)
+        return stack_size * native.load().fdmtp_matrix_bytes(self._isa, numbers)
 
     def _reserve(self, shape: list[int], stack_size: int) -> Packed:
-        numbers = (ctypes.c_int * len(shape))(*shape)
-        size = stack_size * native.load().fdmtp_matrix_bytes(self._isa, numbers)
+        size = self._bytes(shape, stack_size)
         # Matrices share arenas, since most are smaller than a huge page.
         if size > len(self._arena):
             self._arena = untouched_memory(max(size, _ARENA_BYTES))

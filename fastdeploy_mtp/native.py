@@ -58,6 +58,10 @@ def load() -> ctypes.CDLL:
     paddle.base.core.load_op_meta_info_and_register_op(str(LIBRARY))
     library = ctypes.CDLL(str(LIBRARY))
     library.fdmtp_supports_isa.restype = ctypes.c_bool
+    library.fdmtp_map_file.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    library.fdmtp_map_file.restype = ctypes.c_bool
+    library.fdmtp_replace_with_copy.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_ulong]
+    library.fdmtp_replace_with_copy.restype = ctypes.c_bool
     library.fdmtp_has_default_memory_policy.restype = ctypes.c_bool
     library.fdmtp_interleave_pages.restype = ctypes.c_bool
     library.fdmtp_interleave_pages.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_ulong]

@@ -1,9 +1,5 @@
 #include "runtime.h"
 
-#include <linux/mempolicy.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -52,17 +48,6 @@ void fdmtp_set_threads(int threads) {
 void fdmtp_take_job_counts(JobCounts* counts) {
   std::lock_guard<std::mutex> lock(pool_mutex);
   *counts = pool->take_counts();
-}
-
-// `nodes` has a bit for each NUMA node. The call is made directly, as libnuma is seldom installed.
-bool fdmtp_interleave_pages(void* address, size_t size, unsigned long nodes) {
-  return syscall(SYS_mbind, address, size, MPOL_INTERLEAVE, &nodes, 8 * sizeof nodes + 1, 0) == 0;
-}
-
-// False under `numactl --membind` and the like, or if the system will not say.
-bool fdmtp_has_default_memory_policy() {
-  int mode = 0;
-  return syscall(SYS_get_mempolicy, &mode, nullptr, 0, nullptr, 0) == 0 && mode == MPOL_DEFAULT;
 }
 
 size_t fdmtp_matrix_bytes(int isa, const int* shape) {

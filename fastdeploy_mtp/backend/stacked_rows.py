@@ -19,7 +19,7 @@ class StackedRows:
 
     shape: tuple[int, int]
     read: Callable[[], Sequence[Piece]]  # It may have to copy, which a cached matrix is spared.
-    origin: bytes | None = None  # Equal only for equal values. With it, the result is cached.
+    origin: bytes = b""  # Equal only for equal values. With it, the result is cached.
 
     @classmethod
     def of(cls, array: np.ndarray) -> "StackedRows":

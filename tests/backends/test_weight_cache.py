@@ -1,12 +1,15 @@
 import json
 import os
+import threading
 import time
 from itertools import pairwise
+from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 
-from fastdeploy_mtp import InputError
+from fastdeploy_mtp import InputError, host
 from fastdeploy_mtp.backend import create_backend
 from fastdeploy_mtp.config import EngineConfig
 from fastdeploy_mtp.formats.stored_tensor import StoredTensor
@@ -36,23 +39,23 @@ def load(model, ranks=None, **options):
     config = EngineConfig.from_options(
         {"model": model, "backend": "cpu", "num_threads": 3, "quantization": "wint8"} | options
     )
-    fill, pack, matrices, fresh = WeightPacker._fill, WeightPacker._pack, [], []
+    stack, pack, matrices, fresh = WeightPacker.stack, WeightPacker._pack, [], []
 
-    def filling(self, packed, index, *rest):
-        fill(self, packed, index, *rest)
-        matrices.append(packed.memory.array[index].tobytes())
+    def stacking(self, *arguments):
+        matrices.append(packed := stack(self, *arguments))
+        return packed
 
     def packing(self, packed, *rest):
         fresh.append(packed.shape[2] in (4, 8))
         return pack(self, packed, *rest)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(WeightPacker, "_fill", filling)
+        patch.setattr(WeightPacker, "stack", stacking)
         patch.setattr(WeightPacker, "_pack", packing)
         ModelLoader(LoadPlan(config), backend := create_backend(config), DRIVER, ranks).load()
     if backend._packer.cache:
-        backend._packer.cache.wait_until_written()
-    return matrices, sum(fresh)
+        backend._packer.cache.wait_until_idle()
+    return [each.memory.array.tobytes() for each in matrices], sum(fresh)
 
 
 def test_each_way_of_packing_has_entries_of_its_own(tmp_path, cache, monkeypatch):
@@ -107,6 +110,30 @@ def test_damaged_and_missing_entries_are_made_again(tiny_model, cache):
     gone.unlink()
     assert load(tiny_model) == (expected, 6)
     assert load(tiny_model) == (expected, 0)
+
+
+def test_files_are_mapped_and_then_copied_under_a_reader(cache, monkeypatch):
+    def files_mapped():
+        return Path("/proc/self/maps").read_text().count(str(cache))
+
+    backend = create_backend(EngineConfig("unused", backend="cpu"))
+    weights = backend._packer.cache
+    values = np.random.default_rng(0).integers(256, size=5_000_001, dtype=np.uint8)
+    weights.write_later(path := weights.path_of(b"key"), values)
+    weights.wait_until_idle()
+    monkeypatch.setattr(host, "available_memory", lambda: 10**7)
+    weights._background.submit((may_copy := threading.Event()).wait, 30)
+    descriptors = len(os.listdir("/proc/self/fd"))
+    mapped = [weights.read(path, len(values)) for _ in range(2)]
+    assert files_mapped() == 2 and len(os.listdir("/proc/self/fd")) <= descriptors
+    assert backend.available_memory() == 0
+
+    weights._write(path, values[:100])  # as another process might
+    may_copy.set()
+    while weights.bytes_to_copy:
+        assert np.array_equal(mapped[1], values)
+    assert files_mapped() == 0 and backend.available_memory() == 10**7
+    assert all(np.array_equal(each, values) for each in mapped)
 
 
 def test_the_model_used_longest_ago_makes_room(tmp_path, cache, monkeypatch):

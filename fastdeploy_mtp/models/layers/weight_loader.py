@@ -173,7 +173,7 @@ class WeightLoader:
                 for array, each, own in zip(arrays, whole, rows, strict=True)
             ]
 
-        origin = None
+        origin = b""
         # Before mapping, or a file that is replaced meanwhile would name the old one's values.
         if is_cached and all(own := [self._stored(part).origin() for part in parts]):
             origin = repr((kept_inputs, own)).encode() + b"|".join(each.tobytes() for each in rows)
