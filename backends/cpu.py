@@ -117,7 +117,10 @@ class CpuBackend:
     @property
     def description(self) -> str:
         cache = self._packer.cache
-        cached = [f"weight cache in {cache.folder}"] if cache and cache.files.in_use else []
+        cached = []
+        if cache and cache.files.in_use:
+            read = f"{host.mebibytes(cache.bytes_read)} from the " * bool(cache.bytes_read)
+            cached = [f"{read}weight cache in {cache.folder}"]
         return f"cpu ({', '.join(self._traits + cached)})"
 
     def caches_weights(self, bits: int) -> bool:

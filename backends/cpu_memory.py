@@ -39,15 +39,34 @@ def untouched_memory(size: int) -> np.ndarray:
     return array
 
 
-def map_file(file: BinaryIO, size: int) -> np.ndarray | None:
-    """Its first bytes. The file must not shrink before replace_with_copy() has been called."""
-    array = untouched_memory(size)
-    return array if native.load().fdmtp_map_file(array.ctypes.data, size, file.fileno()) else None
+class Arenas:
+    """Hands out neighbouring pieces of memory, since many matrices are smaller than a huge page."""
+
+    def __init__(self, arena_bytes: int, alignment: int) -> None:
+        self._arena_bytes, self._alignment = arena_bytes, alignment
+        self.rest = np.empty(0, np.uint8)
+
+    def take(self, size: int) -> np.ndarray:
+        if size > len(self.rest):
+            self.rest = untouched_memory(max(size, self._arena_bytes))
+        memory, self.rest = self.rest[:size], self.rest[size + -size % self._alignment :]
+        return memory
 
 
-def replace_with_copy(mapped: np.ndarray) -> None:
-    """Makes it like any other memory here. If there is no room for that, it stays the file's."""
-    native.load().fdmtp_replace_with_copy(mapped.ctypes.data, len(mapped), _node_mask())
+def map_file(memory: np.ndarray, file: BinaryIO) -> bool:
+    """`memory` must start a page. The file must not shrink before replace_with_copy()."""
+    return native.load().fdmtp_map_file(memory.ctypes.data, len(memory), file.fileno())
+
+
+def unmap_file(memory: np.ndarray) -> None:
+    with open("/dev/zero", "rb") as zeros:
+        map_file(memory, zeros)
+
+
+def replace_with_copy(first: np.ndarray, last: np.ndarray) -> bool:
+    """Turns a run of one arena's mapped pieces into memory like any other, if there is room."""
+    size = last.ctypes.data + len(last) - first.ctypes.data
+    return native.load().fdmtp_replace_with_copy(first.ctypes.data, size, _node_mask())
 
 
 class SharedBuffer:

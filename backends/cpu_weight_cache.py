@@ -11,11 +11,14 @@ import contextlib
 import functools
 import logging
 import math
+import mmap
 import os
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -23,7 +26,7 @@ import xxhash
 from fastdeploy_mtp import native
 from fastdeploy_mtp.errors import InputError
 
-from .cpu_memory import map_file, replace_with_copy
+from .cpu_memory import Arenas, map_file, replace_with_copy, unmap_file
 from .lru_folder import LruFolder
 
 FOLDER_VARIABLE, SIZE_VARIABLE = "FD_WEIGHT_CACHE", "FD_WEIGHT_CACHE_GB"
@@ -32,6 +35,7 @@ _SUFFIX = ".packed"  # No other file in the folder is ever deleted.
 _DEFAULT_GB = 32
 _CHUNK_BYTES = 4 << 20  # that one thread hashes
 _CHECKSUM_BYTES = 8
+_ARENA_BYTES = 256 << 20  # Each is copied in one piece.
 # Writing and copying wait until loading seems over, so as not to hold up the first token.
 _QUIET_SECONDS = 3.0
 
@@ -71,18 +75,25 @@ def _checksum(path: Path, memory: np.ndarray, map_over: Callable[..., Iterable[b
     return xxhash.xxh3_64_digest(path.name.encode() + b"".join(digests))
 
 
+class _Mapped(NamedTuple):
+    path: Path
+    memory: np.ndarray
+    checksum: bytes
+
+
 class WeightCache:
     def __init__(self, folder: Path, most_bytes: int, threads: int) -> None:
         self.folder = folder
         self.files = LruFolder(folder, f"v*-*{_SUFFIX}", most_bytes)
         self._readers, self._background = ThreadPoolExecutor(threads), ThreadPoolExecutor(1)
         self._last_use, self._has_warned = 0.0, False
-        self._mapped_bytes = self._copied_bytes = 0
+        self._arenas, self._to_copy = Arenas(_ARENA_BYTES, mmap.PAGESIZE), deque[_Mapped]()
+        self.bytes_read = self._copied_bytes = 0
 
     @property
     def bytes_to_copy(self) -> int:
         """Memory that the system still counts as available."""
-        return self._mapped_bytes - self._copied_bytes
+        return self.bytes_read - self._copied_bytes
 
     def path_of(self, key: bytes) -> Path:
         name = xxhash.xxh3_128_hexdigest(_kernels_digest() + key)
@@ -95,13 +106,16 @@ class WeightCache:
             with path.open("rb", buffering=0) as file:
                 checksum = os.pread(file.fileno(), _CHECKSUM_BYTES, size)
                 # Touching a mapping beyond its file's end would kill the process.
-                memory = map_file(file, size) if checksum else None
+                if not checksum or not map_file(memory := self._arenas.take(size), file):
+                    return None
         except OSError:
             return None
-        if memory is None or checksum != _checksum(path, memory, self._readers.map):
+        if checksum != _checksum(path, memory, self._readers.map):
+            unmap_file(memory)
             return None
-        self._mapped_bytes += size
-        self._background.submit(self._copy, memory)
+        self.bytes_read += size
+        self._to_copy.append(_Mapped(path, memory, checksum))
+        self._background.submit(self._copy_an_arena)
         return memory
 
     def write_later(self, path: Path, memory: np.ndarray) -> None:
@@ -115,10 +129,22 @@ class WeightCache:
         while (rest := self._last_use + _QUIET_SECONDS - time.monotonic()) > 0:
             time.sleep(rest)
 
-    def _copy(self, memory: np.ndarray) -> None:
+    def _copy_an_arena(self) -> None:
+        if not self._to_copy:
+            return
         self._wait_for_quiet()
-        replace_with_copy(memory)
-        self._copied_bytes += len(memory)
+        run = [self._to_copy.popleft()]
+        while self._to_copy and self._to_copy[0].memory.base is run[0].memory.base:
+            run.append(self._to_copy.popleft())
+        if not replace_with_copy(run[0].memory, run[-1].memory):
+            logger.warning(f"Memory is short, so weights are still read from {self.folder}.")
+            return
+        for path, memory, checksum in run:
+            if checksum != _checksum(path, memory, map):
+                # Every later answer would be wrong. A restart makes the file again.
+                logger.error(f"{path} was overwritten while in use, so this process must end.")
+                os._exit(1)
+            self._copied_bytes += len(memory)
 
     def _write(self, path: Path, memory: np.ndarray) -> None:
         self._wait_for_quiet()

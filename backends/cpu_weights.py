@@ -13,7 +13,7 @@ from fastdeploy_mtp.backend import Activation, Weight
 from fastdeploy_mtp.backend.blocks import BLOCK_TYPES, BadScaleError, BlockQuantized, Piece
 from fastdeploy_mtp.backend.stacked_rows import NotFiniteError, StackedRows
 
-from .cpu_memory import SharedBuffer, untouched_memory
+from .cpu_memory import Arenas, SharedBuffer
 from .cpu_weight_cache import open_weight_cache
 
 _COMPACT_BF16_BITS = 12  # the lossless format of custom_ops/cpu/kernels/compact.h
@@ -56,7 +56,7 @@ def _origin(weight: Weight | StackedRows) -> bytes:
 class WeightPacker:
     def __init__(self, isa: int, threads: int) -> None:
         self.cache = open_weight_cache(threads)
-        self._isa, self._arena, self.weight_bytes = isa, np.empty(0, np.uint8), 0
+        self._isa, self._arenas, self.weight_bytes = isa, Arenas(_ARENA_BYTES, 64), 0
 
     def matrix(
         self,
@@ -66,11 +66,11 @@ class WeightPacker:
         bias: np.ndarray | None,
     ) -> Packed:
         if bits == 16 and not isinstance(weight, BlockQuantized):
-            arena, weight_bytes = self._arena, self.weight_bytes
+            rest, weight_bytes = self._arenas.rest, self.weight_bytes
             packed = self._reserve(_matrix_shape(weight, _COMPACT_BF16_BITS, gated), 1)
             if self._pack(packed, 0, weight, bias):
                 return packed
-            self._arena, self.weight_bytes = arena, weight_bytes
+            self._arenas.rest, self.weight_bytes = rest, weight_bytes
         return self.stack([weight], 1, bits, gated, None if bias is None else bias[None])
 
     def stack(
@@ -84,35 +84,22 @@ class WeightPacker:
         remaining = iter(weights)
         first = next(remaining)
         shape, weights = _matrix_shape(first, bits, gated), itertools.chain([first], remaining)
-        if not (self.cache and _origin(first)):
-            return self._pack_all(weights, size, bits, gated, biases)
-        weights = list(weights)  # They hold no values yet.
-        if not all(origins := [_origin(each) for each in weights]):
-            return self._pack_all(weights, size, bits, gated, biases)
-        of_biases = b"" if biases is None else biases.astype(np.float32).tobytes()
-        path = self.cache.path_of(b"".join([*origins, f"{self._isa} {shape}".encode(), of_biases]))
-        if (memory := self.cache.read(path, self._bytes(shape, size))) is not None:
-            self.weight_bytes += len(memory)
-            return Packed(SharedBuffer(memory.reshape(size, -1)), shape)
-        packed = self._pack_all(weights, size, bits, gated, biases)
-        self.cache.write_later(path, packed.memory.array.ravel())
-        return packed
-
-    def _pack_all(
-        self,
-        weights: Iterable[Weight | StackedRows],
-        size: int,
-        bits: int,
-        gated: Activation | None,
-        biases: np.ndarray | None,
-    ) -> Packed:
+        path = None
+        if self.cache and _origin(first):
+            weights = list(weights)  # They hold no values yet.
+            if all(origins := [_origin(each) for each in weights]):
+                of_biases = b"" if biases is None else biases.astype(np.float32).tobytes()
+                key = b"".join([*origins, f"{self._isa} {shape}".encode(), of_biases])
+                path = self.cache.path_of(key)
+                if (memory := self.cache.read(path, self._bytes(shape, size))) is not None:
+                    return self._count(memory, shape, size)
+        packed = self._reserve(shape, size)
         for index, weight in enumerate(weights):
-            shape = _matrix_shape(weight, bits, gated)
-            if index == 0:
-                packed = self._reserve(shape, size)
-            assert packed.shape == shape
+            assert _matrix_shape(weight, bits, gated) == shape
             if not self._pack(packed, index, weight, None if biases is None else biases[index]):
                 raise BadScaleError if isinstance(weight, BlockQuantized) else NotFiniteError
+        if self.cache and path:
+            self.cache.write_later(path, packed.memory.array.ravel())
         return packed
 
     def _bytes(self, shape: list[int], stack_size: int) -> int:
@@ -120,12 +107,10 @@ class WeightPacker:
         return stack_size * native.load().fdmtp_matrix_bytes(self._isa, numbers)
 
     def _reserve(self, shape: list[int], stack_size: int) -> Packed:
-        size = self._bytes(shape, stack_size)
-        # Matrices share arenas, since most are smaller than a huge page.
-        if size > len(self._arena):
-            self._arena = untouched_memory(max(size, _ARENA_BYTES))
-        self.weight_bytes += size
-        memory, self._arena = self._arena[:size], self._arena[size + -size % 64 :]
+        return self._count(self._arenas.take(self._bytes(shape, stack_size)), shape, stack_size)
+
+    def _count(self, memory: np.ndarray, shape: list[int], stack_size: int) -> Packed:
+        self.weight_bytes += len(memory)
         return Packed(SharedBuffer(memory.reshape(stack_size, -1)), shape)
 
     def _pack(

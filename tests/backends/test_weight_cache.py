@@ -136,6 +136,22 @@ def test_files_are_mapped_and_then_copied_under_a_reader(cache, monkeypatch):
     assert all(np.array_equal(each, values) for each in mapped)
 
 
+def test_a_file_overwritten_before_it_is_copied_ends_the_process(cache, monkeypatch):
+    weights = cpu_weight_cache.open_weight_cache(1)
+    weights.write_later(path := weights.path_of(b"key"), np.ones(10_000, np.uint8))
+    weights.wait_until_idle()
+    monkeypatch.setattr(os, "_exit", (statuses := []).append)
+    weights._background.submit((may_copy := threading.Event()).wait, 30)
+    weights.read(path, 10_000)
+    with path.open("r+b") as file:
+        file.write(b"junk")
+    may_copy.set()
+    weights.wait_until_idle()
+    assert statuses == [1]
+    assert weights.read(path, 10_000) is None
+    assert str(cache) not in Path("/proc/self/maps").read_text()
+
+
 def test_the_model_used_longest_ago_makes_room(tmp_path, cache, monkeypatch):
     first, second, third = (tiny.write_model(tmp_path / name) for name in "abc")
     load(first)

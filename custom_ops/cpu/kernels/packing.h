@@ -139,7 +139,7 @@ inline bool pack_panel(MatrixShape shape, WeightSource source, int panel, float*
   if (shape.bits == 12) return pack_compact_panel(shape, source, panel, row, weights);
   if (shape.bits == kBlockBits) return pack_block_panel(shape, source, panel, weights);
   const MatrixLayout layout = matrix_layout(shape);
-  uint8_t* packed = weights + stripe_of(shape, layout, panel, 0).offset;
+  uint8_t* packed = weights + share_of(shape, layout, panel, 0).offset;
   auto* header = reinterpret_cast<PanelHeader*>(packed);
   const auto* factors = reinterpret_cast<const float*>(weights + end_of_panels(shape));
   const int inputs = padded_inputs(shape), lane_bytes = shape.bits == 16 ? 2 * inputs : inputs;
@@ -169,7 +169,7 @@ inline bool pack_panel(MatrixShape shape, WeightSource source, int panel, float*
       store(group_scale, to_half(quantize_int4(row + i, codes + i) / scale));
   }
   for (int stripe = 0; stripe < kStripes; ++stripe) {
-    uint8_t* steps = weights + steps_of(shape, stripe_of(shape, layout, panel, stripe), stripe);
+    uint8_t* steps = weights + share_of(shape, layout, panel, stripe).steps_offset;
     if (shape.bits > 4) interleave<8>(lanes + 4 * stripe, stride, lane_bytes, steps);
     for (int i = 0; shape.bits == 4 && i < inputs; i += kGroupSize, steps += kInt4Share) {
       if (stripe == 0) steps += kInt4ScaleBytes;
@@ -184,9 +184,9 @@ inline void unpack_row(MatrixShape shape, const uint8_t* weights, int row, float
   if (shape.bits == kBlockBits) return unpack_block_row(shape, weights, row, out);
   const MatrixLayout layout = matrix_layout(shape);
   const int panel = row / kPanelLanes, lane = row % kPanelLanes;
-  const uint8_t *packed = weights + stripe_of(shape, layout, panel, 0).offset, *columns[kStripes];
+  const uint8_t *packed = weights + share_of(shape, layout, panel, 0).offset, *columns[kStripes];
   for (int stripe = 0; stripe < kStripes; ++stripe)
-    columns[stripe] = weights + steps_of(shape, stripe_of(shape, layout, panel, stripe), stripe);
+    columns[stripe] = weights + share_of(shape, layout, panel, stripe).steps_offset;
   const auto weight_at = [&](int input) {
     const int byte = input * (shape.bits / 8), step = byte / 4;
     return columns[step % kStripes] + step / kStripes * kStepBytes + 4 * lane + byte % 4;

@@ -10,6 +10,8 @@
 // A matrix of 16, 8 or 4 bits is stored in stripes, to which each panel's steps are dealt in turn.
 // The first stripe holds the headers and scales too. So a thread reads
 // from several places at once, which lets the processor's prefetcher keep more lines in flight.
+//   stripe 0:  panel 0's header and steps 0, 4, 8 ... | panel 1's header and steps 0, 4, 8 ...
+//   stripe 1:  panel 0's steps 1, 5, 9 ...            | panel 1's steps 1, 5, 9 ...
 #pragma once
 
 #include "blocks.h"
@@ -28,6 +30,7 @@ constexpr int kStripes = 4;  // Zen 3 reads a fifth faster than with one.
 #else
 constexpr int kStripes = 1;  // More have not been timed on these processors.
 #endif
+static_assert(kGroupSize / 4 % kStripes == 0, "Each stripe gets an equal part of a group.");
 // The sizes of a 4-bit matrix's columns are measured over runs of this many rows.
 constexpr int kRowsInRun = 64;
 
@@ -143,22 +146,23 @@ inline MatrixLayout matrix_layout(MatrixShape shape) {
   return layout;
 }
 
-// Where a panel's share of a stripe lies in the matrix. It is empty if the format has no stripes.
-struct Span {
+// A panel's share of one stripe. Offsets count from the start of the matrix.
+struct Share {
   size_t offset, bytes;
+  size_t
+      steps_offset;  // past any header. With 4 bits, the first stripe's groups start with scales.
 };
 
-FDMTP_INLINE Span stripe_of(MatrixShape shape, const MatrixLayout& layout, int panel, int stripe) {
-  const size_t later =
-      shape.bits == 12 ? 0 : size_t(padded_inputs(shape)) * kPanelLanes * shape.bits / 8 / kStripes;
-  const size_t first = layout.panel_bytes - (kStripes - 1) * later;
-  if (stripe == 0) return {panel * first, first};
-  return {layout.panels * (first + (stripe - 1) * later) + panel * later, later};
-}
-
-// The start of the steps, or for 4 bits of the first group's scales.
-FDMTP_INLINE size_t steps_of(MatrixShape shape, Span span, int stripe) {
-  return span.offset + (stripe == 0 ? header_bytes(shape) : 0);
+// A format without stripes has all of each panel in the first.
+FDMTP_INLINE Share share_of(MatrixShape shape, const MatrixLayout& layout, int panel, int stripe) {
+  const bool is_striped = shape.bits != 12 && shape.bits != kBlockBits;
+  const size_t all_steps = size_t(padded_inputs(shape)) * kPanelLanes * shape.bits / 8;
+  const size_t later_bytes = is_striped ? all_steps / kStripes : 0;
+  const size_t first_bytes = layout.panel_bytes - (kStripes - 1) * later_bytes;
+  if (stripe == 0)
+    return {panel * first_bytes, first_bytes, panel * first_bytes + header_bytes(shape)};
+  const size_t start = layout.panels * (first_bytes + (stripe - 1) * later_bytes);
+  return {start + panel * later_bytes, later_bytes, start + panel * later_bytes};
 }
 
 FDMTP_INLINE size_t end_of_panels(MatrixShape shape) {

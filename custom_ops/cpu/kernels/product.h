@@ -206,12 +206,12 @@ inline void multiply_panel(const Product& product, int panel, int first_row, int
                layout.prepared_row_bytes,
                has_blocks ? shape.columns : padded_inputs(shape),
                round_up(step_bytes, tiles) / tiles};
-  Span spans[kStripes];
+  Share shares[kStripes];
   for (int stripe = 0; stripe < kStripes; ++stripe) {
-    const Span span = spans[stripe] = stripe_of(shape, layout, panel, stripe);
-    const size_t distance = tiles > 1 ? span.bytes : prefetch_distance(bits, rows, has_blocks);
-    tile.stripes[stripe] = {product.weights + steps_of(shape, span, stripe),
-                            product.weights + span.offset + distance};
+    const Share share = shares[stripe] = share_of(shape, layout, panel, stripe);
+    const size_t distance = tiles > 1 ? share.bytes : prefetch_distance(bits, rows, has_blocks);
+    tile.stripes[stripe] = {product.weights + share.steps_offset,
+                            product.weights + share.offset + distance};
   }
   const bool is_slow_to_read = has_blocks ? bits == 5 || bits == 6 : bits == 4;
   const bool is_expanded = is_slow_to_read && tiles >= kTilesWorthExpanding;
@@ -221,7 +221,7 @@ inline void multiply_panel(const Product& product, int panel, int first_row, int
   } else if (is_expanded) {
     expand_int4_panel(tile, scratch);
   }
-  const auto* header = reinterpret_cast<const PanelHeader*>(product.weights + spans[0].offset);
+  const auto* header = reinterpret_cast<const PanelHeader*>(product.weights + shares[0].offset);
   const int first_output = panel * panel_outputs(shape), outputs = shape.outputs - first_output;
   const auto out_of = [&](int row) {
     const size_t out_row = product.out_rows ? product.out_rows[row] : row;
@@ -232,6 +232,7 @@ inline void multiply_panel(const Product& product, int panel, int first_row, int
   for (int row = first_row; row < first_row + rows; row += even_height) {
     const int height = min(even_height, first_row + rows - row);
     tile.rows = product.prepared_rows + row * tile.row_bytes;
+    // Experts' results go to scattered rows, which are seldom in the cache.
     for (int r = 0; r < height; ++r) __builtin_prefetch(out_of(row + r) + kPanelLanes - 1, 1);
     F32 totals[kMaxTileRows][2];
     if (shape.bits == 4 && is_expanded) {
@@ -261,7 +262,7 @@ inline void multiply_panel(const Product& product, int panel, int first_row, int
                                     [&](auto n) { multiply_bfloat16<n.value>(tile, totals); });
     }
     for (int stripe = 0; stripe < kStripes; ++stripe)
-      tile.stripes[stripe].ahead += spans[stripe].bytes / tiles;
+      tile.stripes[stripe].ahead += shares[stripe].bytes / tiles;
     for (int r = 0; r < height; ++r) {
       const F32 left = fma(totals[r][0], load<F32>(header->scales), load<F32>(header->biases));
       const F32 right =
