@@ -25,7 +25,6 @@ from benchmarks.peers.races import HTTP_PROMPTS, HTTP_ROUNDS, long_prompt, specu
 from benchmarks.peers.setting import (
     BF16,
     MODELS,
-    QWEN_4B,
     SMALL,
     SMOL_3B,
     WINT4,
@@ -44,7 +43,9 @@ ROWS: list[tuple[Measure, Comparison | Bound]] = [
     *((row.race, row) for row in COMPARISONS),
     *((row.measure, row) for row in BOUNDS),
 ]
-_TOO_SLOW_FOR_QUICK = {(speculation, SMOL_3B), (long_prompt, SMOL_3B), (long_prompt, QWEN_4B)}
+_TOO_SLOW_FOR_QUICK = {(speculation, SMOL_3B)} | {
+    (long_prompt, model) for model in MODELS.values() if model not in SMALL
+}
 
 
 def parse_arguments() -> argparse.Namespace:
