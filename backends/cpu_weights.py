@@ -4,6 +4,7 @@ import ctypes
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -85,14 +86,13 @@ class WeightPacker:
         first = next(remaining)
         shape, weights = _matrix_shape(first, bits, gated), itertools.chain([first], remaining)
         path = None
-        if self.cache and _origin(first):
+        if _origin(first):
             weights = list(weights)  # They hold no values yet.
-            if all(origins := [_origin(each) for each in weights]):
-                of_biases = b"" if biases is None else biases.astype(np.float32).tobytes()
-                key = b"".join([*origins, f"{self._isa} {shape}".encode(), of_biases])
-                path = self.cache.path_of(key)
-                if (memory := self.cache.read(path, self._bytes(shape, size))) is not None:
-                    return self._count(memory, shape, size)
+            path = self._cache_path(weights, shape, biases)
+        if self.cache and path:
+            memory = self.cache.read(path, self._bytes(shape, size))
+            if memory is not None:
+                return self._count(memory, shape, size)
         packed = self._reserve(shape, size)
         for index, weight in enumerate(weights):
             assert _matrix_shape(weight, bits, gated) == shape
@@ -101,6 +101,15 @@ class WeightPacker:
         if self.cache and path:
             self.cache.write_later(path, packed.memory.array.ravel())
         return packed
+
+    def _cache_path(
+        self, weights: list[Weight | StackedRows], shape: list[int], biases: np.ndarray | None
+    ) -> Path | None:
+        """None unless every matrix of the stack has an origin."""
+        if not (self.cache and all(origins := [_origin(each) for each in weights])):
+            return None
+        of_biases = b"" if biases is None else biases.astype(np.float32).tobytes()
+        return self.cache.path_of(b"".join([*origins, f"{self._isa} {shape}".encode(), of_biases]))
 
     def _bytes(self, shape: list[int], stack_size: int) -> int:
         numbers = (ctypes.c_int * len(shape))(*shape)
